@@ -1,0 +1,65 @@
+"""The exceptions that kvbus raises, and the codes that say why a room failed."""
+
+from __future__ import annotations
+
+import enum
+
+
+class KVBusError(Exception):
+    """The base of every kvbus exception."""
+
+
+class UsageError(KVBusError, ValueError):
+    """A caller's mistake. The call changed nothing."""
+
+
+class BusError(KVBusError, ConnectionError):
+    """NATS could not be reached, or refused this rank."""
+
+
+class ErrorCode(str, enum.Enum):
+    """Why a room failed. The values are stable, and travel on the wire."""
+
+    ABORTED = "aborted"
+    BOOTSTRAP_TIMEOUT = "bootstrap_timeout"
+    WAITING_TIMEOUT = "waiting_timeout"
+    PEER_LOST = "peer_lost"
+    CLOSED = "closed"
+    INCOMPATIBLE = "incompatible"
+    MISMATCH = "mismatch"
+    TRANSPORT = "transport"
+    READY_FAILED = "ready_failed"
+    NAME_CONFLICT = "name_conflict"
+    LIMIT = "limit"
+    PROTOCOL = "protocol"
+    INTERNAL = "internal"
+    INJECTED = "injected"
+
+
+class TransferError(KVBusError):
+    """Why a room failed: a stable `code` for programs and a sentence for people."""
+
+    def __init__(self, code: str, message: str) -> None:
+        # A plain string, because a newer peer may send a code that this release doesn't list.
+        self.code: str = code.value if isinstance(code, ErrorCode) else printable(code)
+        self.message = printable(message)
+        super().__init__(self.code, self.message)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that outside text can't forge a log line or drive a tty."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def describe(error: BaseException) -> str:
+    """A foreign exception as one phrase."""
+    if isinstance(error, KVBusError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

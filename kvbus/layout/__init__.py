@@ -1,0 +1,1 @@
+"""Layouts, pools and the planner: what lies where, and what goes to whom."""

@@ -1,0 +1,71 @@
+"""What two pools must agree on. Each refusal names the field and both values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout import dtypes
+from kvbus.layout.spec import KV, BufferSpec, PoolSpec
+
+
+def refusal(message: str) -> TransferError:
+    return TransferError(ErrorCode.INCOMPATIBLE, message)
+
+
+def check_pools(prefill: PoolSpec, decode: PoolSpec) -> None:
+    for field in ("model", "kinds", "dtype", "layers", "kv_heads", "head_dim"):
+        _same(field, getattr(prefill, field), getattr(decode, field))
+    if prefill.aux_shape and decode.aux_shape:
+        _same("aux_bytes", prefill.aux_shape, decode.aux_shape)
+
+
+def check_layer_coverage(side: str, layers: int, stages: Iterable[range]) -> None:
+    """The PP stages of one side must hold each of the model's layers exactly once."""
+    held = [layer for stage in stages for layer in stage if layer < layers]
+    if missing := set(range(layers)).difference(held):
+        raise refusal(
+            f"layers differ: the model has {spans(range(layers))}, "
+            f"but {side} holds {spans(held)} and lacks {spans(missing)}"
+        )
+    if len(held) > layers:
+        twice = [layer for layer in set(held) if held.count(layer) > 1]
+        raise refusal(f"layers overlap: two PP stages of {side} both hold {spans(twice)}")
+
+
+def check_buffers(source: BufferSpec, target: BufferSpec, page_sizes: tuple[int, int]) -> None:
+    of = f" of {target}"
+    _same("dtype" + of, source.dtype, target.dtype)
+    _same("total_heads" + of, source.total_heads, target.total_heads)
+    _same("the form" + of, _form(source), _form(target))
+    _same("window" + of, source.window, target.window)
+    if not target.splittable:
+        _same(f"the head range of opaque {target}", source.head_range, target.head_range)
+    if not target.per_token:
+        if target.index == KV:
+            _same(f"page_size, which opaque {target} can't convert,", *page_sizes)
+        _same("the row count" + of, source.rows, target.rows)
+    width = dtypes.width(target.dtype)
+    _same("the item size" + of, source.item_bytes // width, target.item_bytes // width)
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Numbers as runs, such as "0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in runs) or "none"
+
+
+def _form(buffer: BufferSpec) -> str:
+    if buffer.per_token:
+        return "rows of tokens"
+    return "whole pages by head" if buffer.splittable else "whole opaque pages"
+
+
+def _same(field: str, prefill: object, decode: object) -> None:
+    if prefill != decode:
+        raise refusal(f"{field} differs: prefill has {prefill!r}, decode has {decode!r}")

@@ -1,0 +1,122 @@
+"""Where an array's bytes are, and memory that another process can map."""
+
+from __future__ import annotations
+
+import fcntl
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbus import limits
+from kvbus.errors import KVBusError, UsageError, describe
+from kvbus.layout import dtypes
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A strided array, whoever owns it. Strides are in bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: str = "cpu"
+    writable: bool = True
+    owner: object = None  # held so that the bytes outlive every transfer
+
+    @classmethod
+    def of(cls, data: Any) -> Memory:
+        if isinstance(data, Memory):
+            return data
+        if isinstance(data, np.ndarray):
+            dtype, writable = dtypes.name_of(data.dtype), data.flags.writeable
+            return cls(data.ctypes.data, data.shape, data.strides, dtype, "cpu", writable, data)
+        if hasattr(data, "data_ptr"):
+            strides = tuple(stride * data.element_size() for stride in data.stride())
+            dtype = dtypes.name_of(data.dtype)
+            # A detached alias keeps the storage even if the caller points `data` elsewhere.
+            owner = data.detach()
+            return cls(
+                data.data_ptr(), tuple(data.shape), strides, dtype, str(data.device), True, owner
+            )
+        raise UsageError(f"expected a NumPy array or a torch tensor, not {type(data).__name__}")
+
+    @classmethod
+    def at(
+        cls,
+        address: int,
+        shape: Sequence[int],
+        dtype: Any,
+        strides: Sequence[int] | None,
+        device: str,
+        owner: object,
+    ) -> Memory:
+        name = dtypes.name_of(dtype)
+        shape = tuple(limits.integer("a dimension", size) for size in shape)
+        if strides is None:
+            strides = [dtypes.width(name) * math.prod(shape[i + 1 :]) for i in range(len(shape))]
+        if len(strides) != len(shape):
+            raise UsageError(f"shape {shape} needs {len(shape)} strides, not {len(strides)}")
+        strides = tuple(limits.integer("a stride", stride) for stride in strides)
+        return cls(limits.integer("address", address, 1), shape, strides, name, device, True, owner)
+
+    def view(self) -> NDArray[Any]:
+        """A NumPy view of host memory, which keeps the owner alive."""
+        if self.device != "cpu":
+            raise UsageError(f"memory on {self.device} has no NumPy view")
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        raw = bytes_at(self.address, last + dtypes.width(self.dtype), self.owner)
+        view = np.ndarray(self.shape, dtypes.storage(self.dtype), raw, strides=self.strides)
+        view.flags.writeable = self.writable
+        return view
+
+
+def bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]:
+    return np.asarray(_RawBytes(address, size, owner))
+
+
+class _RawBytes:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
+
+
+class Segment:
+    """Shared memory with no name: it is passed as a descriptor, and goes with its last user."""
+
+    def __init__(self, fd: int, *, writable: bool) -> None:
+        """Map `fd`, and own it from now on."""
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+        # Unsealed, its creator could shrink it, and the next read here would be a SIGBUS.
+        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise KVBusError("the shared memory is not sealed against shrinking")
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        self.bytes: NDArray[np.uint8] = np.frombuffer(mmap.mmap(fd, 0, access=access), np.uint8)
+        self.address: int = self.bytes.ctypes.data
+
+    @classmethod
+    def create(cls, label: str, size: int) -> Segment:
+        try:
+            fd = os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            try:
+                os.ftruncate(fd, size)
+                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            except (OSError, OverflowError):
+                os.close(fd)
+                raise
+            return cls(fd, writable=True)
+        except (OSError, OverflowError) as error:
+            raise KVBusError(f"can't allocate {size} shared bytes: {describe(error)}") from error

@@ -1,0 +1,164 @@
+"""From a pairing's routes and a room's counts to the rows that must move.
+
+Both sides run this arithmetic: the sender to know what to send, the receiver to know how many
+bytes make the room complete.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.planner import Route, Routes
+from kvbus.layout.spec import AUX, KV, PoolSpec
+
+Pages = NDArray[np.int64]
+
+
+class Move(NamedTuple):
+    """Some rows of some routes of one section. Rows count from the start of each side's list."""
+
+    section: int
+    first_route: int
+    end_route: int
+    source_row: int
+    target_row: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Section:
+    """Routes that share an index list and page sizes, in layer order."""
+
+    index: str
+    per_token: bool
+    window: int
+    source_rows: int  # in a page
+    target_rows: int
+    routes: Routes
+    layers: list[int]
+    offsets: list[int]  # the bytes in one row of all routes before each, and of all
+
+
+class Sections:
+    """One pairing's routes, grouped so that a chunk of any size is a few Moves."""
+
+    def __init__(self, source: PoolSpec, target: PoolSpec, routes: Routes) -> None:
+        self.source = source
+        self.target = target
+        grouped: dict[tuple[str, bool, int, int, int], list[Route]] = defaultdict(list)
+        for route in routes:
+            _check_route(route, source, target)
+            here, there = source.buffers[route.source], target.buffers[route.target]
+            key = there.index, there.per_token, there.window or 0, here.rows, there.rows
+            grouped[key].append(route)
+        self.all = [self._section(key, found) for key, found in sorted(grouped.items())]
+        self.has_aux = any(section.index == AUX for section in self.all)
+
+    def _section(self, key: tuple[str, bool, int, int, int], routes: list[Route]) -> Section:
+        buffers = self.target.buffers
+        routes.sort(key=lambda route: buffers[route.target].layer)
+        sizes = (route.heads * buffers[route.target].item_bytes for route in routes)
+        layers = [buffers[route.target].layer for route in routes]
+        return Section(*key, tuple(routes), layers, [0, *accumulate(sizes)])
+
+    def nbytes(self, move: Move) -> int:
+        offsets = self.all[move.section].offsets
+        return move.rows * (offsets[move.end_route] - offsets[move.first_route])
+
+    def split(self, move: Move, max_bytes: int) -> Iterator[Move]:
+        """Cut `move` by rows into slices of at most `max_bytes`, or else of one row."""
+        step = max(1, max_bytes * move.rows // self.nbytes(move))
+        for done in range(0, move.rows, step):
+            rows = min(step, move.rows - done)
+            yield Move(*move[:3], move.source_row + done, move.target_row + done, rows)
+
+    def kv(self, tokens: range, layers: range, first_page: int) -> Iterator[Move]:
+        """The moves for `tokens` of `layers`, from a list that starts at page `first_page`."""
+        page_size = self.source.page_size
+        for number, section in enumerate(self.all):
+            if section.index != KV or not tokens:
+                continue
+            first = bisect_left(section.layers, layers.start)
+            end = bisect_left(section.layers, layers.stop)
+            rows, skipped = tokens, first_page * page_size
+            if not section.per_token:  # a page counts as one row, and goes with its last token
+                rows = range(tokens.start // page_size, pages_for(tokens.stop, page_size))
+                skipped = first_page
+            if first < end:
+                yield Move(number, first, end, rows.start - skipped, rows.start, len(rows))
+
+    def state(
+        self, num_tokens: int, source_counts: Mapping[str, int], target_counts: Mapping[str, int]
+    ) -> Iterator[Move]:
+        """The moves for all state, given the length of each side's index lists."""
+        for number, section in enumerate(self.all):
+            if section.index in (KV, AUX):
+                continue
+            for side, counts in (("sender", source_counts), ("receiver", target_counts)):
+                if section.index not in counts:
+                    raise mismatch(f"the {side} gave no indices for state {section.index!r}")
+            sent, wanted = source_counts[section.index], target_counts[section.index]
+            if section.per_token:
+                source_row, target_row, rows = _last_tokens(section, num_tokens, sent, wanted)
+            elif sent == wanted:
+                source_row, target_row, rows = 0, 0, sent * section.source_rows
+            else:
+                raise mismatch(
+                    f"state {section.index!r} differs: "
+                    f"the sender has {sent} entries, the receiver expects {wanted}"
+                )
+            if rows:
+                yield Move(number, 0, len(section.routes), source_row, target_row, rows)
+
+    def aux(self) -> Iterator[Move]:
+        for number, section in enumerate(self.all):
+            if section.index == AUX:
+                yield Move(number, 0, len(section.routes), 0, 0, 1)
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)
+
+
+def mismatch(message: str) -> TransferError:
+    return TransferError(ErrorCode.MISMATCH, message)
+
+
+def _last_tokens(section: Section, tokens: int, sent: int, wanted: int) -> tuple[int, int, int]:
+    """Line up two lists that both end at the prompt's last page."""
+    source_first = (pages_for(tokens, section.source_rows) - sent) * section.source_rows
+    target_first = (pages_for(tokens, section.target_rows) - wanted) * section.target_rows
+    source_first, target_first = min(source_first, tokens), min(target_first, tokens)
+    first = max(0, tokens - section.window) if section.window else target_first
+    if not (0 <= source_first <= first and 0 <= target_first <= first):
+        raise mismatch(
+            f"state {section.index!r} needs tokens {max(first, 0)} to {tokens}, but the sender's "
+            f"{sent} pages start at token {source_first} and the receiver's {wanted} at "
+            f"{target_first}"
+        )
+    return first - source_first, first - target_first, tokens - first
+
+
+def _check_route(route: Route, source: PoolSpec, target: PoolSpec) -> None:
+    """Routes come from a peer, and end up as addresses."""
+    if route.source < len(source.buffers) and route.target < len(target.buffers):
+        here, there = source.buffers[route.source], target.buffers[route.target]
+        if (
+            here.key == there.key
+            and here.item_bytes == there.item_bytes
+            and here.per_token == there.per_token
+            and (here.per_token or here.rows == there.rows)
+            and route.source_head + route.heads <= here.item_count
+            and route.target_head + route.heads <= there.item_count
+        ):
+            return
+    raise TransferError(ErrorCode.PROTOCOL, f"{route} does not fit the two pools")
