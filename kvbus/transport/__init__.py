@@ -1,0 +1,17 @@
+"""The data plane. A third-party transport needs only the names exported here."""
+
+from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, TransportContext
+from kvbus.transport.copy.span import Span, Spans
+from kvbus.transport.landings import Landings
+
+__all__ = [
+    "Inlet",
+    "Landings",
+    "Link",
+    "Outlet",
+    "Piece",
+    "Span",
+    "Spans",
+    "Transport",
+    "TransportContext",
+]

@@ -1,0 +1,111 @@
+"""What a transport must do. `kvbus.transport.conformance` holds it to this.
+
+A transport knows nothing of rooms, NATS or layouts. Its calls may block: kvbus gives each link a
+thread of its own. An exception breaks that link alone, and its text goes into the rooms' error.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from kvbus.layout.moves import Move, Pages, Sections
+from kvbus.layout.pool import KVPool
+from kvbus.transport.copy.span import Span
+from kvbus.transport.landings import Landings
+
+
+def _reraise(error: BaseException) -> None:
+    raise error
+
+
+@dataclass(frozen=True)
+class TransportContext:
+    """The rank that a transport serves."""
+
+    pool: KVPool
+    sends: bool  # true on prefill, false on decode
+    host: str = "127.0.0.1"
+    advertise_host: str = "127.0.0.1"
+    port: int = 0
+    # For a thread of the transport's own that dies. It fences the rank and fails its rooms.
+    on_fatal: Callable[[BaseException], None] = _reraise
+
+
+@dataclass(frozen=True)
+class Link:
+    """One pairing: what `describe` returned at each end, and the routes between the pools."""
+
+    own_descriptor: bytes
+    peer_descriptor: bytes
+    sections: Sections
+
+
+class Piece(NamedTuple):
+    """A bounded share of one room, to be written in one call."""
+
+    ticket: int  # the receiver's name for the room
+    move: Move
+    nbytes: int
+    source: Span
+    target_pages: Pages | None  # the receiver's index list; for one-sided transports only
+
+
+class LinkEnd(ABC):
+    @abstractmethod
+    def interrupt(self) -> None:
+        """From any thread, without blocking: make the running call, and later ones, end soon."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything. Called last. One-sided: return only when no write can still land."""
+
+
+class Outlet(LinkEnd):
+    """The prefill end of a link."""
+
+    @abstractmethod
+    def write(self, piece: Piece, progress: Callable[[], None]) -> None:
+        """Return once the source is no longer read and, if one-sided, the bytes have landed.
+
+        Call `progress` on evidence that the peer is taking bytes.
+        """
+
+
+class Inlet(LinkEnd):
+    """The decode end of a link."""
+
+    @abstractmethod
+    def serve(self, landings: Landings) -> None:
+        """Pass each piece that arrives to `landings.land`, until interrupted.
+
+        A one-sided inlet has nothing to land, and only waits.
+        """
+
+
+class Transport(ABC):
+    """One way to move pages. The constructor raises KVBusError if it can't be used here."""
+
+    # True if the sender writes straight into the receiver's pool, so that it can't be recalled.
+    one_sided: ClassVar[bool] = False
+
+    def __init__(self, context: TransportContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def describe(self) -> bytes:
+        """What a new peer needs to link with this rank. Must not block; may hold secrets."""
+
+    @abstractmethod
+    def connect(self, link: Link) -> Inlet:
+        """On decode: prove that the peer can be reached this way, or raise within seconds."""
+
+    @abstractmethod
+    def accept(self, link: Link) -> Outlet:
+        """On prefill, after the peer's `connect` has succeeded."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything. Every link has been interrupted by then."""

@@ -1,0 +1,53 @@
+"""The loop that moves spans: native where it was built, NumPy otherwise.
+
+The calls that use a socket move bytes [start, stop) of a span until they are done or a short turn
+is over, and return how far they got. That keeps a writer from holding a revoked room for long.
+"""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from kvbus.transport.copy.span import Ring, Span
+
+try:
+    from kvbus.transport.copy import _native as loop
+except ImportError:
+    from kvbus.transport.copy import fallback as loop  # type: ignore[no-redef]
+
+NATIVE = loop.__name__.endswith("_native")
+
+# Below this the data is likely to be read again while it is still in cache.
+_STREAMING_BYTES = 1 << 20
+_BYTES_PER_THREAD = 2 << 20
+_MAX_THREADS = 4
+
+send = loop.send
+receive = loop.receive
+ring_put = loop.ring_put
+
+
+def copy(target: Span, source: Span, start: int, stop: int) -> None:
+    wanted = (stop - start) // _BYTES_PER_THREAD
+    threads = min(wanted, _MAX_THREADS, len(os.sched_getaffinity(0))) if wanted > 1 else 1
+    loop.copy(target, source, start, stop, threads, _stores(stop))
+
+
+def ring_take(fd: int, ring: Ring, span: Span, start: int, stop: int) -> int:
+    return loop.ring_take(fd, ring, span, start, stop, _stores(stop))
+
+
+def gather(source: Span, nbytes: int) -> bytes:
+    packed = np.empty(nbytes, np.uint8)
+    copy(Span.flat(packed), source, 0, nbytes)
+    return packed.tobytes()
+
+
+def scatter(target: Span, data: bytes) -> None:
+    copy(target, Span.flat(np.frombuffer(data, np.uint8)), 0, len(data))
+
+
+def _stores(nbytes: int) -> int:
+    return loop.widest_stores() if nbytes >= _STREAMING_BYTES else 0

@@ -1,0 +1,117 @@
+"""The copy loop in NumPy: the native loop's test oracle, and its stand-in without a compiler."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbus.layout.memory import bytes_at
+from kvbus.layout.moves import Pages
+from kvbus.transport.copy.span import Ring, Span
+
+_TURN_MS = 20
+_STEP_BYTES = 1 << 20
+
+Bytes = NDArray[np.uint8]
+
+
+def widest_stores() -> int:
+    return 0
+
+
+def copy(target: Span, source: Span, start: int, stop: int, threads: int, stores: int) -> None:
+    for at in range(start, stop, _STEP_BYTES):
+        _scatter(target, at, _gather(source, at, min(stop, at + _STEP_BYTES)))
+
+
+def send(fd: int, span: Span, start: int, stop: int) -> int:
+    if not _ready(fd, select.POLLOUT):
+        return start
+    return start + os.write(fd, _gather(span, start, min(stop, start + _STEP_BYTES)).data)
+
+
+def receive(fd: int, span: Span, start: int, stop: int) -> int:
+    data = _read(fd, min(stop - start, _STEP_BYTES))
+    _scatter(span, start, np.frombuffer(data, np.uint8))
+    return start + len(data)
+
+
+def ring_put(fd: int, ring: Ring, span: Span, start: int, stop: int) -> int:
+    slots = ring.memory.size // ring.slot_bytes
+    if ring.counters[0] - ring.counters[1] >= slots:
+        ring.counters[1] += len(_read(fd, slots))
+        return start
+    slot = _next_slot(ring)[: stop - start]
+    slot[:] = _gather(span, start, start + slot.size)
+    os.write(fd, b"\0")
+    return start + slot.size
+
+
+def ring_take(fd: int, ring: Ring, span: Span, start: int, stop: int, stores: int) -> int:
+    if not _read(fd, 1):
+        return start
+    slot = _next_slot(ring)[: stop - start]
+    _scatter(span, start, slot)
+    os.write(fd, b"\0")
+    return start + slot.size
+
+
+def _next_slot(ring: Ring) -> Bytes:
+    at = int(ring.counters[0]) % (ring.memory.size // ring.slot_bytes) * ring.slot_bytes
+    ring.counters[0] += 1
+    return ring.memory[at : at + ring.slot_bytes]
+
+
+def _ready(fd: int, event: int) -> bool:
+    poller = select.poll()
+    poller.register(fd, event)
+    return bool(poller.poll(_TURN_MS))
+
+
+def _read(fd: int, at_most: int) -> bytes:
+    """What has arrived, or nothing after one turn."""
+    if not _ready(fd, select.POLLIN):
+        return b""
+    if data := os.read(fd, at_most):
+        return data
+    raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+
+
+def _gather(span: Span, start: int, stop: int) -> Bytes:
+    parts = [view[rows].reshape(-1)[cut] for view, rows, cut in _walk(span, start, stop)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _scatter(span: Span, start: int, data: Bytes) -> None:
+    for view, rows, cut in _walk(span, start, start + data.size):
+        # The range may start or end inside a row, so keep the rest of it.
+        block = np.ascontiguousarray(view[rows])
+        size = cut.stop - cut.start
+        block.reshape(-1)[cut] = data[:size]
+        view[rows] = block
+        data = data[size:]
+
+
+def _walk(span: Span, start: int, stop: int) -> Iterator[tuple[Bytes, tuple[Pages, Pages], slice]]:
+    """For each route in the range: its array, the rows touched, and the range within those rows."""
+    offset = 0
+    for address, page_stride, row_stride, head_stride, heads, item in span.table.tolist():
+        row_bytes = heads * item
+        low, high = max(start - offset, 0), min(stop - offset, span.rows * row_bytes)
+        offset += span.rows * row_bytes
+        if low >= high:
+            continue
+        first = low // row_bytes
+        rows = np.arange(first, (high - 1) // row_bytes + 1) + span.first_row
+        pages = span.pages[rows // span.page_rows]
+        shape = (int(pages.max()) + 1, span.page_rows, heads, item)
+        strides = (page_stride, row_stride, head_stride, 1)
+        extent = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        view = np.ndarray(shape, np.uint8, bytes_at(address, extent), strides=strides)
+        cut = slice(low - first * row_bytes, high - first * row_bytes)
+        yield view, (pages, rows % span.page_rows), cut

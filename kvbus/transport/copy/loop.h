@@ -1,0 +1,41 @@
+/* The copy loop: walks page lists and strides, and moves the bytes. No Python here. */
+#ifndef KVBUS_LOOP_H
+#define KVBUS_LOOP_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* One row of a span's table. */
+typedef struct {
+    int64_t address, page_stride, row_stride, head_stride, heads, item_bytes;
+} route_t;
+
+/* Scattered memory, read as one string of bytes: by route, then row, then head. */
+typedef struct {
+    const route_t *routes;
+    const int64_t *pages;
+    int64_t route_count, page_rows, first_row, rows;
+} span_t;
+
+/* Slots in shared memory. A byte on the socket hands a slot over, and a byte back returns it. */
+typedef struct {
+    char *memory;
+    int64_t slots, slot_bytes;
+    int64_t *used, *returned;
+} ring_t;
+
+/* How to store: 0 is memcpy, and each higher number a wider non-temporal store. */
+int widest_stores(void);
+
+void copy_span(const span_t *target, const span_t *source, int64_t start, int64_t stop,
+               int threads, int stores);
+
+/* Each of these moves bytes [start, stop) of the span until they are done or its turn is over.
+ * It returns how far it got, or -errno. */
+int64_t send_span(int fd, const span_t *span, int64_t start, int64_t stop);
+int64_t receive_span(int fd, const span_t *span, int64_t start, int64_t stop);
+int64_t ring_put(int fd, const ring_t *ring, const span_t *span, int64_t start, int64_t stop);
+int64_t ring_take(int fd, const ring_t *ring, const span_t *span, int64_t start, int64_t stop,
+                  int stores);
+
+#endif

@@ -1,0 +1,171 @@
+/* The Python face of loop.c: checks the arguments, and releases the GIL. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "loop.h"
+
+/* Each converter borrows from its argument, a tuple of arrays that the caller holds. */
+
+static bool borrow(PyObject *array, void **memory, int64_t *bytes) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_SIMPLE) < 0) return false;
+    *memory = view.buf;
+    *bytes = view.len;
+    PyBuffer_Release(&view);
+    return true;
+}
+
+static int refuse(const char *why) {
+    PyErr_SetString(PyExc_ValueError, why);
+    return 0;
+}
+
+typedef struct {
+    span_t span;
+    int64_t bytes;
+} sized_span_t;
+
+static int to_span(PyObject *tuple, void *out) {
+    PyObject *table_array, *pages_array;
+    long long page_rows, first_row, rows;
+    void *table, *pages;
+    int64_t table_bytes, pages_bytes, end_row, bytes = 0;
+    if (!PyTuple_Check(tuple)) return refuse("a span must be a tuple");
+    if (!PyArg_ParseTuple(tuple, "OOLLL", &table_array, &pages_array, &page_rows, &first_row,
+                          &rows) ||
+        !borrow(table_array, &table, &table_bytes) || !borrow(pages_array, &pages, &pages_bytes))
+        return 0;
+    if (page_rows < 1 || first_row < 0 || rows < 1 ||
+        __builtin_add_overflow(first_row, rows, &end_row) ||
+        (end_row - 1) / page_rows >= pages_bytes / (int64_t)sizeof(int64_t))
+        return refuse("the span's rows lie outside its pages");
+
+    span_t span = {table, pages, table_bytes / sizeof(route_t), page_rows, first_row, rows};
+    for (const route_t *route = span.routes; route < span.routes + span.route_count; route++) {
+        int64_t size;
+        if (route->heads < 1 || route->item_bytes < 1 ||
+            __builtin_mul_overflow(route->heads, route->item_bytes, &size) ||
+            __builtin_mul_overflow(size, rows, &size) || __builtin_add_overflow(bytes, size, &bytes))
+            return refuse("a route's size is out of range");
+    }
+    *(sized_span_t *)out = (sized_span_t){span, bytes};
+    return 1;
+}
+
+static int to_ring(PyObject *tuple, void *out) {
+    PyObject *memory_array, *counters_array;
+    long long slot_bytes;
+    void *memory, *counters;
+    int64_t memory_bytes, counters_bytes;
+    if (!PyTuple_Check(tuple)) return refuse("a ring must be a tuple");
+    if (!PyArg_ParseTuple(tuple, "OLO", &memory_array, &slot_bytes, &counters_array) ||
+        !borrow(memory_array, &memory, &memory_bytes) ||
+        !borrow(counters_array, &counters, &counters_bytes))
+        return 0;
+    if (slot_bytes < 1 || slot_bytes > memory_bytes || counters_bytes != 2 * sizeof(int64_t))
+        return refuse("the ring needs at least one slot, and two counters");
+    int64_t *used = counters;
+    *(ring_t *)out = (ring_t){memory, memory_bytes / slot_bytes, slot_bytes, used, used + 1};
+    return 1;
+}
+
+static bool covers(const sized_span_t *sized, long long start, long long stop) {
+    return (0 <= start && start < stop && stop <= sized->bytes) ||
+           refuse("the byte range lies outside the span");
+}
+
+static bool supported(int stores) {
+    return (0 <= stores && stores <= widest_stores()) || refuse("this CPU lacks those stores");
+}
+
+static PyObject *offset_or_error(int64_t result) {
+    if (result >= 0) return PyLong_FromLongLong(result);
+    errno = (int)-result;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
+    sized_span_t target, source;
+    long long start, stop;
+    int threads, stores;
+    if (!PyArg_ParseTuple(args, "O&O&LLii", to_span, &target, to_span, &source, &start, &stop,
+                          &threads, &stores) ||
+        !covers(&target, start, stop) || !covers(&source, start, stop) || !supported(stores))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    copy_span(&target.span, &source.span, start, stop, threads, stores);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *over_socket(PyObject *args, int64_t (*move)(int, const span_t *, int64_t, int64_t)) {
+    sized_span_t sized;
+    long long start, stop;
+    int fd;
+    int64_t result;
+    if (!PyArg_ParseTuple(args, "iO&LL", &fd, to_span, &sized, &start, &stop) ||
+        !covers(&sized, start, stop))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    result = move(fd, &sized.span, start, stop);
+    Py_END_ALLOW_THREADS
+    return offset_or_error(result);
+}
+
+static PyObject *py_send(PyObject *Py_UNUSED(module), PyObject *args) {
+    return over_socket(args, send_span);
+}
+
+static PyObject *py_receive(PyObject *Py_UNUSED(module), PyObject *args) {
+    return over_socket(args, receive_span);
+}
+
+static PyObject *py_ring_put(PyObject *Py_UNUSED(module), PyObject *args) {
+    ring_t ring;
+    sized_span_t sized;
+    long long start, stop;
+    int fd;
+    int64_t result;
+    if (!PyArg_ParseTuple(args, "iO&O&LL", &fd, to_ring, &ring, to_span, &sized, &start, &stop) ||
+        !covers(&sized, start, stop))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    result = ring_put(fd, &ring, &sized.span, start, stop);
+    Py_END_ALLOW_THREADS
+    return offset_or_error(result);
+}
+
+static PyObject *py_ring_take(PyObject *Py_UNUSED(module), PyObject *args) {
+    ring_t ring;
+    sized_span_t sized;
+    long long start, stop;
+    int fd, stores;
+    int64_t result;
+    if (!PyArg_ParseTuple(args, "iO&O&LLi", &fd, to_ring, &ring, to_span, &sized, &start, &stop,
+                          &stores) ||
+        !covers(&sized, start, stop) || !supported(stores))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    result = ring_take(fd, &ring, &sized.span, start, stop, stores);
+    Py_END_ALLOW_THREADS
+    return offset_or_error(result);
+}
+
+static PyObject *py_widest_stores(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(widest_stores());
+}
+
+static PyMethodDef methods[] = {
+    {"copy", py_copy, METH_VARARGS, NULL},
+    {"send", py_send, METH_VARARGS, NULL},
+    {"receive", py_receive, METH_VARARGS, NULL},
+    {"ring_put", py_ring_put, METH_VARARGS, NULL},
+    {"ring_take", py_ring_take, METH_VARARGS, NULL},
+    {"widest_stores", py_widest_stores, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

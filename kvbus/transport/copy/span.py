@@ -1,0 +1,77 @@
+"""Scattered memory in compact form: a page list and a few strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbus.layout.moves import Move, Pages, Sections
+
+_FIRST_PAGE = np.zeros(1, np.int64)
+_SCRAP = np.empty(64 << 10, np.uint8)
+
+
+class Span(NamedTuple):
+    """Scattered memory, read as one string of bytes: by route, then row, then head.
+
+    `table` has a row for each route: address, page stride, row stride, head stride, heads and
+    item bytes. Row `r` of the span is row `(first_row + r) % page_rows` of the page
+    `pages[(first_row + r) // page_rows]`. A span owns none of the memory that it describes.
+    """
+
+    table: NDArray[np.int64]
+    pages: Pages
+    page_rows: int
+    first_row: int
+    rows: int
+
+    @classmethod
+    def flat(cls, memory: NDArray[np.uint8]) -> Span:
+        table = np.array([[memory.ctypes.data, 0, 0, 0, 1, memory.size]], np.int64)
+        return cls(table, _FIRST_PAGE, 1, 0, 1)
+
+    @classmethod
+    def scrap(cls, nbytes: int) -> Span:
+        """Somewhere to put at least `nbytes` that nobody wants."""
+        rows = nbytes // _SCRAP.size + 1
+        return cls.flat(_SCRAP)._replace(page_rows=rows, rows=rows)
+
+
+class Ring(NamedTuple):
+    """One end's view of a shared ring. `counters` are its own: slots used, slots returned."""
+
+    memory: NDArray[np.uint8]
+    slot_bytes: int
+    counters: NDArray[np.int64]
+
+
+class Spans:
+    """Turns a pairing's moves into spans of one of its two pools."""
+
+    def __init__(self, sections: Sections, addresses: Sequence[int], *, source: bool) -> None:
+        self._sections = sections.all
+        self._source = source
+        buffers = (sections.source if source else sections.target).buffers
+        self._tables = []
+        for section in sections.all:
+            table = []
+            for route in section.routes:
+                number = route.source if source else route.target
+                head = route.source_head if source else route.target_head
+                spec = buffers[number]
+                address = addresses[number] + head * spec.head_stride
+                strides = spec.page_stride, spec.row_stride, spec.head_stride
+                table.append((address, *strides, route.heads, spec.item_bytes))
+            self._tables.append(np.array(table, np.int64))
+
+    def of(self, move: Move, pages: Pages) -> Span:
+        """The span of `move`, holding only the pages that it touches."""
+        section = self._sections[move.section]
+        page_rows = section.source_rows if self._source else section.target_rows
+        row = move.source_row if self._source else move.target_row
+        touched = pages[row // page_rows : (row + move.rows - 1) // page_rows + 1]
+        table = self._tables[move.section][move.first_route : move.end_route]
+        return Span(table, touched, page_rows, row % page_rows, move.rows)

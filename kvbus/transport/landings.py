@@ -1,0 +1,124 @@
+"""Where one peer's bytes may land. The receiver's own page lists decide, never the wire."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.moves import Move, Pages, Sections
+from kvbus.layout.pool import KVPool
+from kvbus.layout.spec import KV
+from kvbus.transport.copy.span import Span, Spans
+
+# Moves some of bytes [start, stop) into the target and returns how far it got, within a few tens
+# of milliseconds. With no target, the room is gone and the bytes are to be skipped.
+Fill = Callable[[Span | None, int, int], int]
+
+_MAX_PIECE_BYTES = 1 << 40
+
+
+class LandingEvents(Protocol):
+    """Called on the link's thread."""
+
+    def progressed(self, ticket: int) -> None: ...
+    def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None: ...
+    def revoked(self, ticket: int) -> None: ...
+
+
+@dataclass
+class _Landing:
+    lists: Mapping[str, Pages]
+    tokens: range
+    writers: int = 0
+    revoked: bool = False
+
+
+class Landings:
+    """The rooms that one peer may write to, by ticket."""
+
+    def __init__(self, pool: KVPool, sections: Sections, events: LandingEvents) -> None:
+        self._pool = pool  # spans hold bare addresses, so this keeps their memory alive
+        self._sections = sections
+        self._spans = Spans(sections, pool.addresses, source=False)
+        self._events = events
+        self._open: dict[int, _Landing] = {}
+        self._lock = threading.Lock()
+
+    def expect(self, ticket: int, lists: Mapping[str, Pages], tokens: range) -> None:
+        self._open[ticket] = _Landing(lists, tokens)
+
+    def revoke(self, ticket: int) -> bool:
+        """Admit no more bytes. False means that a writer is inside, and `revoked` will follow."""
+        with self._lock:
+            landing = self._open.pop(ticket, None)
+            if landing is None:
+                return True
+            landing.revoked = True
+            return landing.writers == 0
+
+    def land(self, ticket: int, move: Move, fill: Fill) -> None:
+        """Check a piece that a peer announced, and call `fill` until all of it has arrived."""
+        started = time.monotonic()
+        nbytes = self.size(move)
+        landing = self._open.get(ticket)
+        done = 0
+        if landing is not None:
+            target = self._target(landing, move)
+            if self._enter(landing):
+                try:
+                    while done < nbytes and not landing.revoked:
+                        done = self._turn(ticket, fill, target, done, nbytes)
+                finally:
+                    self._leave(ticket, landing)
+        if done == nbytes:
+            self._events.landed(ticket, nbytes, started, time.monotonic())
+        while done < nbytes:
+            done = self._turn(ticket, fill, None, done, nbytes)
+
+    def size(self, move: Move) -> int:
+        """The bytes in a move that came from a peer. Raises if it isn't part of the plan."""
+        sections = self._sections.all
+        if (
+            move.section < len(sections)
+            and move.first_route < move.end_route <= len(sections[move.section].routes)
+            and 0 < (nbytes := self._sections.nbytes(move)) <= _MAX_PIECE_BYTES
+        ):
+            return nbytes
+        raise TransferError(ErrorCode.PROTOCOL, f"the peer sent {move}, which is not in the plan")
+
+    def _turn(self, ticket: int, fill: Fill, target: Span | None, done: int, nbytes: int) -> int:
+        reached = fill(target, done, nbytes)
+        if done < reached < nbytes:
+            self._events.progressed(ticket)
+        return reached
+
+    def _target(self, landing: _Landing, move: Move) -> Span:
+        section = self._sections.all[move.section]
+        pages = landing.lists.get(section.index)
+        if pages is not None:
+            first, end = 0, len(pages) * section.target_rows
+            if section.index == KV and section.per_token:
+                first, end = landing.tokens.start, landing.tokens.stop
+            elif section.index == KV:
+                first = -(-landing.tokens.start // self._sections.target.page_size)
+            if first <= move.target_row and move.target_row + move.rows <= end:
+                return self._spans.of(move, pages)
+        raise TransferError(
+            ErrorCode.PROTOCOL, f"the peer sent {move}, which lies outside the room's pages"
+        )
+
+    def _enter(self, landing: _Landing) -> bool:
+        with self._lock:
+            landing.writers += not landing.revoked
+            return not landing.revoked
+
+    def _leave(self, ticket: int, landing: _Landing) -> None:
+        with self._lock:
+            landing.writers -= 1
+            last_out = landing.revoked and landing.writers == 0
+        if last_out:
+            self._events.revoked(ticket)

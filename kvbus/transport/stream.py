@@ -1,0 +1,70 @@
+"""Pieces over a stream socket, each behind a fixed header. tcp and shm differ only in the body."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+from collections.abc import Callable
+
+from kvbus.errors import ErrorCode, KVBusError, TransferError
+from kvbus.layout.moves import Move
+from kvbus.layout.pool import KVPool
+from kvbus.transport.contract import LinkEnd, Piece
+
+# Magic, ticket, then a Move: section, first and end route, source row, target row, rows.
+HEADER = struct.Struct("<4sQIIIQQQ")
+MAGIC = b"KVB1"
+
+# More than a socket's buffers swallow, so writing this much proves that the peer is reading.
+_BEYOND_BUFFERS_BYTES = 16 << 20
+
+
+def require_host_memory(pool: KVPool) -> None:
+    for part in pool.placed:
+        if part.memory.device != "cpu":
+            raise KVBusError(f"it moves host memory only, and the pool is on {part.memory.device}")
+
+
+class StreamEnd(LinkEnd):
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def _send_header(self, ticket: int, move: Move, body: bytes = b"", flags: int = 0) -> None:
+        self._sock.sendall(HEADER.pack(MAGIC, ticket, *move) + body, flags | socket.MSG_NOSIGNAL)
+
+    def _send_body(
+        self, piece: Piece, turn: Callable[[int], int], progress: Callable[[], None]
+    ) -> None:
+        """Call `turn(done)` until the piece is out. Bytes taken after a wait show a live peer."""
+        done = turn(0)
+        while done < piece.nbytes:
+            before, done = done, turn(done)
+            if done > before:
+                progress()
+        if piece.nbytes >= _BEYOND_BUFFERS_BYTES:
+            progress()
+
+    def _receive_header(self) -> tuple[int, Move]:
+        magic, ticket, *move = HEADER.unpack(self._receive(HEADER.size))
+        if magic != MAGIC:
+            raise TransferError(ErrorCode.PROTOCOL, "the peer sent bytes that are not a header")
+        return ticket, Move(*move)
+
+    def _receive(self, nbytes: int) -> bytes:
+        data = b""
+        while len(data) < nbytes:
+            more = self._sock.recv(nbytes - len(data), socket.MSG_WAITALL)
+            if not more:
+                raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+            data += more
+        return data
