@@ -1,0 +1,1 @@
+"""The control plane: message structs, subjects and the NATS connection."""

@@ -1,0 +1,57 @@
+"""Messages to bytes and back. Anything that doesn't decode raises Malformed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+
+from kvbus.errors import KVBusError
+from kvbus.messages.wire import VERSION, Body, Message, Packet
+
+T = TypeVar("T")
+
+_encode = msgspec.msgpack.Encoder().encode
+_packets = msgspec.msgpack.Decoder(Packet)
+_batches = msgspec.msgpack.Decoder(list[msgspec.Raw])
+_messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+class Malformed(KVBusError):
+    pass
+
+
+def encode_packet(sender: int, body: Body) -> bytes:
+    return _encode(Packet(VERSION, sender, body))
+
+
+def decode_packet(data: bytes) -> Packet:
+    packet = _decode(_packets, data)
+    if packet.version != VERSION:
+        raise Malformed(f"wire version {packet.version}, where this rank speaks {VERSION}")
+    return packet
+
+
+def encode_message(message: Message) -> msgspec.Raw:
+    return msgspec.Raw(_encode(message))
+
+
+def encode_batch(messages: Sequence[msgspec.Raw]) -> bytes:
+    return _encode(messages)
+
+
+def decode_batch(data: bytes) -> list[msgspec.Raw]:
+    """Split a batch without reading its messages, so that an unknown one costs only itself."""
+    return _decode(_batches, data)
+
+
+def decode_message(data: msgspec.Raw) -> Message:
+    return _decode(_messages, data)
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[T], data: bytes | msgspec.Raw) -> T:
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, ValueError, RecursionError, OverflowError) as error:
+        raise Malformed(str(error)[:200]) from None

@@ -1,0 +1,38 @@
+"""Every NATS subject that kvbus uses."""
+
+from __future__ import annotations
+
+import re
+
+from kvbus.layout.spec import Position
+
+_UNSAFE = re.compile(rb"[^A-Za-z0-9_-]")
+
+
+def token(text: str) -> str:
+    """Any text as one subject token. Different texts stay different, and none is a wildcard."""
+    return _UNSAFE.sub(lambda match: b"%%%02X" % match[0][0], text.encode()).decode()
+
+
+class Subjects:
+    def __init__(self, cluster: str) -> None:
+        self._root = f"kvbus.{token(cluster)}"
+
+    def inbox(self, incarnation: int) -> str:
+        return f"{self._root}.rank.{incarnation:016x}"
+
+    def replies(self, incarnation: int) -> str:
+        """The prefix of a rank's request inboxes."""
+        return f"{self._root}.reply.{incarnation:016x}"
+
+    def find(self, name: str) -> str:
+        """Heard by every rank that answers to `name`."""
+        return f"{self._root}.find.{token(name)}"
+
+    def news(self, name: str) -> str:
+        """Where ranks that answer to `name` announce that they start and stop."""
+        return f"{self._root}.news.{token(name)}"
+
+    def seat(self, role: str, instance: str, position: Position) -> str:
+        place = f"{position.dp}-{position.pp}-{position.tp}"
+        return f"{self._root}.seat.{role}.{token(instance)}.{place}"

@@ -1,0 +1,192 @@
+"""Every message of wire protocol version 1.
+
+A later release may add messages, and fields with defaults. It may not rename, retype or remove
+anything here: tests/golden holds messages that every release must read.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvbus import limits
+from kvbus.errors import TransferError
+from kvbus.layout.planner import Routes
+from kvbus.layout.spec import Count, Name, PoolSpec, Position, Size
+
+VERSION = 1
+
+Role = Literal["prefill", "decode"]
+Id = Annotated[int, msgspec.Meta(ge=0)]  # any unsigned 64-bit number
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=2 * limits.TOKENS_PER_ROOM)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class Failure(msgspec.Struct, frozen=True):
+    code: Name
+    message: Annotated[str, msgspec.Meta(max_length=2 * limits.REASON_CHARS)]
+
+    @classmethod
+    def of(cls, error: TransferError) -> Failure:
+        return cls(error.code[: limits.NAME_BYTES], error.message[: 2 * limits.REASON_CHARS])
+
+    def error(self) -> TransferError:
+        return TransferError(self.code, self.message)
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+# ---- Inside a pairing's channel: delivered once, in order ----
+
+
+class Offer(msgspec.Struct, frozen=True):
+    transport: Name
+    descriptor: bytes
+
+    def __repr__(self) -> str:
+        return f"Offer({self.transport!r})"  # a descriptor may hold a secret
+
+
+class Registration(_Message, frozen=True):
+    """Each side's first message: who it is, what it holds, and how it can be reached."""
+
+    instance: Name
+    pool: PoolSpec
+    peer_timeout_s: Annotated[float, msgspec.Meta(ge=0.01, le=1e9)]
+    offers: tuple[Offer, ...]  # in order of preference
+    aux_offer: Offer | None = None
+
+
+class Plan(_Message, frozen=True):
+    """Decode's second message: what it wants from this rank, and over which transport.
+
+    With neither `routes` nor `refusal`, this prefill rank has no part in the decode rank's rooms.
+    """
+
+    routes: Routes | None = None
+    transport: Name | None = None
+    one_sided: bool = False
+    aux_over_shm: bool = False
+    refusal: Failure | None = None
+
+
+class Leaving(_Message, frozen=True):
+    """This prefill rank is draining, and will serve only these rooms."""
+
+    rooms: tuple[Id, ...]
+
+
+class Open(_Message, frozen=True):
+    """A receiver exists. From here on the room goes by `ticket`, which is never used again."""
+
+    ticket: Id
+    room: Id
+    tag: Name | None = None
+    weights_version: Name | None = None
+
+
+class TransferInfo(_Message, frozen=True):
+    """The receiver has its pages, and bytes may flow."""
+
+    ticket: Id
+    num_tokens: Tokens
+    whole_pages: bool = False  # `num_tokens` is rounded up to the receiver's page size
+    prefix_tokens: Tokens = 0
+    state_counts: dict[Name, Tokens] = {}
+    wants_aux: bool = False
+    lists: dict[Name, bytes] = {}  # little-endian int64 index lists; for one-sided transports
+
+
+class Status(_Message, frozen=True):
+    """A side's outcome. With no `failure`, a sender has sent it all, and a receiver has it all."""
+
+    ticket: Id
+    failure: Failure | None = None
+    writing: bool = False  # one-sided writes may still land; another Status follows
+    num_tokens: Tokens = 0
+    state_counts: dict[Name, Tokens] = {}
+    nbytes: Count = 0
+    wire_s: Seconds = 0.0
+    aux: bytes | None = None
+
+
+Message = Registration | Plan | Leaving | Open | TransferInfo | Status
+
+
+# ---- Straight on the bus: may be lost, repeated or reordered ----
+
+
+class Lookup(_Message, frozen=True):
+    name: Name
+
+
+class Presence(_Message, frozen=True):
+    """A rank's answer to a Lookup, also announced when it starts and when it has stopped."""
+
+    name: Name
+    instance: Name  # differs from `name` where that is an alias
+    role: Role
+    position: Position
+    page_size: Size
+    dp_follows_room: bool = True
+    phase: Literal["started", "serving", "draining", "stopped"] = "serving"
+
+
+class Locate(_Message, frozen=True):
+    """Asks which prefill DP rank has these rooms, each as (ticket, room)."""
+
+    name: Name
+    rooms: tuple[tuple[Id, Id], ...]
+
+
+class Located(_Message, frozen=True):
+    name: Name
+    dp: Count
+    tickets: tuple[Id, ...]
+
+
+class Claim(_Message, frozen=True):
+    """A starting rank asks whether its seat is taken. The holder answers with a Pulse."""
+
+
+class Pulse(_Message, frozen=True):
+    """Sent to a rank's own seat: its echo shows that the bus works, another's shows a twin."""
+
+    draining: bool = False
+
+
+class Frame(_Message, frozen=True):
+    """A pairing's channel: a segment, or with `seq` 0 only a heartbeat and acknowledgement."""
+
+    pairing: Id  # drawn by decode
+    epoch: Id = 0  # drawn by prefill; 0 until decode has heard it
+    ack: Count = 0
+    seq: Count = 0
+    data: bytes = b""
+    more: bool = False  # the batch goes on in the next segment
+    beat: Count = 0  # prefill's latest heartbeat number, or the latest that decode has heard
+
+    def __repr__(self) -> str:
+        return f"Frame({self.pairing:x}, seq={self.seq}, ack={self.ack})"
+
+
+class Reset(_Message, frozen=True):
+    """The pairing is over, or unknown."""
+
+    pairing: Id
+    epoch: Id
+    failure: Failure
+    # From prefill: one-sided writes may still land. From decode: it still fears that they may.
+    writing: bool = False
+
+
+Body = Lookup | Presence | Locate | Located | Claim | Pulse | Frame | Reset
+
+
+class Packet(msgspec.Struct, frozen=True):
+    version: int
+    sender: Id  # its incarnation, which also names its inbox
+    body: Body

@@ -1,0 +1,74 @@
+"""A decode rank: opens receivers, and pairs with the prefill ranks that they name."""
+
+from __future__ import annotations
+
+import itertools
+from random import Random
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.messages import wire
+from kvbus.protocol.node import Node
+from kvbus.protocol.ports import Config, Driver
+from kvbus.protocol.prefill_peer import PrefillPeer
+from kvbus.protocol.receiver import ReceiverRoom
+from kvbus.protocol.room import Request, Watcher
+from kvbus.protocol.upstream import Upstream
+
+# How long a closing rank keeps trying to tell a prefill rank that it has not met of a failure.
+FAREWELL_S = 0.5
+
+
+class DecodeNode(Node):
+    ROLE = "decode"
+
+    def __init__(
+        self, config: Config, incarnation: int, driver: Driver, random: Random, now: float
+    ) -> None:
+        super().__init__(config, incarnation, driver, random, now)
+        self.fences: dict[int, PrefillPeer] = {}  # ended pairings that may still be writing
+        self.fencing_rooms: dict[ReceiverRoom, float] = {}  # and since when
+        self._tickets = itertools.count(1)
+
+    def open(
+        self, request: Request, watcher: Watcher, prefill: str, dp: int | None
+    ) -> ReceiverRoom:
+        room = ReceiverRoom(self, request, next(self._tickets), dp)
+        upstream = self.listing(prefill)
+        assert isinstance(upstream, Upstream | None)
+        room.start(request, watcher, upstream)
+        if upstream is None:
+            reason = f"{self.name} is at its limit of {limits.LOOKED_UP_NAMES} prefill names"
+            room.fail(TransferError(ErrorCode.LIMIT, reason))
+        return room
+
+    @property
+    def flushed(self) -> bool:
+        recently = self.timers.now - FAREWELL_S
+        return super().flushed and not any(
+            (room.tally.opened_at or 0.0) > recently
+            for upstream in self.listings.values()
+            if isinstance(upstream, Upstream)
+            for room in upstream.unbound.values()
+        )
+
+    def _new_listing(self, name: str) -> Upstream:
+        return Upstream(self, name)
+
+    def _on_frame(self, sender: int, frame: wire.Frame) -> None:
+        pairing = self.pairings.get(frame.pairing)
+        if pairing and pairing.peer == sender and pairing.epoch in (0, frame.epoch):
+            pairing.epoch = frame.epoch
+            pairing.receive(frame)
+        else:
+            self._disown(sender, frame)
+
+    def _on_reset(self, sender: int, reset: wire.Reset) -> None:
+        pairing = self.pairings.get(reset.pairing) or self.fences.get(reset.pairing)
+        if pairing and pairing.peer == sender and pairing.epoch in (0, reset.epoch):
+            pairing.was_reset(reset)
+
+    def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None:
+        upstream = self.listings.get(body.name)
+        if isinstance(body, wire.Located) and isinstance(upstream, Upstream):
+            upstream.located(body)

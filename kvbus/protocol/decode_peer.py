@@ -1,0 +1,157 @@
+"""A prefill rank's end of a pairing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.moves import Sections
+from kvbus.layout.spec import Seat
+from kvbus.messages.wire import (
+    Failure,
+    Message,
+    Open,
+    Plan,
+    Registration,
+    Reset,
+    Status,
+    TransferInfo,
+)
+from kvbus.protocol.leg import Leg
+from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
+from kvbus.protocol.ports import Handshake, SendLink
+from kvbus.protocol.roster import Roster
+
+if TYPE_CHECKING:
+    from kvbus.protocol.prefill import PrefillNode
+
+
+class DecodePeer(Pairing):
+    """Holds the lease for one-sided writes.
+
+    When the peer echoes a heartbeat, writes may start until its `peer_timeout` after that
+    heartbeat was *sent*. So the peer knows that none starts later than that after it last listened.
+    """
+
+    _node: PrefillNode
+    seat: Seat  # set by its Registration
+
+    def __init__(self, node: PrefillNode, peer: int, pairing_id: int) -> None:
+        super().__init__(node, peer, pairing_id, node.draw_id(), "a decode rank")
+        self.legs: dict[int, Leg] = {}
+        self.link: SendLink | None = None
+        self._roster: Roster | None = None
+        self._beat_times = {0: node.timers.now}
+        self._lease_from = node.timers.now
+        self._link_closed = False
+
+    # ---- From the link ----
+
+    def progressed(self, ticket: int) -> None:
+        self.heard_at = self._timers.now
+        if leg := self.legs.get(ticket):
+            leg.room.progress()
+
+    def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
+        if leg := self.legs.get(ticket):
+            leg.room.sent(leg, nbytes, started, ended)
+
+    def aux_read(self, ticket: int, data: bytes) -> None:
+        if leg := self.legs.get(ticket):
+            leg.aux = data
+
+    def drained(self, ticket: int) -> None:
+        if leg := self.legs.get(ticket):
+            leg.drained()
+
+    def link_closed(self) -> None:
+        self._link_closed = True
+        if self.epoch in self._node.still_writing:
+            self._node.still_writing.remove(self.epoch)
+            self._reset(self.end_error, writing=False)
+
+    # ---- From the peer ----
+
+    def was_reset(self, reset: Reset) -> None:
+        self.end(reset.failure.error(), tell=reset.writing)
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case Registration() if self.theirs is None:
+                self._on_registration(message)
+            case Plan() if self.theirs and self.plan is None:
+                self._on_plan(self.theirs, message)
+            case Open() if self._roster and self._takes_part and message.ticket not in self.legs:
+                self._on_open(self._roster, message)
+            case TransferInfo(ticket):
+                if (leg := self.legs.get(ticket)) and leg.room.live:
+                    leg.informed(message)
+                    leg.room.advance()
+            case Status(ticket):
+                if leg := self.legs.get(ticket):
+                    leg.room.heard(leg, message)
+            case _:
+                raise self.violation(f"an unexpected {type(message).__name__}")
+
+    @property
+    def _takes_part(self) -> bool:
+        return self.plan is not None and (self.plan.routes is not None or bool(self.plan.refusal))
+
+    def _on_registration(self, registration: Registration) -> None:
+        self._registered(registration)
+        self.name = rank_name("decode", registration.instance, registration.pool.position)
+        self.seat = registration.pool.position.seat
+        self.send(self.ours)
+        if self._node.draining:
+            self.send(self._node.leaving())
+
+    def _on_plan(self, theirs: Registration, plan: Plan) -> None:
+        self.sections = Sections(self.ours.pool, theirs.pool, plan.routes or ())
+        if plan.routes and not plan.refusal:
+            if plan.transport not in [offer.transport for offer in self.ours.offers]:
+                raise self.violation(f"a plan for {plan.transport!r}, which was not offered")
+            handshake = Handshake(self.ours, theirs, self.sections)
+            self.link = self._node.driver.accept(handshake, plan, self)
+        self.plan = plan
+        self._extend_lease()
+        if not plan.refusal:
+            self._node.driver.paired(self.name, plan.transport)
+        self._roster = self._node.roster(theirs)
+        self._roster.add(self, theirs, plan)
+
+    def _on_open(self, roster: Roster, opening: Open) -> None:
+        if len(self.legs) < limits.OPEN_ROOMS:
+            self._node.join(self, roster, opening)
+            return
+        reason = f"{self.name} is over the limit of {limits.OPEN_ROOMS} open rooms"
+        self.send(Status(opening.ticket, Failure.of(TransferError(ErrorCode.LIMIT, reason))))
+
+    # ---- The lease ----
+
+    def _heartbeat(self) -> None:
+        self._beat += 1
+        self._beat_times[self._beat] = self._timers.now
+        self._beat_times.pop(self._beat - 4 * BEATS_PER_TIMEOUT, None)
+        super()._heartbeat()
+
+    def _heard_beat(self, beat: int) -> None:
+        if self._beat_times.get(beat, self._lease_from) > self._lease_from:
+            self._lease_from = self._beat_times[beat]
+            self._extend_lease()
+
+    def _extend_lease(self) -> None:
+        if self.link and self.theirs and self.one_sided:
+            self.link.extend_lease(self._lease_from + self.theirs.peer_timeout_s)
+
+    def _ended(self, error: TransferError) -> bool:
+        if self.link:
+            self.link.close()
+        for leg in list(self.legs.values()):
+            leg.room.fail(error)
+        self.legs.clear()
+        if self._roster:
+            self._node.leave_roster(self, self._roster)
+        if writing := self.one_sided and self.link is not None and not self._link_closed:
+            self._node.still_writing.add(self.epoch)
+        return writing

@@ -1,0 +1,143 @@
+"""A prefill DP group, as one decode rank knows it: a pairing for each seat, and the plan."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.planner import plan
+from kvbus.layout.spec import Position, Seat
+from kvbus.messages.wire import Failure
+from kvbus.protocol.listing import Sighting
+from kvbus.protocol.prefill_peer import PrefillPeer, Share
+from kvbus.protocol.receiver import ReceiverRoom
+
+if TYPE_CHECKING:
+    from kvbus.protocol.decode import DecodeNode
+    from kvbus.protocol.upstream import Upstream
+
+
+class Group:
+    """A lost member keeps its seat until it is replaced, so rooms that don't need it go on."""
+
+    def __init__(self, node: DecodeNode, upstream: Upstream, position: Position) -> None:
+        self.position = position
+        self.waiting: dict[int, ReceiverRoom] = {}
+        self._node = node
+        self._upstream = upstream
+        self._members: dict[Seat, PrefillPeer] = {}
+        self._retiring: list[PrefillPeer] = []  # draining, and already replaced
+        self._shares: dict[Seat, Share] = {}
+        self._dissolved = False
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not any(peer.usable for peer in self._peers())
+
+    @property
+    def vacant(self) -> list[Seat]:
+        return [seat for seat in self.position.seats if not _serving(self._members.get(seat))]
+
+    def add(self, room: ReceiverRoom) -> None:
+        self.waiting[room.ticket] = room
+        self._bind(room)
+
+    def bind_waiting(self) -> None:
+        for room in list(self.waiting.values()):
+            self._bind(room)
+
+    def fail_waiting(self, peer: PrefillPeer, error: TransferError) -> None:
+        if peer.last_rooms is None:  # rooms that a draining rank won't serve wait for its successor
+            for room in list(self.waiting.values()):
+                room.fail(error)
+
+    def sighted(self, sighting: Sighting) -> None:
+        """Pair with a rank, unless its seat is held by one with a better claim."""
+        phase, seat = sighting.presence.phase, sighting.presence.position.seat
+        holder = self._members.get(seat)
+        if any(peer.usable and peer.peer == sighting.incarnation for peer in self._peers()):
+            return
+        if holder and holder.usable and phase == "draining":
+            return
+        if (_serving(holder) and phase != "started") or self._node.stopped:
+            return
+        if len(self._node.pairings) >= limits.PEERS:
+            reason = f"{self._node.name} is at its limit of {limits.PEERS} peers"
+            for room in list(self.waiting.values()):
+                room.fail(TransferError(ErrorCode.LIMIT, reason))
+            return
+        self._members[seat] = PrefillPeer(self._node, self, sighting)
+        if holder and holder.usable:
+            self._retiring.append(holder)
+            self._drop_unless_draining(holder)
+
+    def lost(self, peer: PrefillPeer) -> None:
+        """`peer` takes no more new rooms."""
+        if self._dissolved:
+            return
+        self._retiring = [other for other in self._retiring if other.usable]
+        if not any(other.usable for other in self._peers()):
+            self._members, self._shares = {}, {}
+        self._upstream.lost(self, peer.peer)
+
+    def dissolve(self) -> None:
+        self._dissolved = True
+        self.waiting = {}
+        for peer in self._peers():
+            self._drop_unless_draining(peer)
+
+    def replan(self) -> None:
+        pools = {seat: peer.theirs.pool for seat, peer in self._members.items() if peer.theirs}
+        if len(pools) < len(self.position.seats):
+            return
+        try:
+            routes, refusal = plan(pools, self._node.config.pool), None
+        except TransferError as error:
+            pair = f"{self._node.name} can't pair with prefill {self._upstream.name!r}"
+            routes, refusal = {}, Failure.of(TransferError(error.code, f"{pair}: {error}"))
+        shares = self._shares = {seat: Share(routes.get(seat), refusal) for seat in pools}
+        for peer in self._peers():
+            share = shares[peer.position.seat]
+            if peer.share == share:
+                peer.share = share  # from here on, identity tells that it is current
+            elif peer.usable and peer is self._members.get(peer.position.seat):
+                if peer.share is None:
+                    peer.assign(share)
+                else:
+                    reason = f"the plan between {self._node.name} and {peer.name} changed"
+                    peer.end(TransferError(ErrorCode.PEER_LOST, reason))
+        self.bind_waiting()
+
+    def why_unbound(self) -> str:
+        name, name_seat = f"prefill {self._upstream.name!r}", self.position.name_seat
+        if vacant := self.vacant:
+            draining = any(peer.usable and peer.last_rooms is not None for peer in self._peers())
+            what = "is shutting down, with no successor" if draining else "did not answer"
+            return f"{name} {', '.join(map(name_seat, vacant))} {what}"
+        late = [seat for seat, peer in self._members.items() if peer.plan is None]
+        return f"{name} {', '.join(map(name_seat, late))} did not finish pairing"
+
+    def _peers(self) -> list[PrefillPeer]:
+        return [*self._retiring, *self._members.values()]
+
+    def _bind(self, room: ReceiverRoom) -> None:
+        sources = []
+        for seat, share in self._shares.items():
+            if share.takes_part:
+                candidates = (*self._retiring, self._members[seat])
+                current = (p for p in candidates if p.share is share and p.serves(room.id))
+                if (source := next(current, None)) is None:
+                    return
+                sources.append(source)
+        if sources:
+            room.bind(sources)
+
+    def _drop_unless_draining(self, peer: PrefillPeer) -> None:
+        if peer.last_rooms is None:
+            reason = f"{self._node.name} lost {peer.name}: another process has taken its place"
+            peer.end(TransferError(ErrorCode.PEER_LOST, reason))
+
+
+def _serving(peer: PrefillPeer | None) -> bool:
+    return peer is not None and peer.usable and peer.last_rooms is None

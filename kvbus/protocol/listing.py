@@ -1,0 +1,132 @@
+"""What a node knows of the ranks that answer to one name."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvbus.messages.wire import Lookup, Presence
+from kvbus.protocol.ports import InstanceInfo
+
+if TYPE_CHECKING:
+    from kvbus.protocol.node import Node
+
+FIRST_ASK_S = 0.05
+LAST_ASK_S = 1.0
+IDLE_S = 60.0
+
+
+class Sighting(NamedTuple):
+    incarnation: int
+    presence: Presence
+
+
+def identity(presence: Presence) -> tuple[object, ...]:
+    """Ranks that differ in this can't belong to one instance."""
+    return presence.role, presence.instance, presence.position.grid
+
+
+class Listing:
+    """Lives while somebody uses it. Decode extends it with the rooms that wait on the name."""
+
+    def __init__(self, node: Node, name: str) -> None:
+        self.name = name
+        self.sightings: dict[tuple[int, int, int], Sighting] = {}
+        self.latest: Presence | None = None
+        self._node = node
+        self._ask_s = FIRST_ASK_S
+        self._asked_at = -math.inf
+        node.listings[name] = self
+        node.driver.subscribe(node.subjects.news(name))
+        node.timers.set(self._expire, IDLE_S)
+
+    def refresh(self) -> None:
+        """For a caller who is watching the name."""
+        self._node.timers.set(self._expire, IDLE_S)
+        if self._node.timers.now - self._asked_at >= LAST_ASK_S / 4:
+            self._ask()
+
+    def seek(self) -> None:
+        """Ask now, and again until nobody is missing."""
+        self._ask_s = FIRST_ASK_S
+        since_s = self._node.timers.now - self._asked_at
+        self._node.timers.set(self._keep_asking, max(0.0, FIRST_ASK_S - since_s))
+
+    def saw(self, incarnation: int, presence: Presence) -> None:
+        if presence.phase == "stopped":
+            self.forget(incarnation)
+            return
+        if self.latest and identity(presence) != identity(self.latest):
+            yields = presence.phase == "draining" or presence.role == "decode"
+            if self.sightings and yields and self.latest.role == "prefill":
+                return
+            self.sightings.clear()
+            self._replaced()
+        position = presence.position
+        place = position.dp, position.pp, position.tp
+        known = self.sightings.get(place)
+        if known and known.incarnation != incarnation and presence.phase == "draining":
+            return
+        self.latest = presence
+        self.sightings[place] = Sighting(incarnation, presence)
+        self._publish()
+        self._sighted(self.sightings[place])
+
+    def forget(self, incarnation: int) -> None:
+        self.sightings = {
+            place: seen for place, seen in self.sightings.items() if seen.incarnation != incarnation
+        }
+        self._publish()
+
+    def close(self) -> None:
+        self._node.timers.cancel(self._keep_asking)
+        self._node.timers.cancel(self._expire)
+        self._node.driver.unsubscribe(self._node.subjects.news(self.name))
+        self._node.driver.listed(self.name, None)
+        del self._node.listings[self.name]
+
+    @property
+    def in_use(self) -> bool:
+        return False
+
+    @property
+    def _missing_someone(self) -> bool:
+        return False
+
+    def _sighted(self, sighting: Sighting) -> None:
+        pass
+
+    def _replaced(self) -> None:
+        """The name now belongs to another instance, or to one of another shape."""
+
+    def _ask(self) -> None:
+        self._asked_at = self._node.timers.now
+        self._node.driver.publish(self._node.subjects.find(self.name), Lookup(self.name))
+
+    def _keep_asking(self) -> None:
+        if self._missing_someone:
+            self._ask()
+            self._node.timers.set(self._keep_asking, self._ask_s)
+            self._ask_s = min(2 * self._ask_s, LAST_ASK_S)
+
+    def _expire(self) -> None:
+        if self.in_use:
+            self._node.timers.set(self._expire, IDLE_S)
+        else:
+            self.close()
+
+    def _publish(self) -> None:
+        info = None
+        if self.latest and self.sightings:
+            dp_size, pp_size, tp_size = self.latest.position.grid
+            info = InstanceInfo(
+                name=self.latest.instance,
+                role=self.latest.role,
+                dp_size=dp_size,
+                pp_size=pp_size,
+                tp_size=tp_size,
+                page_size=self.latest.page_size,
+                dp_follows_room=self.latest.dp_follows_room,
+                ranks=frozenset(self.sightings),
+            )
+        self._node.driver.listed(self.name, info)

@@ -1,0 +1,238 @@
+"""What prefill and decode ranks share: a name on the bus, pairings, and liveness."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
+from random import Random
+from typing import ClassVar, Literal
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.messages import codec, wire
+from kvbus.messages.subjects import Subjects
+from kvbus.protocol.listing import Listing
+from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
+from kvbus.protocol.ports import Config, Driver
+from kvbus.protocol.room import Room
+from kvbus.protocol.timers import Timers
+
+Phase = Literal["started", "serving", "draining", "stopped"]
+
+
+class Node(ABC):
+    """One rank. Its driver works in turns: set `timers.now`, deliver events, call `end_turn`.
+
+    Dicts stand in for sets throughout, so that a seeded run always takes the same order.
+    """
+
+    ROLE: ClassVar[wire.Role]
+
+    def __init__(
+        self, config: Config, incarnation: int, driver: Driver, random: Random, now: float
+    ) -> None:
+        self.config = config
+        self.incarnation = incarnation
+        self.driver = driver
+        self.random = random
+        self.timers = Timers(now)
+        self.subjects = Subjects(config.cluster)
+        self.name = rank_name(self.ROLE, config.instance, config.pool.position)
+        self.counters: Counter[str] = Counter()
+        self.pairings: dict[int, Pairing] = {}
+        self.unflushed: dict[Pairing, None] = {}
+        self.listings: dict[str, Listing] = {}
+        self.open_rooms: dict[Room, None] = {}  # opened by the caller, and not yet final
+        self.draining = False
+        self.stopped = False
+        self._names: dict[str, None] = {}
+        self._seat = self.subjects.seat(self.ROLE, config.instance, config.pool.position)
+        self._pulse_s = config.peer_timeout_s / BEATS_PER_TIMEOUT
+        self._echo_at = self._listening_since = now
+        self._twin_heard_at = -math.inf
+        # Failed rooms whose reason somebody has yet to hear, oldest first, and how to forget each.
+        self._unclaimed: dict[Callable[[], None], None] = {}
+
+    # ---- Driver's calls ----
+
+    def start(self, aliases: Iterable[str] = ()) -> None:
+        self.driver.subscribe(self.subjects.inbox(self.incarnation))
+        self.driver.subscribe(self._seat)
+        for name in (self.config.instance, *aliases):
+            self.answer_to(name)
+        self._pulse()
+
+    def answer_to(self, name: str) -> None:
+        if name not in self._names:
+            self._names[name] = None
+            self.driver.subscribe(self.subjects.find(name))
+            self.driver.publish(self.subjects.news(name), self._presence(name, "started"))
+
+    def look_up(self, name: str) -> None:
+        if listing := self.listing(name):
+            listing.refresh()
+
+    def receive(self, data: bytes, reply_to: str = "") -> None:
+        if self.stopped:
+            return
+        try:
+            packet = codec.decode_packet(data)
+        except codec.Malformed:
+            self.counters["rejected_messages"] += 1
+            return
+        sender, body = packet.sender, packet.body
+        match body:
+            case wire.Frame():
+                self._on_frame(sender, body)
+            case wire.Reset():
+                self._on_reset(sender, body)
+            case wire.Pulse():
+                self._on_pulse(sender, body)
+            case wire.Claim() if reply_to:
+                self.driver.publish(reply_to, wire.Pulse(self.draining))
+            case wire.Lookup(name) if name in self._names:
+                self.driver.publish(self.subjects.inbox(sender), self._presence(name, "serving"))
+            case wire.Presence(name) if name in self.listings:
+                self.listings[name].saw(sender, body)
+            case wire.Locate() | wire.Located():
+                self._on_location(sender, body)
+
+    def reconnected(self) -> None:
+        self.counters["bus_reconnects"] += 1
+        self._listening_since = self.timers.now
+
+    def end_turn(self) -> None:
+        self.timers.fire()
+        while self.unflushed:
+            batch, self.unflushed = self.unflushed, {}
+            for pairing in batch:
+                pairing.flush()
+
+    def drain(self) -> None:
+        """Take no new rooms, and let a successor have the name."""
+        self.draining = True
+
+    def fail_rooms(self, error: TransferError, *, only_without_input: bool = False) -> None:
+        for room in list(self.open_rooms):
+            if not (only_without_input and room.has_input):
+                room.fail(error)
+
+    def stop(self, error: TransferError) -> None:
+        """Fail all that is left, and leave the bus. Link events may still finish fencing."""
+        self.draining = self.stopped = True
+        self.fail_rooms(error)
+        self.end_turn()
+        for pairing in list(self.pairings.values()):
+            pairing.end(error)
+        self.timers.cancel(self._pulse)
+        for name in self._names:
+            self.driver.publish(self.subjects.news(name), self._presence(name, "stopped"))
+
+    # ---- What the driver may read ----
+
+    @property
+    def flushed(self) -> bool:
+        """Every peer has acknowledged all that it was told."""
+        return all(pairing.channel.idle for pairing in self.pairings.values())
+
+    @property
+    def hears_itself(self) -> bool:
+        return self.timers.now - self._echo_at <= self.config.peer_timeout_s / 2
+
+    @property
+    def refusal(self) -> TransferError | None:
+        """Why this rank takes no new rooms."""
+        if self.draining:
+            return TransferError(ErrorCode.CLOSED, f"{self.name} is shutting down")
+        if self.timers.now - self._twin_heard_at <= self.config.peer_timeout_s / 2:
+            return TransferError(
+                ErrorCode.NAME_CONFLICT, f"two live processes are both {self.name}; stop one"
+            )
+        return None
+
+    # ---- For pairings and rooms ----
+
+    def draw_id(self) -> int:
+        return self.random.getrandbits(64) or 1
+
+    def registration(self) -> wire.Registration:
+        config = self.config
+        offers, aux_offer = self.driver.offers()
+        return wire.Registration(
+            config.instance, config.pool, config.peer_timeout_s, offers, aux_offer
+        )
+
+    def listing(self, name: str) -> Listing | None:
+        """The listing for `name`, or None if there are too many."""
+        if name in self.listings:
+            return self.listings[name]
+        if len(self.listings) >= limits.LOOKED_UP_NAMES:
+            idle = next((old for old in self.listings.values() if not old.in_use), None)
+            if idle is None:
+                return None
+            idle.close()
+        return self._new_listing(name)
+
+    def hold_failure(self, forget: Callable[[], None]) -> None:
+        """Keep a failure that the other side has yet to hear, within bounds of time and number."""
+        self._unclaimed[forget] = None
+        self.timers.ensure(forget, self.config.bootstrap_timeout_s)
+        if len(self._unclaimed) > limits.UNCLAIMED_FAILURES:
+            next(iter(self._unclaimed))()
+
+    def release_failure(self, forget: Callable[[], None]) -> None:
+        self._unclaimed.pop(forget, None)
+        self.timers.cancel(forget)
+
+    # ---- Events ----
+
+    @abstractmethod
+    def _on_frame(self, sender: int, frame: wire.Frame) -> None: ...
+
+    @abstractmethod
+    def _on_reset(self, sender: int, reset: wire.Reset) -> None: ...
+
+    @abstractmethod
+    def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None: ...
+
+    def _new_listing(self, name: str) -> Listing:
+        return Listing(self, name)
+
+    def _disown(self, sender: int, about: wire.Frame | wire.Reset, writing: bool = False) -> None:
+        error = TransferError(ErrorCode.PEER_LOST, f"{self.name} had dropped the pairing")
+        reset = wire.Reset(about.pairing, about.epoch, wire.Failure.of(error), writing)
+        self.driver.publish(self.subjects.inbox(sender), reset)
+
+    def _pulse(self) -> None:
+        self.driver.publish(self._seat, wire.Pulse(self.draining))
+        self.timers.set(self._pulse, self._pulse_s)
+
+    def _on_pulse(self, sender: int, pulse: wire.Pulse) -> None:
+        now = self.timers.now
+        if sender != self.incarnation:
+            if not pulse.draining:
+                self._twin_heard_at = now
+            return
+        # After a gap in our own echoes, the bus or this process was at fault, not the peers.
+        if not self.hears_itself:
+            self._listening_since = now
+        self._echo_at = now
+        for pairing in list(self.pairings.values()):
+            if now - max(pairing.heard_at, self._listening_since) >= self.config.peer_timeout_s:
+                pairing.fell_silent()
+
+    def _presence(self, name: str, phase: Phase) -> wire.Presence:
+        if self.draining and phase != "stopped":
+            phase = "draining"
+        config, pool = self.config, self.config.pool
+        return wire.Presence(
+            name,
+            config.instance,
+            self.ROLE,
+            pool.position,
+            pool.page_size,
+            config.dp_follows_room,
+            phase,
+        )

@@ -1,0 +1,193 @@
+"""One end of a pairing: its channel, its heartbeat, and its end."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError, describe
+from kvbus.layout.moves import Sections
+from kvbus.layout.spec import Position
+from kvbus.messages import codec
+from kvbus.messages.wire import Failure, Frame, Message, Plan, Registration, Reset
+from kvbus.protocol.channel import Channel, Segment
+
+if TYPE_CHECKING:
+    from kvbus.protocol.node import Node
+
+BEATS_PER_TIMEOUT = 5
+ACK_DELAY_S = 0.02
+FIRST_REPEAT_S = 0.2
+
+# A peer that ends a pairing says why over the bus, which may be slower than its socket closing.
+LINK_GRACE_S = 0.1
+
+
+def rank_name(role: str, instance: str, position: Position) -> str:
+    place = f" {position.name_seat(position.seat)}" if position.grid != (1, 1, 1) else ""
+    return f"{role} {instance!r}{place}"
+
+
+class Pairing(ABC):
+    sections: Sections  # set once there are routes
+    end_error: TransferError  # set once it is not alive
+
+    def __init__(self, node: Node, peer: int, pairing_id: int, epoch: int, name: str) -> None:
+        self.peer = peer
+        self.id = pairing_id
+        self.epoch = epoch
+        self.name = name
+        self.alive = True
+        self.heard_at = node.timers.now
+        self.channel = Channel(node.config.segment_bytes)
+        self.theirs: Registration | None = None
+        self.ours = node.registration()
+        self.plan: Plan | None = None
+        self._node = node
+        self._timers = node.timers
+        self._inbox = node.subjects.inbox(peer)
+        self._beat = 0
+        self._beat_s = node.config.peer_timeout_s / BEATS_PER_TIMEOUT
+        self._repeat_s = FIRST_REPEAT_S
+        self._link_error: TransferError | None = None
+        node.pairings[pairing_id] = self
+        self._timers.set(self._heartbeat, self._beat_s)
+
+    @property
+    def transport(self) -> str | None:
+        return self.plan.transport if self.plan else None
+
+    @property
+    def one_sided(self) -> bool:
+        return self.plan is not None and self.plan.one_sided
+
+    @property
+    def aux_path(self) -> str | None:
+        if self.plan is None or self.transport is None or not self.sections.has_aux:
+            return None
+        return "shm" if self.plan.aux_over_shm else "status"
+
+    def send(self, message: Message) -> None:
+        if self.alive:
+            self.channel.send(message)
+            self._node.unflushed[self] = None
+
+    def flush(self) -> None:
+        if self.channel.overflowing:
+            limit = f"over the limit of {limits.CHANNEL_BACKLOG_BYTES} bytes"
+            self.end(TransferError(ErrorCode.LIMIT, f"messages for {self.name} are {limit}"))
+        if self.alive and (segments := self.channel.take_segments()):
+            for segment in segments:
+                self._transmit(segment)
+            self._timers.ensure(self._repeat, self._repeat_s)
+
+    def receive(self, frame: Frame) -> None:
+        self.heard_at = self._timers.now
+        self._heard_beat(frame.beat)
+        if self.channel.acknowledge(frame.ack):
+            self._repeat_s = FIRST_REPEAT_S
+            self._timers.cancel(self._repeat)
+            if not self.channel.idle:
+                self._timers.set(self._repeat, self._repeat_s)
+                self._node.unflushed[self] = None
+        if frame.seq:
+            self._timers.ensure(self._acknowledge, ACK_DELAY_S)
+            try:
+                for batch in self.channel.receive(Segment(frame.seq, frame.data, frame.more)):
+                    self._deliver(batch)
+            except codec.Malformed as error:
+                self.end(self.violation(f"an unreadable batch ({error})"))
+            except TransferError as error:
+                self.end(error)
+
+    def was_reset(self, reset: Reset) -> None:
+        self.end(reset.failure.error(), tell=False)
+
+    def end(self, error: TransferError, *, tell: bool = True) -> None:
+        """Fail this pairing's rooms, and let go of all that it holds."""
+        if not self.alive:
+            return
+        self.alive, self.end_error = False, error
+        del self._node.pairings[self.id]
+        for timer in (self._heartbeat, self._repeat, self._acknowledge, self._give_up_on_link):
+            self._timers.cancel(timer)
+        self._node.driver.unpaired(self.name, error)
+        writing = self._ended(error)
+        if tell:
+            self._reset(error, writing)
+
+    def fell_silent(self) -> None:
+        silence = f"it was silent for {self._node.config.peer_timeout_s:g} s"
+        self.end(self._link_error or self._lost(silence))
+
+    def link_broken(self, error: BaseException) -> None:
+        if not self.alive or self._link_error:
+            return
+        if isinstance(error, ConnectionError):
+            self._link_error = self._lost(f"it died or hung up ({describe(error)})")
+        else:
+            code = error.code if isinstance(error, TransferError) else ErrorCode.TRANSPORT
+            link = f"the link between {self._node.name} and {self.name}"
+            self._link_error = TransferError(code, f"{link} broke: {describe(error)}")
+        self._timers.set(self._give_up_on_link, LINK_GRACE_S)
+
+    def violation(self, what: str) -> TransferError:
+        self._node.counters["rejected_messages"] += 1
+        return TransferError(ErrorCode.PROTOCOL, f"{self.name} sent {self._node.name} {what}")
+
+    @abstractmethod
+    def _handle(self, message: Message) -> None:
+        """Act on a message. Raise TransferError to end the pairing."""
+
+    @abstractmethod
+    def _heard_beat(self, beat: int) -> None: ...
+
+    @abstractmethod
+    def _ended(self, error: TransferError) -> bool:
+        """Clean up. Return whether one-sided writes may still land."""
+
+    def _registered(self, registration: Registration) -> None:
+        self.theirs = registration
+        self._beat_s = min(self._beat_s, registration.peer_timeout_s / BEATS_PER_TIMEOUT)
+        self._timers.set(self._heartbeat, self._beat_s)
+
+    def _deliver(self, batch: bytes) -> None:
+        for raw in codec.decode_batch(batch):
+            try:
+                message = codec.decode_message(raw)
+            except codec.Malformed:
+                self._node.counters["rejected_messages"] += 1
+                continue
+            if self.alive:
+                self._handle(message)
+
+    def _transmit(self, segment: Segment) -> None:
+        self._timers.cancel(self._acknowledge)
+        frame = Frame(self.id, self.epoch, self.channel.received, *segment, self._beat)
+        self._node.driver.publish(self._inbox, frame)
+
+    def _acknowledge(self) -> None:
+        self._transmit(Segment(0, b"", False))
+
+    def _heartbeat(self) -> None:
+        self._acknowledge()
+        self._timers.set(self._heartbeat, self._beat_s)
+
+    def _repeat(self) -> None:
+        self._node.counters["repeated_messages"] += len(self.channel.unacked)
+        for segment in self.channel.unacked:
+            self._transmit(segment)
+        self._repeat_s = min(2 * self._repeat_s, max(self._beat_s, FIRST_REPEAT_S))
+        self._timers.set(self._repeat, self._repeat_s)
+
+    def _reset(self, error: TransferError, writing: bool) -> None:
+        reset = Reset(self.id, self.epoch, Failure.of(error), writing)
+        self._node.driver.publish(self._inbox, reset)
+
+    def _lost(self, why: str) -> TransferError:
+        return TransferError(ErrorCode.PEER_LOST, f"{self._node.name} lost {self.name}: {why}")
+
+    def _give_up_on_link(self) -> None:
+        assert self._link_error is not None
+        self.end(self._link_error)

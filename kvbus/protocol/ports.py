@@ -1,0 +1,125 @@
+"""All that the protocol can do to the world, and all that the world tells a pairing.
+
+No port call may re-enter the node. Results come back later as events, in one queue with the
+caller's own calls. That order is what lets a sender's pages go free when `abort()` returns: any
+read that ends after that is reported behind the abort.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from kvbus.errors import TransferError
+from kvbus.layout.moves import Move, Pages, Sections
+from kvbus.layout.spec import PoolSpec
+from kvbus.messages.wire import Body, Offer, Plan, Registration
+
+Lists = Mapping[str, Pages]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    cluster: str
+    instance: str
+    pool: PoolSpec
+    bootstrap_timeout_s: float
+    waiting_timeout_s: float
+    peer_timeout_s: float
+    fence_timeout_s: float | None
+    segment_bytes: int
+    dp_follows_room: bool = True
+    failure_probability: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstanceInfo:
+    """What is known of an instance so far. `ranks` holds (dp, pp, tp) of those that answered."""
+
+    name: str
+    role: str
+    dp_size: int
+    pp_size: int
+    tp_size: int
+    page_size: int
+    dp_follows_room: bool
+    ranks: frozenset[tuple[int, int, int]]
+
+    @property
+    def complete(self) -> bool:
+        return len(self.ranks) == self.dp_size * self.pp_size * self.tp_size
+
+
+class Handshake(NamedTuple):
+    """What a link is made from."""
+
+    own: Registration
+    peer: Registration
+    sections: Sections
+
+
+class LinkEvents(Protocol):
+    def progressed(self, ticket: int) -> None:
+        """The peer is moving bytes."""
+
+    def link_broken(self, error: BaseException) -> None: ...
+
+
+class SendEvents(LinkEvents, Protocol):
+    def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
+        """These bytes are no longer read. If one-sided, they have landed."""
+
+    def aux_read(self, ticket: int, data: bytes) -> None:
+        """Aux that is to travel in the Status. `sent` follows."""
+
+    def drained(self, ticket: int) -> None: ...
+
+    def link_closed(self) -> None:
+        """No write of this link can still land."""
+
+
+class ReceiveEvents(LinkEvents, Protocol):
+    def link_opened(self, transport: str, one_sided: bool, aux_over_shm: bool) -> None: ...
+    def link_refused(self, reasons: str) -> None: ...
+    def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None: ...
+    def revoked(self, ticket: int) -> None: ...
+
+
+class SendLink(Protocol):
+    def ship(self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists) -> None: ...
+
+    def cancel(self, ticket: int) -> bool:
+        """Start no more of a room. If False, a write is out, and `drained` will follow."""
+
+    def extend_lease(self, until: float) -> None: ...
+    def close(self) -> None: ...
+
+
+class ReceiveLink(Protocol):
+    def expect(self, ticket: int, lists: Lists, tokens: range) -> None: ...
+
+    def put_aux(self, ticket: int, data: bytes) -> None:
+        """Write aux that came in a Status. `landed` will follow."""
+
+    def revoke(self, ticket: int) -> bool:
+        """Admit no more of a room. If False, a writer is inside, and `revoked` will follow."""
+
+    def close(self) -> None: ...
+
+
+class Driver(Protocol):
+    def publish(self, subject: str, body: Body) -> None: ...
+    def subscribe(self, subject: str) -> None: ...
+    def unsubscribe(self, subject: str) -> None: ...
+
+    def offers(self) -> tuple[tuple[Offer, ...], Offer | None]:
+        """For a new pairing: the transports for pages, and the one for aux."""
+
+    def connect(self, handshake: Handshake, events: ReceiveEvents) -> ReceiveLink:
+        """Probe the transports. `link_opened` or `link_refused` will follow."""
+
+    def accept(self, handshake: Handshake, plan: Plan, events: SendEvents) -> SendLink: ...
+    def listed(self, name: str, info: InstanceInfo | None) -> None: ...
+    def paired(self, peer: str, transport: str | None) -> None: ...
+    def unpaired(self, peer: str, error: TransferError) -> None: ...

@@ -1,0 +1,140 @@
+"""A prefill rank: matches its caller's senders with the receivers that peers open.
+
+Room ids may be reused while messages about the last use are still on their way. So each id has a
+queue of uses, and the nth sender meets the nth Open from each decode rank.
+"""
+
+from __future__ import annotations
+
+from random import Random
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.moves import mismatch
+from kvbus.messages import wire
+from kvbus.protocol.decode_peer import DecodePeer
+from kvbus.protocol.node import Node
+from kvbus.protocol.ports import Config, Driver
+from kvbus.protocol.room import Request, Watcher
+from kvbus.protocol.roster import Roster, RosterKey, roster_key
+from kvbus.protocol.sender import SenderRoom
+
+# How long a Locate is remembered. Decode repeats it sooner than this.
+SEEKER_S = 2.0
+
+
+class PrefillNode(Node):
+    ROLE = "prefill"
+
+    def __init__(
+        self, config: Config, incarnation: int, driver: Driver, random: Random, now: float
+    ) -> None:
+        super().__init__(config, incarnation, driver, random, now)
+        self.rooms: dict[int, list[SenderRoom]] = {}
+        self.rosters: dict[RosterKey, Roster] = {}
+        self.still_writing: set[int] = set()  # epochs of ended pairings with a write still out
+        # Who asked where a room is: room -> (incarnation, name, ticket) -> when.
+        self._seekers: dict[int, dict[tuple[int, str, int], float]] = {}
+
+    def open(self, request: Request, watcher: Watcher) -> SenderRoom:
+        unclaimed = (room for room in self.rooms.get(request.room, ()) if room.request is None)
+        room = next(unclaimed, None) or SenderRoom(self, request.room)
+        room.claim(request, watcher)
+        for seeker, name, ticket in self._seekers.pop(request.room, ()):
+            self._tell_location(seeker, name, [ticket])
+        return room
+
+    def join(self, peer: DecodePeer, roster: Roster, opening: wire.Open) -> None:
+        uses = self.rooms.get(opening.room, ())
+        room = next((use for use in uses if use.admits(peer, roster)), None)
+        if room is None:
+            if refusal := self.refusal or _conflict(uses, roster):
+                peer.send(wire.Status(opening.ticket, wire.Failure.of(refusal)))
+                return
+            room = SenderRoom(self, opening.room)
+        room.join(peer, roster, opening)
+
+    def roster(self, registration: wire.Registration) -> Roster:
+        key = roster_key(registration)
+        if key not in self.rosters:
+            self.rosters[key] = Roster(registration)
+        return self.rosters[key]
+
+    def leave_roster(self, peer: DecodePeer, roster: Roster) -> None:
+        roster.remove(peer)
+        if not roster.peers:
+            del self.rosters[roster.key]
+
+    def drain(self) -> None:
+        if self.draining:
+            return
+        super().drain()
+        assert self.refusal is not None
+        for room in [room for uses in self.rooms.values() for room in uses]:
+            if room.request is None:
+                room.fail(self.refusal)
+        for pairing in self.pairings.values():
+            if pairing.theirs:
+                pairing.send(self.leaving())
+
+    def leaving(self) -> wire.Leaving:
+        claimed = (key for key, uses in self.rooms.items() if any(use.request for use in uses))
+        return wire.Leaving(tuple(claimed))
+
+    def _on_frame(self, sender: int, frame: wire.Frame) -> None:
+        pairing = self.pairings.get(frame.pairing)
+        if pairing is None and not frame.epoch:
+            if len(self.pairings) >= limits.PEERS:
+                self._refuse(sender, frame)
+                return
+            pairing = DecodePeer(self, sender, frame.pairing)
+        if pairing and pairing.peer == sender and frame.epoch in (0, pairing.epoch):
+            pairing.receive(frame)
+        else:
+            self._disown(sender, frame, frame.epoch in self.still_writing)
+
+    def _on_reset(self, sender: int, reset: wire.Reset) -> None:
+        pairing = self.pairings.get(reset.pairing)
+        if pairing and pairing.peer == sender and reset.epoch in (0, pairing.epoch):
+            pairing.was_reset(reset)
+        elif reset.writing:
+            self._disown(sender, reset, reset.epoch in self.still_writing)
+
+    def _refuse(self, sender: int, frame: wire.Frame) -> None:
+        reason = f"{self.name} is at its limit of {limits.PEERS} peers"
+        reset = wire.Reset(frame.pairing, 0, wire.Failure(ErrorCode.LIMIT.value, reason))
+        self.driver.publish(self.subjects.inbox(sender), reset)
+
+    def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None:
+        if not isinstance(body, wire.Locate) or self.config.pool.position.seat != (0, 0):
+            return
+        here = []
+        for ticket, room in body.rooms:
+            if any(use.request for use in self.rooms.get(room, ())):
+                here.append(ticket)
+            elif len(self._seekers) < limits.OPEN_ROOMS:
+                self._seekers.setdefault(room, {})[sender, body.name, ticket] = self.timers.now
+                self.timers.ensure(self._forget_seekers, SEEKER_S)
+        if here:
+            self._tell_location(sender, body.name, here)
+
+    def _tell_location(self, seeker: int, name: str, tickets: list[int]) -> None:
+        located = wire.Located(name, self.config.pool.position.dp, tuple(tickets))
+        self.driver.publish(self.subjects.inbox(seeker), located)
+
+    def _forget_seekers(self) -> None:
+        since = self.timers.now - SEEKER_S
+        self._seekers = {
+            room: recent
+            for room, seekers in self._seekers.items()
+            if (recent := {seeker: at for seeker, at in seekers.items() if at > since})
+        }
+        if self._seekers:
+            self.timers.set(self._forget_seekers, SEEKER_S)
+
+
+def _conflict(uses: list[SenderRoom] | tuple[()], roster: Roster) -> TransferError | None:
+    for use in uses:
+        if use.live and use.roster and use.roster.key != roster.key:
+            return mismatch(f"room {use.id} is already open for another group of {use.roster.name}")
+    return None

@@ -1,0 +1,182 @@
+"""A decode rank's end of a pairing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.moves import Sections
+from kvbus.layout.planner import Routes
+from kvbus.messages.wire import Failure, Leaving, Message, Plan, Registration, Reset, Status
+from kvbus.protocol.listing import Sighting
+from kvbus.protocol.pairing import Pairing, rank_name
+from kvbus.protocol.ports import Handshake, ReceiveLink
+from kvbus.protocol.receiver import ReceiverRoom
+
+if TYPE_CHECKING:
+    from kvbus.protocol.decode import DecodeNode
+    from kvbus.protocol.group import Group
+
+# A failed probe may be a passing thing, so a pairing without a transport is soon made anew.
+REPROBE_S = 1.0
+
+
+class Share(NamedTuple):
+    """One prefill rank's part of a plan."""
+
+    routes: Routes | None
+    refusal: Failure | None
+
+    @property
+    def takes_part(self) -> bool:
+        return self.routes is not None or self.refusal is not None
+
+
+class PrefillPeer(Pairing):
+    _node: DecodeNode
+
+    def __init__(self, node: DecodeNode, group: Group, sighting: Sighting) -> None:
+        self.position = sighting.presence.position
+        name = rank_name("prefill", sighting.presence.instance, self.position)
+        super().__init__(node, sighting.incarnation, node.draw_id(), 0, name)
+        self.share: Share | None = None
+        self.link: ReceiveLink | None = None
+        self.rooms: dict[int, ReceiverRoom] = {}
+        self.last_rooms: frozenset[int] | None = None  # set once it is draining
+        self._group = group
+        self.send(self.ours)
+
+    @property
+    def usable(self) -> bool:
+        return self.alive and self._link_error is None
+
+    @property
+    def refusal(self) -> TransferError | None:
+        return self.plan.refusal.error() if self.plan and self.plan.refusal else None
+
+    def serves(self, room: int) -> bool:
+        planned = self.usable and self.plan is not None
+        return planned and (self.last_rooms is None or room in self.last_rooms)
+
+    def assign(self, share: Share) -> None:
+        assert self.theirs is not None
+        self.share = share
+        self.sections = Sections(self.theirs.pool, self.ours.pool, share.routes or ())
+        if share.routes:
+            handshake = Handshake(self.ours, self.theirs, self.sections)
+            self.link = self._node.driver.connect(handshake, self)
+        else:
+            self._settle(Plan(share.routes, refusal=share.refusal))
+
+    # ---- From the link ----
+
+    def link_opened(self, transport: str, one_sided: bool, aux_over_shm: bool) -> None:
+        if self.alive and self.share:
+            self._settle(Plan(self.share.routes, transport, one_sided, aux_over_shm))
+            self._group.bind_waiting()
+
+    def link_refused(self, reasons: str) -> None:
+        if self.alive:
+            reason = f"{self._node.name} has no transport that reaches {self.name}: {reasons}"
+            self._settle(Plan(refusal=Failure.of(TransferError(ErrorCode.TRANSPORT, reason))))
+            self._timers.set(self._reprobe, REPROBE_S)
+            self._group.bind_waiting()
+
+    def link_broken(self, error: BaseException) -> None:
+        was_usable = self.usable
+        super().link_broken(error)
+        if was_usable and self._link_error:
+            self._group.fail_waiting(self, self._link_error)
+            self._group.lost(self)
+
+    def progressed(self, ticket: int) -> None:
+        self._show_life()
+        if room := self.rooms.get(ticket):
+            room.progress()
+
+    def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
+        self._show_life()
+        if room := self.rooms.get(ticket):
+            room.landed(self, nbytes, started, ended)
+
+    def revoked(self, ticket: int) -> None:
+        if room := self.rooms.get(ticket):
+            room.revoked(self)
+
+    # ---- From the peer ----
+
+    def fell_silent(self) -> None:
+        had_paired = self.usable and self.theirs is not None
+        super().fell_silent()
+        if had_paired:
+            self._group.fail_waiting(self, self.end_error)
+
+    def was_reset(self, reset: Reset) -> None:
+        super().was_reset(reset)
+        if reset.failure.code in (ErrorCode.LIMIT, ErrorCode.PROTOCOL):  # it would happen again
+            self._group.fail_waiting(self, reset.failure.error())
+        if not reset.writing:
+            self._release()
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case Status(ticket):
+                if room := self.rooms.get(ticket):
+                    room.heard(self, message)
+            case Registration() if self.theirs is None and message.pool.position == self.position:
+                self._registered(message)
+                self._group.replan()
+            case Leaving(rooms):
+                self.last_rooms = frozenset(rooms)
+                self._group.lost(self)
+            case _:
+                raise self.violation(f"an unexpected {type(message).__name__}")
+
+    def _heard_beat(self, beat: int) -> None:
+        self._beat = max(self._beat, beat)
+
+    def _show_life(self) -> None:
+        if self.alive:
+            self.heard_at = self._timers.now
+
+    def _settle(self, plan: Plan) -> None:
+        self.plan = plan
+        self.send(plan)
+        if not plan.refusal:
+            self._node.driver.paired(self.name, plan.transport)
+
+    def _reprobe(self) -> None:
+        if not self.channel.idle:  # the peer has yet to hear why its rooms failed
+            self._timers.set(self._reprobe, REPROBE_S)
+        elif self.refusal:
+            self.end(self.refusal)
+
+    # ---- The fence ----
+
+    def _ended(self, error: TransferError) -> bool:
+        self._timers.cancel(self._reprobe)
+        for room in list(self.rooms.values()):
+            room.fail(error)
+        if self.link:
+            self.link.close()
+        self._group.lost(self)
+        if not any(room.exposed_to(self) for room in self.rooms.values()):
+            return False
+        self._node.fences[self.id] = self
+        self._timers.set(self._ask_if_drained, self._beat_s)
+        config = self._node.config
+        if config.fence_timeout_s is not None:
+            lease_left_s = self.heard_at + config.peer_timeout_s - self._timers.now
+            self._timers.set(self._release, lease_left_s + config.fence_timeout_s)
+        return True
+
+    def _ask_if_drained(self) -> None:
+        self._reset(self.end_error, writing=True)
+        self._timers.set(self._ask_if_drained, self._beat_s)
+
+    def _release(self) -> None:
+        self._node.fences.pop(self.id, None)
+        self._timers.cancel(self._ask_if_drained)
+        self._timers.cancel(self._release)
+        for room in list(self.rooms.values()):
+            room.released(self)

@@ -1,0 +1,248 @@
+"""A room on a decode rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvbus.errors import TransferError
+from kvbus.layout.moves import mismatch, pages_for
+from kvbus.layout.spec import AUX, KV
+from kvbus.messages.wire import Failure, Open, Status, TransferInfo
+from kvbus.protocol.inputs import Target
+from kvbus.protocol.room import Request, Room, Watcher, join_names
+from kvbus.protocol.states import RECEIVER, Event, State
+
+if TYPE_CHECKING:
+    from kvbus.protocol.decode import DecodeNode
+    from kvbus.protocol.prefill_peer import PrefillPeer
+    from kvbus.protocol.upstream import Upstream
+
+
+@dataclass(slots=True)
+class _Source:
+    landed_bytes: int = 0
+    promised_bytes: int | None = None  # set when the sender vouches for the room
+    writer_inside: bool = False  # a thread of ours, which has been told to leave
+    exposed: bool = False  # the peer may write one-sidedly
+
+
+class ReceiverRoom(Room):
+    TABLE = RECEIVER
+    _node: DecodeNode
+
+    def __init__(self, node: DecodeNode, request: Request, ticket: int, dp: int | None) -> None:
+        super().__init__(node, request.room)
+        self.ticket = ticket
+        self.dp = dp  # the prefill DP rank, once known
+        self.upstream: Upstream | None = None  # holds the room until it is bound
+        self._opening = Open(ticket, request.room, request.tag, request.weights_version)
+        self._target: Target | None = None
+        self._sources: dict[PrefillPeer, _Source] = {}
+
+    @property
+    def has_input(self) -> bool:
+        return self._target is not None
+
+    def start(self, request: Request, watcher: Watcher, upstream: Upstream | None) -> None:
+        self._watch(request, watcher)
+        if upstream and self.live:
+            self.upstream = upstream
+            upstream.add(self)
+
+    def init(self, target: Target) -> None:
+        if self.live:
+            self._target = target
+            self.tally.num_tokens, self.tally.prefix_tokens = (
+                target.tokens.stop,
+                target.tokens.start,
+            )
+            if self.state is State.WAITING:
+                self._invite(target)
+
+    def bind(self, peers: list[PrefillPeer]) -> None:
+        """Open the room at its senders. One that has failed goes there only to say why."""
+        self.forget()
+        for peer in peers:
+            peer.send(self._opening)
+        if self.error:
+            for peer in peers:
+                peer.send(Status(self.ticket, Failure.of(self.error)))
+            return
+        for peer in peers:
+            self._sources[peer] = _Source()
+            peer.rooms[self.ticket] = self
+        if refusal := next(filter(None, (peer.refusal for peer in peers)), None):
+            self.fail(refusal)
+            return
+        self.tally.transport = join_names(peer.transport for peer in peers)
+        self._step(Event.GATHERED)
+        if self._target:
+            self._invite(self._target)
+
+    def forget(self) -> None:
+        """Stop looking for its senders."""
+        if self.upstream:
+            self.upstream.remove(self)
+            self.upstream = None
+            self._node.release_failure(self.forget)
+
+    # ---- From a source ----
+
+    def heard(self, peer: PrefillPeer, status: Status) -> None:
+        source = self._sources[peer]
+        source.exposed &= status.writing
+        if status.failure:
+            self.fail(status.failure.error())
+        elif self.live:
+            if self._target is None or source.promised_bytes is not None or status.writing:
+                raise peer.violation("a Success out of turn")
+            try:
+                self._promised(peer, status, self._target)
+            except TransferError as error:
+                self.fail(error)
+        self._advance()
+
+    def landed(self, peer: PrefillPeer, nbytes: int, started: float, ended: float) -> None:
+        self._sources[peer].landed_bytes += nbytes
+        self.tally.count(nbytes, started, ended)
+        self.progress()
+        self._advance()
+
+    def revoked(self, peer: PrefillPeer) -> None:
+        self._sources[peer].writer_inside = False
+        self._advance()
+
+    def exposed_to(self, peer: PrefillPeer) -> bool:
+        return self._sources[peer].exposed
+
+    def may_be_written(self, links_stopped: bool) -> bool:
+        """For a driver that has had to stop without the protocol's help."""
+        exposed = any(source.exposed for source in self._sources.values())
+        return exposed or (bool(self._sources) and not links_stopped)
+
+    def released(self, peer: PrefillPeer) -> None:
+        """A lost one-sided peer has drained, or its fence has run out."""
+        self._sources[peer].exposed = False
+        self._advance()
+
+    def waits_for(self) -> str:
+        if self.upstream:
+            return self.upstream.why_unbound(self)
+        if self._target is None:
+            return "the receiver's init() was not called"
+        late = [peer.name for peer, source in self._sources.items() if not _delivered(source)]
+        what = f"no more after {self.tally.nbytes} bytes" if self.tally.nbytes else "nothing"
+        return f"{', '.join(late)} sent {what}"
+
+    # ---- Going on ----
+
+    def _invite(self, target: Target) -> None:
+        if AUX in target.lists:
+            self.tally.aux_path = join_names(peer.aux_path for peer in self._sources)
+            if self.tally.aux_path is None:
+                reason = "the receiver gave an aux_index, and prefill's pool has no aux"
+                self.fail(mismatch(f"aux differs in room {self.id}: {reason}"))
+                return
+        self._step(Event.INPUT)
+        for peer, source in self._sources.items():
+            if peer.link:
+                peer.link.expect(self.ticket, target.lists, target.tokens)
+            source.exposed = peer.one_sided
+            lists = target.lists if peer.one_sided else {}
+            info = TransferInfo(
+                self.ticket,
+                num_tokens=target.tokens.stop,
+                whole_pages=target.whole_pages,
+                prefix_tokens=target.tokens.start,
+                state_counts=_state_counts(target),
+                wants_aux=AUX in target.lists,
+                lists={name: pages.astype("<i8").tobytes() for name, pages in lists.items()},
+            )
+            peer.send(info)
+        self._inject_failure()
+
+    def _promised(self, peer: PrefillPeer, status: Status, target: Target) -> None:
+        source, expected = self._sources[peer], self._expected_bytes(peer, status, target)
+        if status.nbytes != expected:
+            raise mismatch(
+                f"the size of room {self.id} differs: {peer.name} sent {status.nbytes} bytes, "
+                f"and the receiver expects {expected}"
+            )
+        source.promised_bytes = expected
+        self.tally.num_tokens = status.num_tokens
+        self.progress()
+        aux_bytes = _aux_bytes(peer, target)
+        if peer.one_sided:
+            source.landed_bytes += expected - aux_bytes
+            self.tally.nbytes += expected - aux_bytes
+            self.tally.wire_s = max(self.tally.wire_s, status.wire_s)
+        if aux_bytes and peer.aux_path == "status" and peer.link:
+            if status.aux is None or len(status.aux) != aux_bytes:
+                raise peer.violation("a Status without the room's aux")
+            peer.link.put_aux(self.ticket, status.aux)
+
+    def _expected_bytes(self, peer: PrefillPeer, status: Status, target: Target) -> int:
+        pool, sections, tokens = self._node.config.pool, peer.sections, status.num_tokens
+        rounded = pages_for(tokens, pool.page_size) * pool.page_size
+        if (rounded if target.whole_pages else tokens) != target.tokens.stop:
+            raise mismatch(
+                f"num_tokens differs in room {self.id}: {peer.name} sent {tokens}, "
+                f"and the receiver expects {target.tokens.stop}"
+            )
+        moves = [
+            *sections.kv(range(target.tokens.start, tokens), pool.layer_range, 0),
+            *sections.state(tokens, status.state_counts, _state_counts(target)),
+        ]
+        return sum(map(sections.nbytes, moves)) + _aux_bytes(peer, target)
+
+    def _advance(self) -> None:
+        sources = self._sources.values()
+        if self.state is State.MOVING and all(map(_delivered, sources)):
+            self._step(Event.COMPLETE)
+            self._revoke()
+        if self.state in (State.SEALING, State.FENCING) and not any(
+            source.writer_inside or source.exposed for source in sources
+        ):
+            self._node.fencing_rooms.pop(self, None)
+            self._step(Event.FENCED)
+            if self.error is None:
+                self._tell(Status(self.ticket, wire_s=self.tally.wire_s))
+            self._leave_peers()
+
+    def _failed(self, error: TransferError) -> None:
+        self._tell(Status(self.ticket, Failure.of(error)))
+        if self.upstream:
+            self._node.hold_failure(self.forget)
+        if self.state is State.FENCING:
+            self._node.fencing_rooms[self] = self._node.timers.now
+            self._revoke()
+            self._advance()
+        else:
+            self._leave_peers()
+
+    def _revoke(self) -> None:
+        for peer, source in self._sources.items():
+            if peer.link and not peer.link.revoke(self.ticket):
+                source.writer_inside = True
+
+    def _tell(self, status: Status) -> None:
+        for peer in self._sources:
+            peer.send(status)
+
+    def _leave_peers(self) -> None:
+        for peer in self._sources:
+            del peer.rooms[self.ticket]
+        self._sources, self._target = {}, None
+
+
+def _delivered(source: _Source) -> bool:
+    return source.landed_bytes == source.promised_bytes
+
+
+def _state_counts(target: Target) -> dict[str, int]:
+    return {name: len(pages) for name, pages in target.lists.items() if name not in (KV, AUX)}
+
+
+def _aux_bytes(peer: PrefillPeer, target: Target) -> int:
+    return sum(map(peer.sections.nbytes, peer.sections.aux())) if AUX in target.lists else 0

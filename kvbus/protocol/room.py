@@ -1,0 +1,163 @@
+"""What senders and receivers share: a state, an error, a deadline and a tally."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.protocol.states import FINAL, POLL, Event, KVPoll, State, Table
+
+if TYPE_CHECKING:
+    from kvbus.protocol.node import Node
+
+
+class Request(NamedTuple):
+    """A caller's opening of a room."""
+
+    room: int
+    timeout_s: float | None = None
+    tag: str | None = None
+    weights_version: str | None = None
+
+
+@dataclass(slots=True)
+class Tally:
+    """A room's running figures. Times are on the node's clock."""
+
+    transport: str | None = None
+    aux_path: str | None = None
+    nbytes: int = 0
+    num_tokens: int | None = None
+    prefix_tokens: int | None = None
+    opened_at: float | None = None
+    gathered_at: float | None = None
+    moving_at: float | None = None
+    ended_at: float | None = None
+    wire_s: float = 0.0
+    wire_until: float = 0.0
+
+    def count(self, nbytes: int, started: float, ended: float) -> None:
+        """Add a piece. Time that several links spent together counts once."""
+        self.nbytes += nbytes
+        self.wire_s += max(0.0, ended - max(started, self.wire_until))
+        self.wire_until = max(self.wire_until, ended)
+
+
+def join_names(names: Iterable[str | None]) -> str | None:
+    """For a tally: the paths that a room's pairings use, such as "shm+tcp"."""
+    return "+".join(sorted(set(filter(None, names)))) or None
+
+
+class Watcher(Protocol):
+    """The caller's view of a room."""
+
+    tally: Tally
+
+    def update(self, poll: KVPoll, error: TransferError | None) -> None: ...
+
+
+class Room(ABC):
+    TABLE: ClassVar[Table]
+
+    def __init__(self, node: Node, room_id: int) -> None:
+        self.id = room_id
+        self.state = State.GATHERING
+        self.error: TransferError | None = None
+        self.request: Request | None = None  # None until the local caller has opened it
+        self.tally = Tally()
+        self._node = node
+        self._watcher: Watcher | None = None
+        self._progress_at = node.timers.now
+
+    @property
+    def live(self) -> bool:
+        """Neither failed nor done."""
+        return self.error is None and self.state is not State.SUCCEEDED
+
+    @property
+    @abstractmethod
+    def has_input(self) -> bool:
+        """Whether the caller has given it any pages."""
+
+    def fail(self, error: TransferError) -> None:
+        """Fail a live room. The first reason stands."""
+        if self.live:
+            self.error = error
+            self._step(Event.FAIL)
+            self._failed(error)
+
+    def progress(self) -> None:
+        self._progress_at = self._node.timers.now
+
+    @abstractmethod
+    def waits_for(self) -> str:
+        """What keeps a live room from going on."""
+
+    @abstractmethod
+    def _failed(self, error: TransferError) -> None:
+        """Stop the data, and tell the other side."""
+
+    def _watch(self, request: Request, watcher: Watcher) -> None:
+        self.request, self._watcher, self.tally = request, watcher, watcher.tally
+        self.tally.opened_at = self._node.timers.now
+        self._node.open_rooms[self] = None
+        self.progress()
+        self._publish()
+        if self.live:
+            self._node.timers.set(self._check_deadline, self._patience_s())
+        if refusal := self._node.refusal:
+            self.fail(refusal)
+
+    def _step(self, event: Event) -> None:
+        self.state = self.TABLE[self.state][event]
+        self.progress()
+        if event is Event.GATHERED:
+            self.tally.gathered_at = self._progress_at
+            self._node.timers.set(self._check_deadline, self._patience_s())
+        elif event is Event.INPUT:
+            self.tally.moving_at = self._progress_at
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._watcher is None:
+            return
+        poll, watcher = POLL[self.state], self._watcher
+        if poll in FINAL:
+            self.tally.ended_at = self._node.timers.now
+            self._node.timers.cancel(self._check_deadline)
+            del self._node.open_rooms[self]
+            self._watcher = None
+        watcher.update(poll, self.error)
+
+    def _patience_s(self) -> float:
+        config = self._node.config
+        gathering = self.state is State.GATHERING
+        usual = config.bootstrap_timeout_s if gathering else config.waiting_timeout_s
+        return (self.request and self.request.timeout_s) or usual
+
+    def _check_deadline(self) -> None:
+        if not self.live:
+            return
+        # Progress is frequent and timeouts are rare, so the timer is moved only when it fires.
+        patience_s = self._patience_s()
+        left_s = self._progress_at + patience_s - self._node.timers.now
+        if left_s > 1e-6:
+            self._node.timers.set(self._check_deadline, left_s)
+            return
+        gathering = self.state is State.GATHERING
+        self.fail(
+            TransferError(
+                ErrorCode.BOOTSTRAP_TIMEOUT if gathering else ErrorCode.WAITING_TIMEOUT,
+                f"{self._node.name} gave up on room {self.id} after {patience_s:g} s: "
+                f"{self.waits_for()}",
+            )
+        )
+
+    def _inject_failure(self) -> None:
+        chance = self._node.config.failure_probability
+        if chance and self._node.random.random() < chance:
+            reason = f"{self._node.name} failed room {self.id}, as failure_probability is {chance}"
+            self.fail(TransferError(ErrorCode.INJECTED, reason))

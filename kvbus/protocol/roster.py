@@ -1,0 +1,76 @@
+"""A decode DP group, as one prefill rank knows it: which of its ranks will open each room."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvbus.errors import TransferError
+from kvbus.layout import compat
+from kvbus.layout.spec import Seat
+from kvbus.messages.wire import Plan, Registration
+
+if TYPE_CHECKING:
+    from kvbus.protocol.decode_peer import DecodePeer
+    from kvbus.protocol.sender import SenderRoom
+
+RosterKey = tuple[str, int, tuple[int, int, int]]
+
+
+class _Entry(NamedTuple):
+    plan: Plan
+    layers: range
+
+
+def roster_key(registration: Registration) -> RosterKey:
+    position = registration.pool.position
+    return registration.instance, position.dp, position.grid
+
+
+class Roster:
+    """A seat's entry outlives its pairing: a rank that needs nothing from us may leave early."""
+
+    def __init__(self, registration: Registration) -> None:
+        self.key = roster_key(registration)
+        self.name = f"decode {registration.instance!r}"
+        self.position = registration.pool.position
+        self.peers: dict[DecodePeer, None] = {}
+        self.rooms: dict[SenderRoom, None] = {}
+        self.receivers: list[Seat] | None = None  # None until every rank has sent its plan
+        self.refusal: TransferError | None = None
+        self._layers = registration.pool.layers
+        self._entries: dict[Seat, _Entry] = {}
+
+    @property
+    def unpaired(self) -> list[Seat]:
+        return [seat for seat in self.position.seats if seat not in self._entries]
+
+    def add(self, peer: DecodePeer, registration: Registration, plan: Plan) -> None:
+        self.peers[peer] = None
+        self._entries[peer.seat] = _Entry(plan, registration.pool.layer_range)
+        self._review()
+
+    def remove(self, peer: DecodePeer) -> None:
+        del self.peers[peer]
+        entry = self._entries.get(peer.seat)
+        if entry and entry.plan is peer.plan and self.refusal and self.peers:
+            del self._entries[peer.seat]  # its successor may be set up better
+            self._review()
+
+    def _review(self) -> None:
+        refusals = (entry.plan.refusal for entry in self._entries.values())
+        refusal = next(filter(None, refusals), None)
+        self.refusal = refusal.error() if refusal else None
+        self.receivers = None
+        if not self.unpaired:
+            self.receivers = [
+                seat
+                for seat, (plan, _) in sorted(self._entries.items())
+                if plan.routes is not None or plan.refusal
+            ]
+            stages = {pp: entry.layers for (pp, _), entry in self._entries.items()}
+            try:
+                compat.check_layer_coverage("decode", self._layers, stages.values())
+            except TransferError as error:
+                self.refusal = self.refusal or error
+        for room in list(self.rooms):
+            room.advance()

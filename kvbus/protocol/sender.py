@@ -1,0 +1,258 @@
+"""One use of a room id on a prefill rank, from whichever side opens it first."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from kvbus.errors import ErrorCode, TransferError, describe
+from kvbus.layout.moves import mismatch, pages_for
+from kvbus.layout.spec import AUX, KV, Seat
+from kvbus.messages.wire import Open, Status
+from kvbus.protocol.inputs import Chunk
+from kvbus.protocol.leg import Leg
+from kvbus.protocol.ports import Lists
+from kvbus.protocol.room import Request, Room, Watcher, join_names
+from kvbus.protocol.roster import Roster
+from kvbus.protocol.states import SENDER, Event, State
+
+if TYPE_CHECKING:
+    from kvbus.protocol.decode_peer import DecodePeer
+    from kvbus.protocol.prefill import PrefillNode
+
+READY_POLL_S = 0.001
+
+
+class SenderRoom(Room):
+    TABLE = SENDER
+    _node: PrefillNode
+
+    def __init__(self, node: PrefillNode, room_id: int) -> None:
+        super().__init__(node, room_id)
+        self.roster: Roster | None = None
+        self.legs: dict[Seat, Leg] = {}
+        self._declared: tuple[int | None, Lists] | None = None
+        self._chunks: deque[Chunk] = deque()
+        self._covered = 0
+        self._forgotten = False
+        node.rooms.setdefault(room_id, []).append(self)
+
+    @property
+    def has_input(self) -> bool:
+        return bool(self._chunks) or self.state > State.WAITING
+
+    # ---- From the caller ----
+
+    def claim(self, request: Request, watcher: Watcher) -> None:
+        self._watch(request, watcher)
+        self.advance()
+
+    def init(self, num_tokens: int | None, aux: Lists) -> None:
+        self._declared = num_tokens, aux
+        if self.state is not State.GATHERING:
+            self.progress()
+        self.advance()
+
+    def send(self, chunk: Chunk) -> None:
+        if self.live:
+            self._chunks.append(chunk)
+            self.advance()
+
+    # ---- From receivers ----
+
+    def admits(self, peer: DecodePeer, roster: Roster) -> bool:
+        """Whether this is the use of the id that `peer`'s next Open belongs to."""
+        same_group = self.roster is None or self.roster.key == roster.key
+        unstarted = self.state in (State.GATHERING, State.FAILED)
+        return same_group and unstarted and peer.seat not in self.legs
+
+    def join(self, peer: DecodePeer, roster: Roster, opening: Open) -> None:
+        if self.roster is not roster:
+            self._leave_roster()
+            self.roster = roster
+            roster.rooms[self] = None
+        leg = self.legs[peer.seat] = Leg(self, peer, opening)
+        if self.error:
+            leg.fail(self.error)
+        self.advance()
+
+    def heard(self, leg: Leg, status: Status) -> None:
+        if status.failure:
+            self.fail(status.failure.error())
+        elif self.live:
+            if self.state is not State.CONFIRMING or leg.pending_bytes:
+                raise leg.peer.violation("a Success for a room that was not yet sent")
+            first = not any(other.confirmed for other in self.legs.values())
+            # Receivers time the wire better: a sender's writes end in a socket buffer.
+            self.tally.wire_s = max(status.wire_s, 0.0 if first else self.tally.wire_s)
+            leg.confirmed = True
+            leg.close()
+            self.progress()
+            if all(other.confirmed for other in self.legs.values()):
+                self._step(Event.COMPLETE)
+                self.forget()
+
+    def sent(self, leg: Leg, nbytes: int, started: float, ended: float) -> None:
+        if self.live:
+            self.tally.count(nbytes, started, ended)
+            self.progress()
+            leg.count_sent(nbytes)
+
+    # ---- Going on ----
+
+    def advance(self) -> None:
+        """Go as far as what is known allows."""
+        if not self.live:
+            self._forget_if_all_know()
+            return
+        try:
+            if self.state is State.GATHERING:
+                self._gather()
+            if self.state is not State.GATHERING and self._declared:
+                self._send_chunks(*self._declared)
+        except TransferError as error:
+            self.fail(error)
+
+    def forget(self) -> None:
+        self._forgotten = True
+        uses = self._node.rooms[self.id]
+        uses.remove(self)
+        if not uses:
+            del self._node.rooms[self.id]
+        self._leave_roster()
+        self._node.release_failure(self.forget)
+
+    def waits_for(self) -> str:
+        if self.state is State.GATHERING:
+            return self._who_is_missing()
+        if self._declared is None:
+            return "the sender's init() was not called"
+        if self._chunks:
+            return "a chunk's `ready` event did not fire"
+        if late := [leg.peer.name for leg in self.legs.values() if leg.pending_bytes]:
+            return f"{', '.join(late)} took no more bytes"
+        if self.state is State.CONFIRMING:
+            late = [leg.peer.name for leg in self.legs.values() if not leg.confirmed]
+            return f"{', '.join(late)} did not confirm"
+        return f"send() gave only {self._covered} of {self.tally.num_tokens} tokens in every layer"
+
+    def _gather(self) -> None:
+        roster = self.roster
+        if roster and roster.refusal:
+            raise roster.refusal
+        if self.request is None or roster is None:
+            return
+        for leg in self.legs.values():
+            for field in ("tag", "weights_version"):
+                ours, theirs = getattr(self.request, field), getattr(leg.opening, field)
+                if ours != theirs:
+                    raise mismatch(
+                        f"{field} differs in room {self.id}: "
+                        f"prefill has {ours!r}, decode has {theirs!r}"
+                    )
+        if roster.receivers is None or any(seat not in self.legs for seat in roster.receivers):
+            return
+        infos = [leg.info for leg in self.legs.values() if leg.info]
+        if len(infos) == len(self.legs):
+            self.tally.prefix_tokens = min(info.prefix_tokens for info in infos)
+            self.tally.transport, self.tally.aux_path = _paths(list(self.legs.values()))
+            self._step(Event.GATHERED)
+
+    def _send_chunks(self, declared_tokens: int | None, aux: Lists) -> None:
+        if self.tally.num_tokens is None:
+            self.tally.num_tokens = self._agree(declared_tokens, AUX in aux)
+        if self._chunks and self.state is State.WAITING:
+            self._step(Event.INPUT)
+            self._inject_failure()
+        while self._chunks:
+            if not self._is_ready(self._chunks[0]):
+                self._node.timers.ensure(self.advance, READY_POLL_S)
+                return
+            self._dispatch(self._chunks.popleft(), self.tally.num_tokens, aux)
+
+    def _agree(self, num_tokens: int | None, has_aux: bool) -> int:
+        if num_tokens is None:  # take the most exact count that a receiver gave
+            infos = [leg.info for leg in self.legs.values() if leg.info]
+            num_tokens = min((info.whole_pages, info.num_tokens) for info in infos)[1]
+        for leg in self.legs.values():
+            leg.check_counts(num_tokens, has_aux)
+        return num_tokens
+
+    def _is_ready(self, chunk: Chunk) -> bool:
+        try:
+            return chunk.is_ready is None or bool(chunk.is_ready())
+        except BaseException as error:  # a cancelled future raises one that is no Exception
+            raise TransferError(
+                ErrorCode.READY_FAILED,
+                f"a `ready` event of room {self.id} on {self._node.name} raised {describe(error)}",
+            ) from None
+
+    def _dispatch(self, chunk: Chunk, num_tokens: int, aux: Lists) -> None:
+        page_size = self._node.config.pool.page_size
+        if chunk.tokens and chunk.tokens.stop > pages_for(num_tokens, page_size) * page_size:
+            raise self._miscount(chunk.tokens.stop, num_tokens)
+        if self.state is State.CONFIRMING:
+            return
+        # On a full prefix hit, only an empty send ends the room early: aux may not be written yet.
+        all_cached = (self.tally.prefix_tokens or 0) >= num_tokens
+        last = chunk.last
+        if last is None:
+            nothing_to_move = all_cached and not chunk.tokens and chunk.covered >= 0
+            last = chunk.covered >= num_tokens or nothing_to_move
+        self._covered = max(chunk.covered, 0)
+        if last and self._covered < num_tokens and not all_cached:
+            raise self._miscount(self._covered, num_tokens)
+
+        shipments = [(leg, leg.moves(chunk, num_tokens, last=last)) for leg in self.legs.values()]
+        self.progress()
+        for leg, moves in shipments:
+            leg.ship(moves, {KV: chunk.pages, **chunk.state, **aux})
+        if last:
+            self._step(Event.LAST_CHUNK)
+            for leg in self.legs.values():
+                leg.finish(chunk, num_tokens)
+
+    def _miscount(self, sent: int, expected: int) -> TransferError:
+        return mismatch(
+            f"num_tokens differs in room {self.id}: the sender's pages hold {sent}, "
+            f"and the receiver expects {expected}"
+        )
+
+    def _failed(self, error: TransferError) -> None:
+        self._chunks.clear()
+        self._node.timers.cancel(self.advance)
+        for leg in self.legs.values():
+            if not leg.confirmed:
+                leg.fail(error)
+        self._node.hold_failure(self.forget)
+        self._forget_if_all_know()
+
+    def _forget_if_all_know(self) -> None:
+        receivers = self.roster.receivers if self.roster else None
+        if self._forgotten or self.request is None or receivers is None:
+            return
+        if all(seat in self.legs for seat in receivers):
+            self.forget()
+
+    def _leave_roster(self) -> None:
+        if self.roster:
+            self.roster.rooms.pop(self, None)
+
+    def _who_is_missing(self) -> str:
+        roster = self.roster
+        if roster is None:
+            return "no decode rank opened it"
+        seats, did = roster.unpaired, "did not pair"
+        if not seats:
+            seats = [seat for seat in roster.receivers or () if seat not in self.legs]
+            did = "did not open it"
+        if not seats:
+            seats = [seat for seat, leg in self.legs.items() if leg.info is None]
+            did = "did not call init()"
+        return f"{roster.name} {', '.join(map(roster.position.name_seat, seats))} {did}"
+
+
+def _paths(legs: list[Leg]) -> tuple[str | None, str | None]:
+    transports = {leg.peer.transport for leg in legs}
+    aux_paths = {leg.peer.aux_path for leg in legs if leg.info and leg.info.wants_aux}
+    return join_names(transports), join_names(aux_paths)
