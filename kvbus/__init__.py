@@ -1,0 +1,44 @@
+"""The KV-cache hand-off for prefill/decode-disaggregated LLM serving."""
+
+from kvbus import fake
+from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, UsageError
+from kvbus.layout.buffer import Buffer
+from kvbus.layout.model import KVLayout, Rank
+from kvbus.layout.pool import KVPool
+from kvbus.protocol.ports import InstanceInfo
+from kvbus.protocol.states import KVPoll
+from kvbus.scheduling.consensus import GroupPolls, poll_and_all_reduce
+from kvbus.scheduling.first_token import AuxSlots, FirstToken
+from kvbus.scheduling.pages import PageAllocator, page_count, page_indices
+from kvbus.services.base_manager import Health
+from kvbus.services.handles import KVReceiver, KVSender, TransferStats
+from kvbus.services.manager import KVManager
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AuxSlots",
+    "Buffer",
+    "BusError",
+    "ErrorCode",
+    "FirstToken",
+    "GroupPolls",
+    "Health",
+    "InstanceInfo",
+    "KVBusError",
+    "KVLayout",
+    "KVManager",
+    "KVPoll",
+    "KVPool",
+    "KVReceiver",
+    "KVSender",
+    "PageAllocator",
+    "Rank",
+    "TransferError",
+    "TransferStats",
+    "UsageError",
+    "fake",
+    "page_count",
+    "page_indices",
+    "poll_and_all_reduce",
+]

@@ -1,0 +1,153 @@
+"""A manager with no bus, no peer and no bytes, for warm-up requests and for unit tests.
+
+It takes the same calls as the real one, makes the same checks, and goes through the same states,
+one for each `poll()`. `wait()`, `await` and `completed()` skip ahead. Nothing ever chooses it for
+you: use `kvbus.fake.KVManager` where you would use `kvbus.KVManager`.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from typing import Any, Literal
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.pool import KVPool
+from kvbus.protocol.inputs import Chunk, Target
+from kvbus.protocol.ports import InstanceInfo
+from kvbus.protocol.room import Request
+from kvbus.protocol.states import KVPoll
+from kvbus.services import handles
+from kvbus.services.base_manager import BaseManager, Health
+from kvbus.services.desk import Handle, RoomDesk
+
+__all__ = ["KVManager", "KVReceiver", "KVSender"]
+
+
+class _Room:
+    def __init__(self, cell: handles.Cell, injected: TransferError | None) -> None:
+        self._cell = cell
+        self._injected = injected
+        self._ahead = deque([KVPoll.WaitingForInput])
+        self._awaited = False
+        self._num_tokens: int | None = None
+
+    def step(self) -> None:
+        if self._ahead:
+            state = self._ahead.popleft()
+            self._cell.update(state, self._injected if state is KVPoll.Success else None)
+
+    def catch_up(self, *, awaited: bool = False) -> None:
+        self._awaited |= awaited
+        while self._ahead:
+            self.step()
+
+    def init(self, declared: Target | int | None, aux: object = None) -> None:
+        if isinstance(declared, Target):
+            self._expect(KVPoll.Transferring, KVPoll.Success)
+        else:
+            self._num_tokens = declared
+
+    def send(self, chunk: Chunk) -> None:
+        # With no count of its own and no receiver to ask, it takes any chunk for the last.
+        last = chunk.covered >= (self._num_tokens or 0) if chunk.last is None else chunk.last
+        self._expect(KVPoll.Transferring, *[KVPoll.Success] * last)
+
+    def fail(self, error: TransferError) -> None:
+        self._cell.update(KVPoll.Failed, error)
+
+    def _expect(self, *states: KVPoll) -> None:
+        self._ahead.extend(state for state in states if state not in self._ahead)
+        if self._awaited:
+            self.catch_up()
+
+
+class _Stepping(handles._Handle):
+    def poll(self) -> KVPoll:
+        state = super().poll()
+        self._cell.room.step()
+        return state
+
+    def wait(self, timeout: float | None = None) -> KVPoll:
+        self._cell.room.catch_up(awaited=True)
+        return super().wait(timeout)
+
+    async def _until_final(self) -> KVPoll:
+        self._cell.room.catch_up(awaited=True)
+        return await super()._until_final()
+
+
+class KVSender(_Stepping, handles.KVSender):
+    pass
+
+
+class KVReceiver(_Stepping, handles.KVReceiver):
+    pass
+
+
+class _Desk(RoomDesk):
+    def tell(self, cell: handles.Cell, method: str, *args: Any) -> None:
+        getattr(cell.room, method)(*args)
+
+
+class KVManager(BaseManager):
+    def __init__(
+        self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
+    ) -> None:
+        super().__init__(role, name, pool, **options)
+        self._desk = _Desk(self._rank_name, pool)
+        self._refusal: TransferError | None = None
+
+    def completed(self) -> list[handles.KVSender | handles.KVReceiver]:
+        for cell in self._desk.unfinished.copy():
+            cell.room.catch_up()
+        return super().completed()
+
+    def lookup(self, name: str) -> InstanceInfo:
+        """Any name is a prefill instance of one rank."""
+        return InstanceInfo(
+            name=name,
+            role="prefill",
+            dp_size=1,
+            pp_size=1,
+            tp_size=1,
+            page_size=self.pool.layout.page_size,
+            dp_follows_room=True,
+            ranks=frozenset({(0, 0, 0)}),
+        )
+
+    def drain(self) -> None:
+        self._refusal = TransferError(ErrorCode.CLOSED, f"{self._rank_name} is shutting down")
+
+    def health(self) -> Health:
+        reason = self._refusal.message if self._refusal else None
+        return Health(reason=reason, open_rooms=len(self._desk.unfinished))
+
+    def close(self, timeout: float | None = None) -> list[int]:
+        self._closed = True
+        self.drain()
+        for cell in self._desk.unfinished.copy():
+            cell.room.catch_up()
+            cell.room.fail(self._refusal)
+        return []
+
+    def _open_sender(self, request: Request) -> handles.KVSender:
+        return self._open(KVSender, request)
+
+    def _open_receiver(self, request: Request, prefill: str, dp: int | None) -> handles.KVReceiver:
+        return self._open(KVReceiver, request)
+
+    def _answer_to(self, alias: str) -> None:
+        pass
+
+    def _open(self, kind: type[Handle], request: Request) -> Handle:
+        handle, cell = self._desk.open(kind, request.room)
+        injected = None
+        if random.random() < self._settings.failure_probability:
+            reason = f"{self._rank_name} failed room {request.room}, as failure_probability asks"
+            injected = TransferError(ErrorCode.INJECTED, reason)
+        cell.room = _Room(cell, injected)
+        cell.tally.transport, cell.tally.prefix_tokens = "fake", 0
+        if self._refusal:
+            cell.room.fail(self._refusal)
+        return handle

@@ -1,0 +1,1 @@
+"""What a scheduler needs around a hand-off."""

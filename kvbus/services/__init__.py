@@ -1,0 +1,1 @@
+"""What runs: the rank actor behind KVManager, the model workers and the local bus."""

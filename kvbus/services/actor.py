@@ -1,0 +1,251 @@
+"""One actor a rank: a thread whose asyncio loop owns the node, and a mailbox for everyone else."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+import random
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from kvbus.errors import BusError, ErrorCode, TransferError, describe, printable
+from kvbus.layout.pool import KVPool
+from kvbus.messages.bus import Bus
+from kvbus.messages.subjects import Subjects
+from kvbus.protocol.node import Node
+from kvbus.protocol.pairing import rank_name
+from kvbus.services import startup
+from kvbus.services.driver import LiveDriver
+from kvbus.services.settings import Settings
+from kvbus.services.transports import Transports
+
+log = logging.getLogger("kvbus")
+
+# After the drain, each of these gets so long: peers' acknowledgements, link threads, the bus.
+PARTING_S = 1.0
+
+
+class Actor:
+    node: Node
+    driver: LiveDriver
+
+    def __init__(self, kind: type[Node], instance: str, pool: KVPool, settings: Settings) -> None:
+        self.name = rank_name(kind.ROLE, instance, pool.spec.position)
+        self.settings = settings
+        self.bus_trouble: str | None = None
+        self.complaint: tuple[str, float] | None = None  # a passing trouble, and when it was seen
+        self.dropped_messages = 0
+        self.end_error: TransferError | None = None  # set once it is going down
+        self.links_stopped = False
+        self.on_stopped: Callable[[], None] = lambda: None
+        self._kind = kind
+        self._instance = instance
+        self._pool = pool
+        self._mailbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._woken = True  # until there is a node to take turns with
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
+        self._drain_until = math.inf
+        self._loop = asyncio.new_event_loop()
+        self._leave = asyncio.Event()
+        self._started: Future[None] = Future()
+        self.thread = threading.Thread(target=self._run, name="kvbus-actor", daemon=True)
+
+    # ---- From any thread ----
+
+    def start(self) -> None:
+        """Return once the rank is on the bus, or raise why it can't be."""
+        self.thread.start()
+        try:
+            self._started.result()
+        except BaseException:
+            self.stop(0.0)
+            self.thread.join(4 * PARTING_S)
+            raise
+
+    def post(self, call: Callable[..., object], *args: Any) -> None:
+        """Run `call` on the actor. Takes no lock, so finalizers may use it."""
+        self._mailbox.append((call, args))
+        if not self._woken:
+            self._woken = True
+            self._call_soon(self._turn)
+        elif self._loop.is_closed():
+            self._mailbox.clear()
+
+    def stop(self, drain_s: float) -> None:
+        self._drain_until = min(self._drain_until, time.monotonic() + drain_s)
+        self._call_soon(self._leave.set)
+
+    def die(self, cause: BaseException) -> None:
+        if self.end_error is None:
+            log.critical("%s is stopping on an internal error", self.name, exc_info=cause)
+            reason = f"{self.name} stopped on an internal error: {describe(cause)}"
+            self.end_error = TransferError(ErrorCode.INTERNAL, reason)
+        self.stop(0.0)
+
+    def complain(self, trouble: str) -> None:
+        self.complaint = trouble, time.monotonic()
+
+    def _call_soon(self, call: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(call)
+
+    # ---- From the bus ----
+
+    def bus_message(self, data: bytes, reply_to: str) -> None:
+        self._mailbox.append((self.node.receive, (data, reply_to)))
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon(self._turn)
+
+    def bus_lost(self, reason: str) -> None:
+        self.bus_trouble = f"NATS is unreachable: {printable(reason)}"
+        log.warning("%s: %s", self.name, self.bus_trouble)
+
+    def bus_back(self) -> None:
+        self.bus_trouble = None
+        log.warning("%s: NATS is back", self.name)
+        self.post(self.node.reconnected)
+
+    def bus_denied(self, reason: str) -> None:
+        trouble = f"NATS refused {self.name}: {printable(reason)}"
+        if self._started.done() and trouble != (self.complaint or ("",))[0]:
+            log.error("%s", trouble)
+        self.complain(trouble)
+
+    def bus_dropped(self) -> None:
+        self.dropped_messages += 1
+
+    # ---- On the actor's thread ----
+
+    def _turn(self) -> None:
+        self._woken = False
+        node = self.node
+        try:
+            node.timers.now = time.monotonic()
+            for _ in range(len(self._mailbox)):
+                call, args = self._mailbox.popleft()
+                call(*args)
+            node.end_turn()
+        except Exception as error:
+            self.die(error)
+            return
+        if (deadline := node.timers.next_deadline()) < self._alarm_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm_at = deadline
+            self._alarm = self._loop.call_at(deadline, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm_at = math.inf
+        self._turn()
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._live())
+        except BaseException as error:
+            if self._started.done():
+                self.die(error)
+                self._halt()
+            else:
+                self._started.set_exception(error)
+        finally:
+            self._woken = True
+            _close_loop(self._loop)
+            self._mailbox.clear()
+            self.on_stopped()
+
+    async def _live(self) -> None:
+        settings, incarnation = self.settings, secrets.randbits(64)
+        access, subjects = settings.access(), Subjects(settings.cluster)
+        context = startup.transport_context(self._kind, self._pool, settings, access, self.die)
+        patience_s = max(settings.peer_timeout / 4, 1.0)
+        bus = Bus(access, f"kvbus {self.name}", subjects.replies(incarnation), patience_s, self)
+        async with contextlib.AsyncExitStack() as stack:
+            transports = Transports(settings, context)
+            stack.callback(transports.close)
+            stack.push_async_callback(bus.close)
+            await bus.connect()
+            seat = subjects.seat(self._kind.ROLE, self._instance, self._pool.spec.position)
+            await startup.claim(bus, seat, incarnation, self.name)
+
+            self.driver = LiveDriver(
+                self.name,
+                incarnation,
+                self._pool,
+                bus,
+                transports,
+                self.post,
+                self.complain,
+                self.die,
+            )
+            config = startup.config(self._instance, self._pool, settings, bus.max_payload)
+            self.node = self._kind(
+                config, incarnation, self.driver, random.Random(), time.monotonic()
+            )
+            carrier = asyncio.ensure_future(bus.run())
+            carrier.add_done_callback(self._carrier_done)
+            stack.callback(carrier.cancel)
+            await self._join(bus)
+
+            await self._leave.wait()
+            await self._drain()
+            self._halt()
+            await bus.flush(PARTING_S)
+
+    async def _join(self, bus: Bus) -> None:
+        self.post(self.node.start, self.settings.aliases)
+        self._turn()
+        await bus.flush(PARTING_S)  # any refusal of a subject has arrived after this
+        if self.complaint:
+            raise BusError(self.complaint[0])
+        self._started.set_result(None)
+
+    def _carrier_done(self, carrier: asyncio.Future[None]) -> None:
+        if not carrier.cancelled() and (error := carrier.exception()):
+            self.die(error)
+
+    async def _drain(self) -> None:
+        node = self.node
+        if self.end_error is None:
+            closed = TransferError(ErrorCode.CLOSED, f"{self.name} was closed")
+            self.post(node.drain)
+            self.post(lambda: node.fail_rooms(closed, only_without_input=True))
+            await self._until(lambda: not node.open_rooms, lambda: self._drain_until)
+            self.end_error = self.end_error or closed
+        if self.end_error.code == ErrorCode.CLOSED:
+            self.post(node.fail_rooms, self.end_error)
+            parting = time.monotonic() + PARTING_S
+            await self._until(lambda: node.flushed and not node.open_rooms, lambda: parting)
+
+    async def _until(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:
+        self._turn()
+        while not done() and time.monotonic() < deadline():
+            await asyncio.sleep(0.005)
+            self._turn()
+
+    def _halt(self) -> None:
+        """Stop every writer, then let the rooms that waited for them end."""
+        self._turn()
+        try:
+            assert self.end_error is not None
+            self.node.stop(self.end_error)
+        except Exception:
+            log.exception("%s could not tell its peers why it stops", self.name)
+        self.links_stopped = self.driver.stop_links(PARTING_S)
+        self._turn()
+
+
+def _close_loop(loop: asyncio.AbstractEventLoop) -> None:
+    for task in (tasks := asyncio.all_tasks(loop)):
+        task.cancel()
+    if tasks:
+        loop.run_until_complete(asyncio.wait(tasks, timeout=PARTING_S))
+    loop.close()

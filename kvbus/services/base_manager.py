@@ -1,0 +1,156 @@
+"""A manager's public calls and their checks, shared by the real one and the fake."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, Literal, TypeVar
+
+from kvbus import limits
+from kvbus.errors import UsageError
+from kvbus.layout.pool import KVPool
+from kvbus.protocol.pairing import rank_name
+from kvbus.protocol.ports import InstanceInfo
+from kvbus.protocol.room import Request
+from kvbus.services.desk import RoomDesk
+from kvbus.services.handles import KVReceiver, KVSender
+from kvbus.services.settings import Settings
+
+Self = TypeVar("Self", bound="BaseManager")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    """A rank's condition. `reason` says why it is not ready, and `counters` only ever rise."""
+
+    reason: str | None
+    open_rooms: int
+    fencing_rooms: int = 0
+    peers: int = 0
+    counters: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def ready(self) -> bool:
+        return self.reason is None
+
+
+class BaseManager(ABC):
+    _desk: RoomDesk
+
+    def __init__(
+        self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
+    ) -> None:
+        if role not in ("prefill", "decode"):
+            raise UsageError(f"role must be 'prefill' or 'decode', not {role!r}")
+        if not isinstance(pool, KVPool):
+            raise UsageError(f"pool must be a KVPool, not {type(pool).__name__}")
+        if role == "decode" and not all(part.memory.writable for part in pool.placed):
+            raise UsageError("a decode pool must be writable, and this one has a read-only array")
+        self.role = role
+        self.name = limits.name("name", name)
+        self.pool = pool
+        self._settings = Settings.resolve(options)
+        self._rank_name = rank_name(role, name, pool.spec.position)
+        self._weights_version = self._settings.weights_version
+        self._aliases = set(self._settings.aliases)
+        limits.integer("the number of aliases", len(self._aliases), 0, limits.ALIASES)
+        self._closed = False
+
+    @property
+    def weights_version(self) -> str | None:
+        """Compared between the two sides for each room, as it stood when the room was opened."""
+        return self._weights_version
+
+    @weights_version.setter
+    def weights_version(self, version: str | int | None) -> None:
+        self._weights_version = limits.label("weights_version", version)
+
+    def sender(
+        self, room: int, *, timeout: float | None = None, tag: str | int | None = None
+    ) -> KVSender:
+        """Open a room on prefill. `timeout` replaces both long timeouts for it."""
+        return self._open_sender(self._request("prefill", "sender", room, timeout, tag))
+
+    def receiver(
+        self,
+        prefill: str,
+        room: int,
+        *,
+        dp_rank: int | None = None,
+        timeout: float | None = None,
+        tag: str | int | None = None,
+    ) -> KVReceiver:
+        """Open a room on decode, to come from the instance that answers to `prefill`.
+
+        Without `dp_rank`, the prefill DP rank is `room % dp_size`, or is found over the bus if
+        that instance picks its own.
+        """
+        request = self._request("decode", "receiver", room, timeout, tag)
+        dp = None if dp_rank is None else limits.integer("dp_rank", dp_rank)
+        return self._open_receiver(request, limits.name("prefill", prefill), dp)
+
+    def completed(self) -> list[KVSender | KVReceiver]:
+        """The handles that became final since the last call, less those cleared since then."""
+        return self._desk.completed()
+
+    def add_alias(self, alias: str) -> None:
+        """Answer to one more name."""
+        if limits.name("alias", alias) not in self._aliases:
+            limits.integer("the number of aliases", len(self._aliases) + 1, 0, limits.ALIASES)
+            self._aliases.add(alias)
+            self._answer_to(alias)
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Fail rooms opened from now on, let open ones finish, and let a successor start."""
+
+    @abstractmethod
+    def lookup(self, name: str) -> InstanceInfo | None:
+        """What is known of an instance so far. It also asks, so a later call knows more."""
+
+    @abstractmethod
+    def health(self) -> Health: ...
+
+    @abstractmethod
+    def close(self, timeout: float | None = None) -> list[int]:
+        """Drain for up to `timeout` (default `drain_timeout`), then fence and fail what is left.
+
+        Returns the rooms that could not be fenced. Their pages must never be reused.
+        """
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close(None if error is None else 0)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._rank_name}>"
+
+    @abstractmethod
+    def _open_sender(self, request: Request) -> KVSender: ...
+
+    @abstractmethod
+    def _open_receiver(self, request: Request, prefill: str, dp: int | None) -> KVReceiver: ...
+
+    @abstractmethod
+    def _answer_to(self, alias: str) -> None: ...
+
+    def _request(self, role: str, call: str, room: Any, timeout: Any, tag: Any) -> Request:
+        if self.role != role:
+            raise UsageError(f"{call}() belongs to a {role} manager, and this is {self._rank_name}")
+        if self._closed:
+            raise UsageError(f"{self._rank_name} is closed")
+        return Request(
+            limits.integer("room", room, 0, limits.ROOM_ID),
+            None if timeout is None else limits.seconds("timeout", timeout),
+            limits.label("tag", tag),
+            self._weights_version,
+        )

@@ -1,0 +1,296 @@
+"""Senders and receivers: a caller's side of a room. No call here waits, except `wait`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError, UsageError
+from kvbus.protocol.inputs import Chunker, Rules
+from kvbus.protocol.room import Tally
+from kvbus.protocol.states import FINAL, KVPoll
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferStats:
+    """A room's figures so far. Times are in seconds.
+
+    Attributes:
+        transport: What carries the pages; several are joined by "+".
+        aux_path: "shm", "status", or None where no aux moves.
+        bytes: KV, state and aux that this rank has moved.
+        bootstrap_s: Time spent Bootstrapping.
+        wire_s: Time in which this room's bytes were moving.
+        waiting_s: The rest of the time after Bootstrapping.
+    """
+
+    transport: str | None
+    aux_path: str | None
+    bytes: int
+    num_tokens: int | None
+    prefix_tokens: int | None
+    bootstrap_s: float
+    wire_s: float
+    waiting_s: float
+
+    @property
+    def total_s(self) -> float:
+        return self.bootstrap_s + self.wire_s + self.waiting_s
+
+    @property
+    def bytes_per_s(self) -> float:
+        """The rate on the wire, leaving out all waiting."""
+        return self.bytes / self.wire_s if self.wire_s else 0.0
+
+
+class Cell:
+    """A room's published state. The actor writes it, and so does `abort`."""
+
+    def __init__(self, room_id: int, on_final: Callable[[Cell], None]) -> None:
+        self.room_id = room_id
+        self.room: Any = None  # the protocol's room, for the actor alone
+        self.poll = KVPoll.Bootstrapping
+        self.error: TransferError | None = None
+        self.tally = Tally()
+        self.final = threading.Event()
+        self._callbacks: list[Callable[[Cell], None]] = [on_final]
+        self._lock = threading.RLock()
+
+    def update(self, poll: KVPoll, error: TransferError | None) -> None:
+        with self._lock:
+            if self.poll in FINAL:
+                return
+            self.error = self.error or error
+            if poll not in FINAL:
+                self.poll = self.poll if self.error else poll
+                return
+            self.poll = KVPoll.Failed if self.error else poll
+            callbacks, self._callbacks = self._callbacks, []
+            for callback in callbacks:
+                callback(self)
+        self.final.set()
+
+    def set_error(self, error: TransferError) -> bool:
+        """True if the room was live."""
+        with self._lock:
+            if live := self.error is None and self.poll not in FINAL:
+                self.error = error
+            return live
+
+    @contextlib.contextmanager
+    def calling_when_final(self, callback: Callable[[Cell], None]) -> Generator[None]:
+        with self._lock:
+            self._callbacks.append(callback)
+        try:
+            yield
+        finally:
+            with self._lock, contextlib.suppress(ValueError):
+                self._callbacks.remove(callback)
+
+
+class Desk(Protocol):
+    """The manager, as handles see it."""
+
+    name: str
+    rules: Rules
+
+    def tell(self, cell: Cell, method: str, *args: Any) -> None:
+        """Call a method of the cell's room, in turn. Takes no lock."""
+
+    def release(self, cell: Cell) -> None:
+        """Free the room id. Takes no lock."""
+
+
+class _Handle:
+    def __init__(self, desk: Desk, cell: Cell) -> None:
+        self._desk = desk
+        self._cell = cell
+        self._cleared = False
+
+    @property
+    def room(self) -> int:
+        return self._cell.room_id
+
+    @property
+    def error(self) -> TransferError | None:
+        """Why the room failed. On a receiver it may be set before `poll` says Failed."""
+        return self._cell.error
+
+    @property
+    def stats(self) -> TransferStats:
+        tally = self._cell.tally
+        end = tally.ended_at or time.monotonic()
+        opened, gathered = tally.opened_at or end, tally.gathered_at or end
+        return TransferStats(
+            transport=tally.transport,
+            aux_path=tally.aux_path,
+            bytes=tally.nbytes,
+            num_tokens=tally.num_tokens,
+            prefix_tokens=tally.prefix_tokens,
+            bootstrap_s=gathered - opened,
+            wire_s=tally.wire_s,
+            waiting_s=max(0.0, end - gathered - tally.wire_s),
+        )
+
+    def poll(self) -> KVPoll:
+        """The room's state. Once it is Success or Failed, its pages and aux slot may be reused."""
+        return self._cell.poll
+
+    def wait(self, timeout: float | None = None) -> KVPoll:
+        """Wait for a final state, for at most `timeout` seconds, and return the state."""
+        self._cell.final.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
+        return self._cell.poll
+
+    def __await__(self) -> Generator[Any, None, KVPoll]:
+        return self._until_final().__await__()
+
+    def abort(self, reason: object = None) -> None:
+        """Fail the room on both sides. Does nothing to one that has already failed or ended."""
+        self._fail(self._aborted(reason))
+
+    def failure_exception(self) -> NoReturn:
+        """Abort the room if it is live, then raise `error`."""
+        self.abort()
+        if self.error is None:
+            raise UsageError(f"room {self.room} succeeded, so it has no failure to raise")
+        raise TransferError(self.error.code, self.error.message)
+
+    def clear(self) -> None:
+        """Let go of the room id. A live room is aborted, and can be polled until it is final."""
+        if not self._cleared:
+            self._cleared = True
+            self._desk.release(self._cell)
+            if self._cell.poll not in FINAL:
+                self.abort("its handle was cleared")
+
+    def __del__(self) -> None:
+        if not self._cleared:
+            if self._cell.poll not in FINAL:
+                self._desk.tell(self._cell, "fail", self._aborted("its handle was dropped"))
+            self._desk.release(self._cell)
+
+    def __repr__(self) -> str:
+        error = f": {self.error}" if self.error else ""
+        return f"<{type(self).__name__} of room {self.room}, {self._cell.poll.name}{error}>"
+
+    def _fail(self, error: TransferError) -> None:
+        if self._cell.set_error(error):
+            self._desk.tell(self._cell, "fail", error)
+
+    def _fail_with_group(self, error: TransferError) -> None:
+        """A sibling rank failed. If this one had already succeeded, it only takes the reason."""
+        self._fail(error)
+        self._cell.error = self._cell.error or error
+
+    def _aborted(self, reason: object) -> TransferError:
+        why = f": {str(reason)[: limits.REASON_CHARS]}" if reason else ""
+        return TransferError(ErrorCode.ABORTED, f"{self._desk.name} aborted room {self.room}{why}")
+
+    async def _until_final(self) -> KVPoll:
+        loop, final = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: Cell) -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(final.set)
+
+        with self._cell.calling_when_final(wake):
+            if self._cell.poll not in FINAL:
+                await final.wait()
+        return self._cell.poll
+
+
+class KVSender(_Handle):
+    """The prefill side of one room. Get one from `KVManager.sender`."""
+
+    _chunker: Chunker | None = None
+
+    @property
+    def prefix_tokens(self) -> int | None:
+        """How many leading tokens every receiver already has. None while Bootstrapping."""
+        return self._cell.tally.prefix_tokens
+
+    def init(self, num_tokens: int | None = None, aux_index: int | None = None) -> None:
+        """Declare the whole prompt's length (None: whole pages) and the slot that holds its aux."""
+        if self.error:
+            return
+        if self._chunker is not None:
+            raise UsageError(f"init() was already called for room {self.room}")
+        aux = self._desk.rules.aux(aux_index)
+        self._chunker = Chunker(self._desk.rules, num_tokens)
+        self._desk.tell(self._cell, "init", self._chunker.num_tokens, aux)
+
+    def send(
+        self,
+        pages: Any,
+        *,
+        start: int | None = None,
+        layers: range | None = None,
+        state: Mapping[str, Any] | None = None,
+        ready: Any = None,
+        last: bool | None = None,
+    ) -> None:
+        """Queue the next chunk. Its pages must stay as they are until the room is final.
+
+        Args:
+            pages: Page numbers in token order. The list is copied.
+            start: The chunk's first token, which lies in `pages[0]`. By default the chunk
+                follows the previous one.
+            layers: The global layers that are ready; by default all of this rank's.
+            state: Each state's indices. State and aux are read with the last chunk.
+            ready: A CUDA event, threading.Event, future or function. Nothing of the chunk is
+                read until it fires.
+            last: Whether this ends the room. By default the chunk that completes it does.
+        """
+        if self.error:
+            return
+        if self._chunker is None:
+            raise UsageError(f"call init() before send() for room {self.room}")
+        if self._cell.poll is KVPoll.Success:
+            raise UsageError(f"room {self.room} has already ended")
+        chunk = self._chunker.cut(pages, start, layers, state, ready, last)
+        self._desk.tell(self._cell, "send", chunk)
+
+    def _fail(self, error: TransferError) -> None:
+        # The actor hears first. Whatever is read after that can no longer be vouched for.
+        self._cell.set_error(error)
+        if self._cell.poll not in FINAL:
+            self._desk.tell(self._cell, "fail", self._cell.error)
+            self._cell.update(KVPoll.Failed, error)
+
+
+class KVReceiver(_Handle):
+    """The decode side of one room. Get one from `KVManager.receiver`."""
+
+    _initialized = False
+
+    def init(
+        self,
+        pages: Any,
+        num_tokens: int | None = None,
+        aux_index: int | None = None,
+        *,
+        prefix_tokens: int = 0,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Say where the room is to land. Those pages belong to kvbus until the room is final.
+
+        Args:
+            pages: Page numbers for the whole prompt, from token 0. The list is copied.
+            num_tokens: The whole prompt's length; None means whole pages.
+            aux_index: The slot for the room's aux, if it is wanted.
+            prefix_tokens: How many leading tokens are already here, and are left alone.
+            state: Each state's indices.
+        """
+        if self.error:
+            return
+        if self._initialized:
+            raise UsageError(f"init() was already called for room {self.room}")
+        target = self._desk.rules.target(pages, num_tokens, aux_index, prefix_tokens, state)
+        self._initialized = True
+        self._desk.tell(self._cell, "init", target)

@@ -1,0 +1,185 @@
+"""The protocol's link ports, on real transports and threads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from kvbus.errors import ErrorCode, TransferError, describe
+from kvbus.layout.moves import Move
+from kvbus.layout.pool import KVPool
+from kvbus.layout.spec import AUX
+from kvbus.messages.wire import Plan
+from kvbus.protocol.ports import Handshake, Lists, ReceiveEvents, SendEvents
+from kvbus.services.transports import Transports
+from kvbus.transport import Inlet, Landings, Outlet, Piece, Span, Spans, copy
+from kvbus.transport.feeder import Feeder
+
+# Large, because a link's thread needs the GIL between pieces, and a busy scheduler is slow to
+# give it up. Bounded, because rooms take turns by the piece.
+PIECE_BYTES = 32 << 20
+
+
+class Host(Protocol):
+    """The actor, as links see it."""
+
+    pool: KVPool
+    transports: Transports
+
+    def post(self, call: Callable[..., object], *args: Any) -> None: ...
+    def spawn(self, name: str, run: Callable[[], None]) -> None: ...
+    def link_failed(self, error: BaseException) -> None: ...
+
+
+class _Relay:
+    """Carries a link thread's events into the actor's mailbox."""
+
+    def __init__(self, host: Host, events: SendEvents | ReceiveEvents) -> None:
+        self._host = host
+        self._events = events
+
+    def __getattr__(self, name: str) -> Any:
+        relay = partial(self._host.post, getattr(self._events, name))
+        setattr(self, name, relay)
+        return relay
+
+    def link_broken(self, error: BaseException) -> None:
+        self._host.link_failed(error)
+        # Its traceback would keep the link's mappings for as long as the error lives.
+        self._host.post(self._events.link_broken, error.with_traceback(None))
+
+
+class _AuxRelay(_Relay):
+    """Aux has no one-sided writes, so its feeder has no say in when a room is drained."""
+
+    def drained(self, ticket: int) -> None:
+        pass
+
+    def link_closed(self) -> None:
+        pass
+
+
+class _StatusOutlet(Outlet):
+    """Reads aux for the final Status, where the ranks share no memory."""
+
+    def __init__(self, relay: _Relay) -> None:
+        self._relay = relay
+
+    def write(self, piece: Piece, progress: Callable[[], None]) -> None:
+        self._relay.aux_read(piece.ticket, copy.gather(piece.source, piece.nbytes))
+
+    def interrupt(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Outbound:
+    """A prefill rank's feeders for one pairing: one for pages, and one if aux goes another way."""
+
+    def __init__(self, host: Host, handshake: Handshake, plan: Plan, events: SendEvents) -> None:
+        assert plan.transport is not None
+        if plan.one_sided != host.transports.one_sided(plan.transport):
+            reason = f"the two ends disagree on whether {plan.transport!r} is one-sided"
+            raise TransferError(ErrorCode.PROTOCOL, reason)
+        self._sections = handshake.sections
+        self._spans = Spans(self._sections, host.pool.addresses, source=True)
+        accept = partial(host.transports.accept, plan.transport, handshake)
+        self._pages = self._aux = Feeder(accept, _Relay(host, events), leased=plan.one_sided)
+        host.spawn(f"{plan.transport}-out", self._pages.run)
+        if self._sections.has_aux and not (plan.transport == "shm" and plan.aux_over_shm):
+            relay = _AuxRelay(host, events)
+            over_shm = partial(host.transports.accept_aux, handshake)
+            accept_aux = over_shm if plan.aux_over_shm else partial(_StatusOutlet, relay)
+            self._aux = Feeder(accept_aux, relay, leased=False)
+            host.spawn("aux-out", self._aux.run)
+
+    def ship(self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists) -> None:
+        for move in moves:
+            index = self._sections.all[move.section].index
+            feeder = self._aux if index == AUX else self._pages
+            feeder.feed(ticket, self._pieces(ticket, move, index, source, target))
+
+    def cancel(self, ticket: int) -> bool:
+        if self._aux is not self._pages:
+            self._aux.cancel(ticket)
+        return self._pages.cancel(ticket)
+
+    def extend_lease(self, until: float) -> None:
+        self._pages.extend_lease(until)
+
+    def close(self) -> None:
+        self._pages.close()
+        self._aux.close()
+
+    def _pieces(
+        self, ticket: int, move: Move, index: str, source: Lists, target: Lists
+    ) -> Iterator[Piece]:
+        for part in self._sections.split(move, PIECE_BYTES):
+            span = self._spans.of(part, source[index])
+            yield Piece(ticket, part, self._sections.nbytes(part), span, target.get(index))
+
+
+class Inbound:
+    """A decode rank's inlets for one pairing. Its thread probes, and then serves the pages."""
+
+    def __init__(self, host: Host, handshake: Handshake, events: ReceiveEvents) -> None:
+        self._host = host
+        self._handshake = handshake
+        self._relay = _Relay(host, events)
+        self._landings = Landings(host.pool, handshake.sections, self._relay)
+        self.expect = self._landings.expect
+        self.revoke = self._landings.revoke
+        self._inlets: list[Inlet] = []
+        self._closed = False
+        self._lock = threading.Lock()
+        host.spawn("in", self._run)
+
+    def put_aux(self, ticket: int, data: bytes) -> None:
+        def fill(target: Span | None, start: int, stop: int) -> int:
+            if target is not None:
+                copy.scatter(target, data)
+            return stop
+
+        self._landings.land(ticket, next(self._handshake.sections.aux()), fill)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for inlet in self._inlets:
+                inlet.interrupt()
+
+    def _run(self) -> None:
+        transports = self._host.transports
+        try:
+            name, inlet = transports.connect(self._handshake)
+        except Exception as error:
+            self._relay.link_refused(describe(error))
+            return
+        aux_over_shm = transports.may_share_aux(self._handshake)
+        if aux_over_shm and name != "shm":
+            aux_inlet = transports.connect_aux(self._handshake)
+            aux_over_shm = aux_inlet is not None
+            if aux_inlet is not None:
+                self._host.spawn("aux-in", partial(self._serve, aux_inlet))
+        self._relay.link_opened(name, transports.one_sided(name), aux_over_shm)
+        self._serve(inlet)
+
+    def _serve(self, inlet: Inlet) -> None:
+        with self._lock:
+            self._inlets.append(inlet)
+            if self._closed:
+                inlet.interrupt()
+        try:
+            inlet.serve(self._landings)
+            raise ConnectionAbortedError("the transport stopped serving")
+        except BaseException as error:
+            if not self._closed:
+                self._relay.link_broken(error)
+        finally:
+            with self._lock:
+                self._inlets.remove(inlet)
+            inlet.close()

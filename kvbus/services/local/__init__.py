@@ -1,0 +1,1 @@
+"""Child processes on this host: an embedded nats-server, and workers."""

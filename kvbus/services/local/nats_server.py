@@ -1,0 +1,78 @@
+"""An embedded nats-server on a free loopback port, which never outlives this process."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvbus.errors import KVBusError
+from kvbus.services.local import leash
+
+START_S = 20.0
+
+
+class NatsServer:
+    """By default only holders of a random token, which is part of `url`, may connect.
+
+    `config` replaces that with the caller's own nats-server configuration.
+    """
+
+    def __init__(
+        self, binary: Path, *, port: int = -1, config: str | None = None, flags: Sequence[str] = ()
+    ) -> None:
+        login = ""
+        if config is None:
+            token = secrets.token_hex(16)
+            config, login = f'authorization {{ token: "{token}" }}', f"{token}@"
+        # Files without names, so that nothing is left however this process ends.
+        with tempfile.TemporaryFile() as settings, tempfile.TemporaryFile() as log:
+            settings.write(config.encode())
+            settings.flush()
+            config_path = f"/proc/{os.getpid()}/fd/{settings.fileno()}"
+            command = [str(binary), "-a", "127.0.0.1", "-p", str(port), "-c", config_path, *flags]
+            self._leash = subprocess.Popen(
+                [sys.executable, "-I", "-S", leash.__file__, *command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the owner, who stops things in order
+            )
+            try:
+                self.pid, self.port = self._wait_until_ready(log.fileno())
+            except BaseException:
+                self.stop()
+                raise
+        self.url = f"nats://{login}127.0.0.1:{self.port}"
+
+    def stop(self) -> None:
+        assert self._leash.stdin is not None
+        if not self._leash.stdin.closed:
+            self._leash.communicate(b"stop")
+
+    def __enter__(self) -> NatsServer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _wait_until_ready(self, log_fd: int) -> tuple[int, int]:
+        assert self._leash.stdout is not None
+        pid = self._leash.stdout.readline()
+        deadline = time.monotonic() + START_S
+        while True:
+            running = self._leash.poll() is None
+            said = os.pread(log_fd, 1 << 16, 0).decode(errors="replace")
+            port = re.search(r"client connections on \S+:(\d+)", said)
+            if running and port and "Server is ready" in said:
+                return int(pid), int(port[1])
+            if not running or time.monotonic() > deadline:
+                last = said.strip().splitlines()[-1:] or ["it said nothing"]
+                raise KVBusError(f"nats-server did not start: {last[0]}")
+            time.sleep(0.01)

@@ -1,0 +1,146 @@
+"""KVManager: one rank's door to kvbus."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.pool import KVPool
+from kvbus.protocol.decode import DecodeNode
+from kvbus.protocol.ports import InstanceInfo
+from kvbus.protocol.prefill import PrefillNode
+from kvbus.protocol.receiver import ReceiverRoom
+from kvbus.protocol.room import Request, Room
+from kvbus.protocol.states import KVPoll
+from kvbus.services import exits
+from kvbus.services.actor import PARTING_S, Actor
+from kvbus.services.base_manager import BaseManager, Health
+from kvbus.services.desk import RoomDesk
+from kvbus.services.handles import Cell, KVReceiver, KVSender
+
+log = logging.getLogger("kvbus")
+
+COUNTERS = ("bus_reconnects", "dropped_messages", "rejected_messages", "repeated_messages")
+
+# Pools that a peer may still write to. Freeing one would hand its memory to someone else.
+_never_freed: list[KVPool] = []
+
+
+class KVManager(BaseManager):
+    """One rank of a prefill or decode instance.
+
+    The constructor connects to NATS, and raises BusError if it can't. After that only `close`
+    and a handle's `wait` ever block. Options are listed in docs/settings.md.
+    """
+
+    _desk: _LiveDesk
+
+    def __init__(
+        self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
+    ) -> None:
+        super().__init__(role, name, pool, **options)
+        kind = PrefillNode if role == "prefill" else DecodeNode
+        self._actor = Actor(kind, name, pool, self._settings)
+        self._desk = _LiveDesk(self._actor, pool)
+        self._actor.start()
+        exits.watch(self._actor)
+
+    def lookup(self, name: str) -> InstanceInfo | None:
+        self._actor.post(self._actor.node.look_up, limits.name("name", name))
+        return self._actor.driver.instances.get(name)
+
+    def drain(self) -> None:
+        self._actor.post(self._actor.node.drain)
+
+    def health(self) -> Health:
+        actor, node = self._actor, self._actor.node
+        fencing_since = list(node.fencing_rooms.values()) if isinstance(node, DecodeNode) else []
+        counters = {name: node.counters[name] for name in COUNTERS}
+        return Health(
+            reason=self._why_not_ready(fencing_since),
+            open_rooms=len(self._desk.unfinished),
+            fencing_rooms=len(fencing_since),
+            peers=len(node.pairings),
+            counters={**counters, "dropped_messages": actor.dropped_messages},
+        )
+
+    def close(self, timeout: float | None = None) -> list[int]:
+        drain_s = self._settings.drain_timeout if timeout is None else timeout
+        drain_s = drain_s and limits.seconds("timeout", drain_s)
+        self._closed = True
+        self._actor.stop(drain_s)
+        self._actor.thread.join(drain_s + 6 * PARTING_S)
+        return sorted(cell.room_id for cell in self._desk.unfinished.copy())
+
+    def _why_not_ready(self, fencing_since: list[float]) -> str | None:
+        actor, node = self._actor, self._actor.node
+        recently = time.monotonic() - self._settings.peer_timeout
+        if error := actor.end_error or node.refusal:
+            return error.message
+        if stuck := sum(since < recently for since in fencing_since):
+            return f"the pages of {stuck} failed rooms are held, because writes may still land"
+        if actor.complaint and actor.complaint[1] > recently:
+            return actor.complaint[0]
+        if actor.bus_trouble or not node.hears_itself:
+            return actor.bus_trouble or "NATS does not return this rank's own messages"
+        return None
+
+    def _open_sender(self, request: Request) -> KVSender:
+        sender, cell = self._desk.open(KVSender, request.room)
+        node = self._actor.node
+        assert isinstance(node, PrefillNode)
+        self._desk.start(cell, lambda: node.open(request, cell))
+        return sender
+
+    def _open_receiver(self, request: Request, prefill: str, dp: int | None) -> KVReceiver:
+        receiver, cell = self._desk.open(KVReceiver, request.room)
+        node = self._actor.node
+        assert isinstance(node, DecodeNode)
+        self._desk.start(cell, lambda: node.open(request, cell, prefill, dp))
+        return receiver
+
+    def _answer_to(self, alias: str) -> None:
+        self._actor.post(self._actor.node.answer_to, alias)
+
+
+class _LiveDesk(RoomDesk):
+    def __init__(self, actor: Actor, pool: KVPool) -> None:
+        super().__init__(actor.name, pool)
+        self._actor = actor
+        self._pool = pool
+        self._stopped = False
+        actor.on_stopped = self._end_the_rest
+
+    def start(self, cell: Cell, open_room: Callable[[], Room]) -> None:
+        self._actor.post(lambda: setattr(cell, "room", open_room()))
+        if self._stopped:
+            cell.update(KVPoll.Failed, self._end_error())
+
+    def tell(self, cell: Cell, method: str, *args: Any) -> None:
+        self._actor.post(_call, cell, method, args)
+
+    def _end_the_rest(self) -> None:
+        """The actor has gone, perhaps on a bug. No handle may be left waiting for it."""
+        self._stopped = True
+        for cell in self.unfinished.copy():
+            cell.set_error(self._end_error())
+            room = cell.room
+            if not isinstance(room, ReceiverRoom) or not room.may_be_written(
+                self._actor.links_stopped
+            ):
+                cell.update(KVPoll.Failed, None)
+        if held := sorted(cell.room_id for cell in self.unfinished.copy()):
+            _never_freed.append(self._pool)
+            log.error("%s could not fence rooms %s; their pages stay in use", self.name, held[:20])
+
+    def _end_error(self) -> TransferError:
+        return self._actor.end_error or TransferError(ErrorCode.CLOSED, f"{self.name} was closed")
+
+
+def _call(cell: Cell, method: str, args: tuple[Any, ...]) -> None:
+    if cell.room is not None:
+        getattr(cell.room, method)(*args)

@@ -1,0 +1,73 @@
+"""What a rank works out, and checks, before it serves."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from kvbus.errors import BusError, UsageError
+from kvbus.layout.pool import KVPool
+from kvbus.messages import codec, wire
+from kvbus.messages.access import Access
+from kvbus.messages.bus import Bus
+from kvbus.protocol.node import Node
+from kvbus.protocol.ports import Config
+from kvbus.services.settings import Settings
+from kvbus.transport import TransportContext
+
+# A holder that stays silent this long is frozen, or its host is gone, and loses its seat.
+CLAIM_S = 2.0
+_SEGMENT_BYTES = 64 << 10
+_MIN_PAYLOAD_BYTES = 16 << 10
+_FRAME_OVERHEAD_BYTES = 1 << 10
+
+
+def transport_context(
+    kind: type[Node],
+    pool: KVPool,
+    settings: Settings,
+    access: Access,
+    on_fatal: Callable[[BaseException], None],
+) -> TransportContext:
+    host = access.local_address() if settings.host == "auto" else settings.host.strip("[]")
+    advertised = settings.advertise_host or host
+    if advertised in ("0.0.0.0", "::"):
+        advertised = access.local_address()
+    return TransportContext(
+        pool, kind.ROLE == "prefill", host, advertised.strip("[]"), settings.port, on_fatal
+    )
+
+
+def config(instance: str, pool: KVPool, settings: Settings, max_payload: int) -> Config:
+    if max_payload < _MIN_PAYLOAD_BYTES:
+        raise BusError(f"NATS's max_payload is {max_payload}, and kvbus needs {_MIN_PAYLOAD_BYTES}")
+    return Config(
+        cluster=settings.cluster,
+        instance=instance,
+        pool=pool.spec,
+        bootstrap_timeout_s=settings.bootstrap_timeout,
+        waiting_timeout_s=settings.waiting_timeout,
+        peer_timeout_s=settings.peer_timeout,
+        fence_timeout_s=settings.fence_timeout,
+        segment_bytes=min(_SEGMENT_BYTES, max_payload - _FRAME_OVERHEAD_BYTES),
+        dp_follows_room=settings.dp_follows_room,
+        failure_probability=settings.failure_probability,
+    )
+
+
+async def claim(bus: Bus, seat: str, incarnation: int, name: str) -> None:
+    """Raise if a live rank that is not draining holds this seat."""
+    question = codec.encode_packet(incarnation, wire.Claim())
+    deadline = time.monotonic() + CLAIM_S
+    while time.monotonic() < deadline:
+        try:
+            answer = await bus.request(seat, question, CLAIM_S / 8)
+            if answer is None:
+                return
+            pulse = codec.decode_packet(answer).body
+        except (TimeoutError, codec.Malformed):
+            continue
+        if pulse == wire.Pulse(draining=False):
+            raise UsageError(f"{name} is already running: two live ranks can't share a name")
+        # A draining holder may have a successor already, whose answer this one beat.
+        deadline = min(deadline, time.monotonic() + CLAIM_S / 40)
