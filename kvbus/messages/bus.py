@@ -226,6 +226,21 @@ class Bus:
         self._events.bus_message(message.data, message.reply)
 
 
+class _Unheard:
+    def bus_message(self, data: bytes, reply_to: str) -> None: ...
+    def bus_lost(self, reason: str) -> None: ...
+    def bus_back(self) -> None: ...
+    def bus_denied(self, reason: str) -> None: ...
+    def bus_dropped(self) -> None: ...
+
+
+async def probe(access: Access) -> None:
+    """Connect, and hang up."""
+    bus = Bus(access, "kvbus", "kvbus.probe", CONNECT_S, _Unheard())
+    await bus.connect()
+    await bus.close()
+
+
 async def _discard(client: Client) -> None:
     # Closing waits for the write buffer, which a frozen server never empties.
     writer = getattr(client._transport, "_io_writer", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ from kvbus.errors import BusError, UsageError
 from kvbus.layout.pool import KVPool
 from kvbus.messages import codec, wire
 from kvbus.messages.access import Access
-from kvbus.messages.bus import Bus
+from kvbus.messages.bus import Bus, probe
 from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config
 from kvbus.services.settings import Settings
@@ -53,6 +54,11 @@ def config(instance: str, pool: KVPool, settings: Settings, max_payload: int) ->
         dp_follows_room=settings.dp_follows_room,
         failure_probability=settings.failure_probability,
     )
+
+
+def check_bus(settings: Settings) -> None:
+    """Raise BusError now if ranks with these settings could not connect later."""
+    asyncio.run(probe(settings.access()))
 
 
 async def claim(bus: Bus, seat: str, incarnation: int, name: str) -> None:

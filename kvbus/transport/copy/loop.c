@@ -1,8 +1,10 @@
+#define _GNU_SOURCE
 #include "loop.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -172,13 +174,27 @@ static void *copy_blocks(void *argument) {
     return NULL;
 }
 
+/* Left to itself, the kernel may queue a new thread behind its creator for the whole copy. */
+static bool start_on_another_cpu(pthread_t *thread, job_t *job) {
+    pthread_attr_t attributes;
+    cpu_set_t others;
+    int here = sched_getcpu();
+    if (pthread_attr_init(&attributes) != 0) return false;
+    if (here >= 0 && sched_getaffinity(0, sizeof others, &others) == 0 && CPU_COUNT(&others) > 1) {
+        CPU_CLR(here, &others);
+        pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+    }
+    bool started = pthread_create(thread, &attributes, copy_blocks, job) == 0;
+    pthread_attr_destroy(&attributes);
+    return started;
+}
+
 void copy_span(const span_t *target, const span_t *source, int64_t start, int64_t stop,
                int threads, int stores) {
     job_t job = {target, source, start, stop, stores};
     pthread_t helpers[MAX_THREADS];
     int started = 0;
-    while (started < least(threads, MAX_THREADS) - 1 &&
-           pthread_create(&helpers[started], NULL, copy_blocks, &job) == 0)
+    while (started < least(threads, MAX_THREADS) - 1 && start_on_another_cpu(&helpers[started], &job))
         started++;
     copy_blocks(&job);
     while (started > 0) pthread_join(helpers[--started], NULL);

@@ -9,11 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
+from kvbus.apps.local import leash
 from kvbus.errors import KVBusError
-from kvbus.services.local import leash
 
 START_S = 20.0
 
@@ -24,21 +23,27 @@ class NatsServer:
     `config` replaces that with the caller's own nats-server configuration.
     """
 
-    def __init__(
-        self, binary: Path, *, port: int = -1, config: str | None = None, flags: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, binary: Path, config: str | None = None) -> None:
         login = ""
         if config is None:
             token = secrets.token_hex(16)
-            config, login = f'authorization {{ token: "{token}" }}', f"{token}@"
+            config, login = f'authorization {{ token: "t{token}" }}', f"t{token}@"
+        self._binary = binary
+        self._config = config
+        self.port = -1
+        self.start()
+        self.url = f"nats://{login}127.0.0.1:{self.port}"
+
+    def start(self) -> None:
+        """Called again after `stop`, it comes back on the same port."""
         # Files without names, so that nothing is left however this process ends.
         with tempfile.TemporaryFile() as settings, tempfile.TemporaryFile() as log:
-            settings.write(config.encode())
+            settings.write(self._config.encode() + b"\n")
             settings.flush()
             config_path = f"/proc/{os.getpid()}/fd/{settings.fileno()}"
-            command = [str(binary), "-a", "127.0.0.1", "-p", str(port), "-c", config_path, *flags]
+            flags = ["-a", "127.0.0.1", "-p", str(self.port), "-c", config_path]
             self._leash = subprocess.Popen(
-                [sys.executable, "-I", "-S", leash.__file__, *command],
+                [sys.executable, "-I", "-S", leash.__file__, self._binary, *flags],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -49,7 +54,6 @@ class NatsServer:
             except BaseException:
                 self.stop()
                 raise
-        self.url = f"nats://{login}127.0.0.1:{self.port}"
 
     def stop(self) -> None:
         assert self._leash.stdin is not None

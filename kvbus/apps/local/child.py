@@ -15,7 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import msgspec
@@ -23,23 +23,29 @@ import msgspec
 from kvbus.errors import KVBusError, describe
 
 _STOP_S = 5.0
-_BOOT = "from kvbus.services.local.child import serve; serve()"
+# "-c" puts the working folder on the path, where anything might shadow an installed module.
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from kvbus.apps.local.child import serve; serve()"
 
 
 class Child:
-    """Builds `kind(**arguments)` in a new process. Calls are answered in order."""
+    """Builds `kind(**arguments)` in a new process, started through `prefix` if there is one.
 
-    def __init__(self, name: str, kind: str, *, prefix: tuple[str, ...] = (), **arguments: Any):
+    Calls are answered in order.
+    """
+
+    def __init__(
+        self, name: str, kind: str, arguments: dict[str, Any], prefix: Sequence[str] = ()
+    ) -> None:
         self.name = name
         self._process = subprocess.Popen(
-            [*prefix, sys.executable, "-c", _BOOT, name],
+            [*prefix, sys.executable, "-c", _BOOT, name, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for the parent, who stops things in order
         )
         self.pid = self._process.pid
-        self.begin(kind, sys.path, arguments)
+        self.begin(kind, arguments)
 
     def ready(self) -> None:
         """Wait until the worker is built. Call it before anything else."""
@@ -126,8 +132,7 @@ def serve() -> None:
             _write(answers, ["error", describe(error)])
 
 
-def _build(kind: str, path: list[str], arguments: dict[str, Any]) -> Any:
-    sys.path[:] = path
+def _build(kind: str, arguments: dict[str, Any]) -> Any:
     module, _, name = kind.partition(":")
     return getattr(importlib.import_module(module), name)(**arguments)
 

@@ -1,0 +1,3 @@
+from kvbus.cli.main import main
+
+main()

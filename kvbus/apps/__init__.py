@@ -1,0 +1,1 @@
+"""Programs built on the public API: model workers, benchmarks and their child processes."""

@@ -1,0 +1,1 @@
+"""`kvbus bench`: speed beside the machine's own limits, and a soak under faults."""
