@@ -106,8 +106,9 @@ class PrefillNode(Node):
         self.driver.publish(self.subjects.inbox(sender), reset)
 
     def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None:
-        if not isinstance(body, wire.Locate) or self.config.pool.position.seat != (0, 0):
+        if not isinstance(body, wire.Locate):
             return
+        # Every rank answers, because only the asker's own senders are sure to still have the room.
         here = []
         for ticket, room in body.rooms:
             if any(use.request for use in self.rooms.get(room, ())):

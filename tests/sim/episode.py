@@ -1,0 +1,221 @@
+"""One seed's run: a random fleet, traffic under faults, calm, and then the checks."""
+
+from collections import Counter
+
+import kvbus
+from kvbus.layout.model import heads_of, layers_of
+from kvbus.layout.memory import Memory as RawMemory
+from kvbus.protocol.ports import Config
+from tests.sim.callers import Job, ReceiverPart, SenderPart
+from tests.sim.links import MAX_FLIGHT_S
+from tests.sim.process import Process
+from tests.sim.world import Violation, World
+
+PEER_TIMEOUT_S = 2.0
+FENCE_TIMEOUT_S = 8.0
+LONG_TIMEOUT_S = 12.0
+STORM_S = 15.0
+CAPACITY = 4096
+
+
+class Episode:
+    """`mode` is "revocable", "one-sided", or "no timer": one-sided with `fence_timeout=None`.
+
+    A gentle episode only loses, repeats and delays messages, so there every room must succeed
+    unless it is aborted.
+    """
+
+    def __init__(self, seed, rooms=300):
+        self.world = World(seed)
+        self.random = self.world.random
+        self.mode = ("revocable", "one-sided", "revocable", "no timer")[seed % 4]
+        self.gentle = seed % 5 == 0
+        self.outcomes = Counter()
+        self.jobs = []
+        self._rooms = rooms
+        self._reusable = []
+        self._shapes = {name: self._draw_shape() for name in ("p0", "p1", "d0", "d1")}
+        self._seats = {}
+        for name, shape in self._shapes.items():
+            for dp in range(shape["dp"]):
+                for pp in range(shape["pp"]):
+                    for tp in range(shape["tp"]):
+                        self._start((name, dp, pp, tp))
+
+    def run(self):
+        world, rng = self.world, self.random
+        world.loss, world.duplication = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.1])
+        world.lateness = rng.choice([0, 0.02, 0.2])
+        for _ in range(self._rooms):
+            world.after(rng.uniform(0.1, STORM_S), self._submit, 0.25)
+        for _ in range(0 if self.gentle else rng.randint(1, 12)):
+            world.after(rng.uniform(0.1, STORM_S), self._fault)
+        world.run(STORM_S)
+        world.loss = world.duplication = world.lateness = 0
+        world.run(self._longest_pause_s)
+        self._settle()
+        if self.gentle and not world.pairings_ended:
+            self._expect_success(self.jobs)
+
+        world.run(LONG_TIMEOUT_S + PEER_TIMEOUT_S)  # until unclaimed failures have expired
+        stormy, self._reusable = len(self.jobs), []
+        for _ in range(20):
+            self._submit(0.0)
+        self._settle()
+        self._expect_success(self.jobs[stormy:])
+        world.run(1.0)
+        for process in world.processes.values():
+            _expect_drained(process)
+        return self
+
+    # ---- The fleet ----
+
+    def _draw_shape(self):
+        pick = self.random.choice
+        grid = {"dp": pick([1, 1, 2]), "pp": pick([1, 1, 1, 2]), "tp": pick([1, 1, 2, 3])}
+        return {**grid, "page_size": pick([1, 2, 4]), "dp_follows_room": pick([True, False])}
+
+    def _start(self, seat):
+        name, dp, pp, tp = seat
+        shape = self._shapes[name]
+        sizes = {f"{axis}_size": shape[axis] for axis in ("dp", "pp", "tp")}
+        pool = _pool(shape["page_size"], kvbus.Rank(dp=dp, pp=pp, tp=tp, **sizes))
+        config = Config(
+            cluster="sim",
+            instance=name,
+            pool=pool.spec,
+            bootstrap_timeout_s=LONG_TIMEOUT_S,
+            waiting_timeout_s=LONG_TIMEOUT_S,
+            peer_timeout_s=PEER_TIMEOUT_S,
+            fence_timeout_s=None if self.mode == "no timer" else FENCE_TIMEOUT_S,
+            segment_bytes=self.random.choice([200, 1000, 65536]),
+            dp_follows_room=shape["dp_follows_room"],
+        )
+        role = "prefill" if name[0] == "p" else "decode"
+        self._seats[seat] = Process(self.world, role, config, pool, self.mode != "revocable")
+
+    # ---- Traffic ----
+
+    def _submit(self, abort_share):
+        rng = self.random
+        prefill, decode = rng.choice(("p0", "p1")), rng.choice(("d0", "d1"))
+        room, decode_dp = rng.getrandbits(64), rng.randrange(self._shapes[decode]["dp"])
+        if self._reusable and rng.random() < 0.4:
+            earlier = self._reusable.pop()
+            room = earlier.room
+            if self.gentle or rng.random() < 0.5:
+                prefill, _, decode, decode_dp = earlier.route
+        shape = self._shapes[prefill]
+        named = rng.random() < 0.3
+        free_choice = named or not shape["dp_follows_room"]
+        dp = rng.randrange(shape["dp"]) if free_choice else room % shape["dp"]
+        tokens = rng.randint(1, 6)
+        prefix = rng.randint(0, tokens) if rng.random() < 0.3 else 0
+        route = prefill, dp, decode, decode_dp
+        job = Job(len(self.jobs) + 1, room, route, dp if named else None, tokens, prefix)
+        job.aborted = rng.random() < abort_share
+        self.jobs.append(job)
+        for seat, process in self._seats.items():
+            if seat[:2] in (route[:2], route[2:]):
+                kind = SenderPart if seat[0] == prefill else ReceiverPart
+                kind(job, process, job.aborted and rng.random() < 0.5, self._cleared)
+
+    def _cleared(self, job):
+        if job.cleared:
+            errors = [part.handle.error.code for part in job.parts if part.handle.error]
+            self.outcomes[errors[0] if errors else "success"] += 1
+            if not self.gentle or self._shapes[job.route[0]]["dp"] == 1:
+                self._reusable.append(job)
+
+    # ---- Faults ----
+
+    @property
+    def _longest_pause_s(self):
+        """With the timer on, the fence's one assumption is kept."""
+        fenced_by_timer = self.mode == "one-sided"
+        return FENCE_TIMEOUT_S - MAX_FLIGHT_S - 0.5 if fenced_by_timer else 2 * FENCE_TIMEOUT_S
+
+    def _fault(self):
+        world, rng = self.world, self.random
+        seat = rng.choice(list(self._seats))
+        process, seconds = self._seats[seat], rng.uniform(0.05, 3 * PEER_TIMEOUT_S)
+        fault = rng.choice(["pause", "partition", "outage", "reset", "crash", "roll"])
+        if not process.alive or process.node.draining:
+            return
+        if fault == "pause":
+            process.pause(rng.uniform(0.05, self._longest_pause_s))
+        elif fault == "partition":
+            world.cut_off.add(process)
+            world.after(seconds, world.cut_off.discard, process)
+        elif fault == "outage":
+            world.bus_down = True
+            world.after(seconds, setattr, world, "bus_down", False)
+        elif fault == "reset" and world.links:
+            rng.choice(list(world.links)).reset()
+        elif self.mode == "no timer" and seat[0][0] == "p":
+            return  # its rooms would rightly be held for ever
+        elif fault == "crash":
+            process.crash()
+            world.after(rng.choice([0.01, seconds]), self._start, seat)
+        elif not process.paused:
+            process.close(rng.uniform(0, 1))
+            world.after(rng.uniform(0.01, 2), self._start, seat)
+
+    # ---- Checks ----
+
+    def _settle(self):
+        for _ in range(int(2 * LONG_TIMEOUT_S + FENCE_TIMEOUT_S + 2 * PEER_TIMEOUT_S)):
+            self.world.run(1.0)
+            parts = (part for job in self.jobs for part in job.parts)
+            if not (left := [part for part in parts if part.process.alive and not part.cleared]):
+                return
+        raise Violation(f"promise 3: {left[0]} never ended")
+
+    def _expect_success(self, jobs):
+        for job in jobs:
+            for part in job.parts:
+                error = part.handle.error
+                if error and not (job.aborted and error.code == "aborted"):
+                    raise Violation(f"promise 3: {part}, for no good reason")
+
+
+def _pool(page_size, rank):
+    """A pool's spec, over an address that is never read."""
+    layout = kvbus.KVLayout.attention(
+        layers=2, kv_heads=2, head_dim=4, dtype="uint8", page_size=page_size
+    )
+    shape = (CAPACITY, page_size, len(heads_of(2, rank)), 4)
+    kv = [kvbus.Buffer.from_address(1, shape, "uint8", "k", n) for n in layers_of(layout, rank)]
+    aux = RawMemory.at(1, (CAPACITY, 8), "uint8", None, "cpu", None)
+    return kvbus.KVPool.wrap(layout, rank, kv=kv, aux=[aux])
+
+
+def _expect_drained(process):
+    node = process.node
+    tables = {
+        name: getattr(node, name, None)
+        for name in (
+            "open_rooms",
+            "rooms",
+            "fences",
+            "fencing_rooms",
+            "still_writing",
+            "_unclaimed",
+        )
+    }
+    tables["owned pages"] = process.memory.owners
+    for pairing in node.pairings.values():
+        name = f"the pairing with {pairing.name}"
+        tables[f"rooms of {name}"] = getattr(pairing, "rooms", None) or getattr(
+            pairing, "legs", None
+        )
+        tables[f"the channel of {name}"] = not pairing.channel.idle
+        tables[f"{name}, who is gone,"] = pairing.peer not in process.world.processes
+    for listing in node.listings.values():
+        tables[f"rooms that wait for {listing.name}"] = listing.unbound
+    for roster in getattr(node, "rosters", {}).values():
+        tables[f"the roster of {roster.name}"] = roster.rooms or not roster.peers
+    tables["timers"] = len(node.timers) > 2 + 2 * len(node.pairings) + 3 * len(node.listings)
+    for name, rows in tables.items():
+        if rows:
+            raise Violation(f"promise 6: on {node.name}, {name} did not drain: {rows}")

@@ -1,0 +1,66 @@
+import pytest
+
+from kvbus.protocol.node import Node
+from kvbus.protocol.pairing import Pairing
+from kvbus.protocol.prefill_peer import PrefillPeer
+from kvbus.protocol.receiver import ReceiverRoom
+from tests.sim.episode import Episode
+from tests.sim.world import Violation
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_promises_hold(seed):
+    outcomes = Episode(seed).run().outcomes
+    assert outcomes["success"] > 0
+    assert outcomes["aborted"] > 0
+
+
+def test_a_seed_replays_exactly():
+    first, again, other = (Episode(seed, 60).run().world.trace.digest() for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def finds(promise, seeds):
+    with pytest.raises(Violation, match=promise):  # noqa: PT012
+        for seed in seeds:
+            Episode(seed).run()
+
+
+def test_it_finds_late_writes_without_local_fencing(monkeypatch):
+    monkeypatch.setattr(ReceiverRoom, "_revoke", lambda self: None)
+    finds("promise 2", range(0, 40, 2))
+
+
+def test_it_finds_late_writes_without_one_sided_fencing(monkeypatch):
+    invite = ReceiverRoom._invite
+
+    def invite_and_forget(self, target):
+        invite(self, target)
+        for source in self._sources.values():
+            source.exposed = False
+
+    monkeypatch.setattr(ReceiverRoom, "_invite", invite_and_forget)
+    finds("promise 2", range(1, 40, 2))
+
+
+def test_it_finds_late_writes_without_the_fence_for_a_lost_sender(monkeypatch):
+    ended = PrefillPeer._ended
+    monkeypatch.setattr(PrefillPeer, "_ended", lambda self, e: (ended(self, e), self._release())[0])
+    finds("promise 2", range(1, 400, 2))
+
+
+def test_it_finds_crossed_channels_without_pairing_ids(monkeypatch):
+    def id_of_the_two_ranks(self, node, peer, pairing_id, epoch, name):
+        if same := node.pairings.get(peer ^ node.incarnation):
+            same.end(same._lost("it is being replaced"), tell=False)
+        construct(self, node, peer, peer ^ node.incarnation, epoch, name)
+
+    construct = Pairing.__init__
+    monkeypatch.setattr(Pairing, "__init__", id_of_the_two_ranks)
+    monkeypatch.setattr(Node, "draw_id", lambda self: 1)
+    finds("promise", range(200))
+
+
+def test_it_finds_stuck_rooms_without_repeats(monkeypatch):
+    monkeypatch.setattr(Pairing, "_repeat", lambda self: None)
+    finds("promise 3", range(40))
