@@ -1,5 +1,6 @@
 import pytest
 
+from kvbus.protocol.decode_peer import DecodePeer
 from kvbus.protocol.node import Node
 from kvbus.protocol.pairing import Pairing
 from kvbus.protocol.prefill_peer import PrefillPeer
@@ -46,7 +47,12 @@ def test_it_finds_late_writes_without_one_sided_fencing(monkeypatch):
 def test_it_finds_late_writes_without_the_fence_for_a_lost_sender(monkeypatch):
     ended = PrefillPeer._ended
     monkeypatch.setattr(PrefillPeer, "_ended", lambda self, e: (ended(self, e), self._release())[0])
-    finds("promise 2", range(1, 400, 2))
+    finds("promise 2", range(1, 80, 2))
+
+
+def test_it_finds_late_writes_without_leases(monkeypatch):
+    monkeypatch.setattr(DecodePeer, "_extend_lease", lambda s: s.link and s.link.extend_lease(1e9))
+    finds("promise 2", range(1, 400, 4))
 
 
 def test_it_finds_crossed_channels_without_pairing_ids(monkeypatch):

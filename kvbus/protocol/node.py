@@ -93,7 +93,8 @@ class Node(ABC):
             case wire.Claim() if reply_to:
                 self.driver.publish(reply_to, wire.Pulse(self.draining))
             case wire.Lookup(name) if name in self._names:
-                self.driver.publish(self.subjects.inbox(sender), self._presence(name, "serving"))
+                inbox = reply_to or self.subjects.inbox(sender)
+                self.driver.publish(inbox, self._presence(name, "serving"))
             case wire.Presence(name) if name in self.listings:
                 self.listings[name].saw(sender, body)
             case wire.Locate() | wire.Located():

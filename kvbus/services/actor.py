@@ -10,7 +10,7 @@ import random
 import secrets
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -41,7 +41,7 @@ class Actor:
         self.settings = settings
         self.bus_trouble: str | None = None
         self.complaint: tuple[str, float] | None = None  # a passing trouble, and when it was seen
-        self.dropped_messages = 0
+        self.counters: Counter[str] = Counter()
         self.end_error: TransferError | None = None  # set once it is going down
         self.links_stopped = False
         self.on_stopped: Callable[[], None] = lambda: None
@@ -93,6 +93,9 @@ class Actor:
     def complain(self, trouble: str) -> None:
         self.complaint = trouble, time.monotonic()
 
+    def _stranger(self) -> None:
+        self.post(self.counters.update, ["rejected_connections"])
+
     def _call_soon(self, call: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(call)
@@ -121,7 +124,7 @@ class Actor:
         self.complain(trouble)
 
     def bus_dropped(self) -> None:
-        self.dropped_messages += 1
+        self.counters["dropped_messages"] += 1
 
     # ---- On the actor's thread ----
 
@@ -165,7 +168,9 @@ class Actor:
     async def _live(self) -> None:
         settings, incarnation = self.settings, secrets.randbits(64)
         access, subjects = settings.access(), Subjects(settings.cluster)
-        context = startup.transport_context(self._kind, self._pool, settings, access, self.die)
+        context = startup.transport_context(
+            self._kind, self._pool, settings, access, self.die, self._stranger
+        )
         patience_s = max(settings.peer_timeout / 4, 1.0)
         bus = Bus(access, f"kvbus {self.name}", subjects.replies(incarnation), patience_s, self)
         async with contextlib.AsyncExitStack() as stack:

@@ -24,7 +24,13 @@ from kvbus.services.handles import Cell, KVReceiver, KVSender
 
 log = logging.getLogger("kvbus")
 
-COUNTERS = ("bus_reconnects", "dropped_messages", "rejected_messages", "repeated_messages")
+COUNTERS = (
+    "bus_reconnects",
+    "dropped_messages",
+    "rejected_connections",
+    "rejected_messages",
+    "repeated_messages",
+)
 
 # Pools that a peer may still write to. Freeing one would hand its memory to someone else.
 _never_freed: list[KVPool] = []
@@ -59,13 +65,12 @@ class KVManager(BaseManager):
     def health(self) -> Health:
         actor, node = self._actor, self._actor.node
         fencing_since = list(node.fencing_rooms.values()) if isinstance(node, DecodeNode) else []
-        counters = {name: node.counters[name] for name in COUNTERS}
         return Health(
             reason=self._why_not_ready(fencing_since),
             open_rooms=len(self._desk.unfinished),
             fencing_rooms=len(fencing_since),
             peers=len(node.pairings),
-            counters={**counters, "dropped_messages": actor.dropped_messages},
+            counters={name: node.counters[name] + actor.counters[name] for name in COUNTERS},
         )
 
     def close(self, timeout: float | None = None) -> list[int]:

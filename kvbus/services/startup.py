@@ -29,13 +29,21 @@ def transport_context(
     settings: Settings,
     access: Access,
     on_fatal: Callable[[BaseException], None],
+    on_stranger: Callable[[], None],
 ) -> TransportContext:
     host = access.local_address() if settings.host == "auto" else settings.host.strip("[]")
     advertised = settings.advertise_host or host
     if advertised in ("0.0.0.0", "::"):
         advertised = access.local_address()
     return TransportContext(
-        pool, kind.ROLE == "prefill", host, advertised.strip("[]"), settings.port, on_fatal
+        pool,
+        sends=kind.ROLE == "prefill",
+        host=host,
+        advertise_host=advertised.strip("[]"),
+        port=settings.port,
+        peer_timeout_s=settings.peer_timeout,
+        on_fatal=on_fatal,
+        on_stranger=on_stranger,
     )
 
 

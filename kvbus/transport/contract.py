@@ -30,8 +30,10 @@ class TransportContext:
     host: str = "127.0.0.1"
     advertise_host: str = "127.0.0.1"
     port: int = 0
+    peer_timeout_s: float = 5.0
     # For a thread of the transport's own that dies. It fences the rank and fails its rooms.
     on_fatal: Callable[[BaseException], None] = _reraise
+    on_stranger: Callable[[], None] = lambda: None  # counts a connection that was turned away
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvbus.errors import KVBusError
+from kvbus.transport.contract import TransportContext
 
 HANDSHAKE_S = 3.0
 _MAX_STRANGERS = 256
@@ -44,10 +44,8 @@ class _Stranger:
 class Door:
     """Owns a listening socket. Admitted guests wait in a lobby until `take` or until they leave."""
 
-    def __init__(
-        self, listener: socket.socket, name: str, on_fatal: Callable[[BaseException], None]
-    ) -> None:
-        self._on_fatal = on_fatal
+    def __init__(self, listener: socket.socket, name: str, context: TransportContext) -> None:
+        self._context = context
         self._key = os.urandom(32)
         self._listener = listener
         self._strangers: dict[socket.socket, _Stranger] = {}
@@ -90,7 +88,7 @@ class Door:
                         self._attend(key)
                     self._expire()
         except BaseException as error:
-            self._on_fatal(error)
+            self._context.on_fatal(error)
         finally:
             with self._lock:
                 for sock in (self._listener, *self._strangers, *self._lobby.values()):
@@ -145,6 +143,7 @@ class Door:
             self._turn_away(sock)
 
     def _turn_away(self, sock: socket.socket) -> None:
-        self._strangers.pop(sock, None)
+        if self._strangers.pop(sock, None):
+            self._context.on_stranger()
         self._selector.unregister(sock)
         sock.close()

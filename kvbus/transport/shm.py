@@ -49,7 +49,7 @@ class ShmTransport(Transport):
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(b"\0" + self._name)
             listener.listen(1024)
-            self._door = Door(listener, "shm", context.on_fatal)
+            self._door = Door(listener, "shm", context)
 
     def describe(self) -> bytes:
         if self._door is None:

@@ -15,6 +15,9 @@ from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.landings import Landings
 from kvbus.transport.stream import StreamEnd, require_host_memory
 
+_MIN_STALL_S = 10.0
+_KEEPALIVE_S = 60  # so that a firewall doesn't forget an idle link
+
 
 class _Descriptor(msgspec.Struct):
     host: str
@@ -32,7 +35,7 @@ class TcpTransport(Transport):
         if context.sends:
             listener = _listen(context.host, context.port)
             self._port = listener.getsockname()[1]
-            self._door = Door(listener, "tcp", context.on_fatal)
+            self._door = Door(listener, "tcp", context)
 
     def describe(self) -> bytes:
         if self._door is None:
@@ -60,6 +63,11 @@ class TcpTransport(Transport):
         own = msgspec.msgpack.decode(link.own_descriptor, type=_Descriptor)
         sock = self._door.take(own.invitation)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Heartbeats go by the bus, so only this notices a path that swallows the pages alone.
+        patience_ms = int(max(2 * self.context.peer_timeout_s, _MIN_STALL_S) * 1000)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
         return _TcpOutlet(sock)
 
     def close(self) -> None:

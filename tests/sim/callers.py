@@ -110,7 +110,8 @@ class SenderPart(Part):
             compute()
             self.handle.send(pages[first:end])
         if end < len(pages):
-            self.process.later(self.world.moment(0.01), self._send, end)
+            slow = self.world.chance(self.world.slow_compute)
+            self.process.later(self.world.moment(6.0 if slow else 0.01), self._send, end)
 
     def _check_success(self):
         for leg in self._room.legs.values():

@@ -50,9 +50,12 @@ class Episode:
             world.after(rng.uniform(0.1, STORM_S), self._submit, 0.25)
         for _ in range(0 if self.gentle else rng.randint(1, 12)):
             world.after(rng.uniform(0.1, STORM_S), self._fault)
+        if not self.gentle:
+            world.on_write, world.slow_compute = self._strike_writer, 0.1
         world.run(STORM_S)
-        world.loss = world.duplication = world.lateness = 0
-        world.run(self._longest_pause_s)
+        world.loss = world.duplication = world.lateness = world.slow_compute = 0
+        world.on_write = lambda process: None
+        world.run(2 * FENCE_TIMEOUT_S)
         self._settle()
         if self.gentle and not world.pairings_ended:
             self._expect_success(self.jobs)
@@ -135,6 +138,10 @@ class Episode:
         fenced_by_timer = self.mode == "one-sided"
         return FENCE_TIMEOUT_S - MAX_FLIGHT_S - 0.5 if fenced_by_timer else 2 * FENCE_TIMEOUT_S
 
+    def _strike_writer(self, process):
+        if self.world.chance(0.001):
+            process.pause(self.random.uniform(PEER_TIMEOUT_S, self._longest_pause_s))
+
     def _fault(self):
         world, rng = self.world, self.random
         seat = rng.choice(list(self._seats))
@@ -146,6 +153,7 @@ class Episode:
             process.pause(rng.uniform(0.05, self._longest_pause_s))
         elif fault == "partition":
             world.cut_off.add(process)
+            seconds = rng.choice([seconds, 2 * FENCE_TIMEOUT_S])
             world.after(seconds, world.cut_off.discard, process)
         elif fault == "outage":
             world.bus_down = True

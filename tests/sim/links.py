@@ -138,6 +138,7 @@ class Outlet:
         else:  # the lease is checked here, and a pause may come before the write
             job = self._queue.popleft()
             self._writing = job[0]
+            self.world.on_write(self.process)
             self.process.later(self.world.moment(), self._write, *job)
 
     def _write(self, ticket, move, source, target):

@@ -11,6 +11,9 @@ from tests.support.host import PATIENCE_S, Host
 
 _rooms = itertools.count(1000)
 
+# For tests in which a peer falls silent. Short, yet far above any stall of a busy test machine.
+BRISK = {"peer_timeout": 2.0}
+
 
 class Remote:
     """A Host in a child process."""

@@ -6,7 +6,7 @@ import time
 
 import kvbus
 from tests.support import direct
-from tests.support.oracle import Bank, Shape
+from tests.support.oracle import CANARY, Bank, Shape
 
 PATIENCE_S = 60.0
 
@@ -109,6 +109,19 @@ class Host:
         with open("/proc/self/maps") as maps:
             mapped = sum("memfd:kvbus" in line for line in maps)
         return [threading.active_count(), len(os.listdir("/proc/self/fd")), mapped]
+
+    def shift_clocks(self, seconds):
+        for name in ("time", "monotonic"):
+            setattr(time, name, lambda clock=getattr(time, name): clock() + seconds)  # noqa: B008
+
+    def reach_bytes(self, room):
+        """Wait until a receiver's pool has begun to change."""
+        bank = self.rooms[room][0][0]
+        until(lambda: any((t.view[:, 0, 0, 0] != CANARY).any() for t in bank.tracked), "bytes")
+
+    def await_error(self, room):
+        until(lambda: all(handle.error for _, handle in self.rooms[room]), "an error")
+        return self.outcomes(room)
 
     def hold_writes(self, held):
         direct.at_gate.clear()

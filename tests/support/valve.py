@@ -16,13 +16,13 @@ class Valve:
     def __init__(self):
         self.allowance = float("inf")  # bytes that may still pass from prefill to decode
         self.bytes_per_s = None
-        self.passed = 0
+        self.throttled_s = 0.0
         self._changed = threading.Condition()
         self._sockets = []
         # Bound but not listening: it keeps the port from others, and lets prefill share it.
         self._reserved = socket.socket()
         self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reserved.bind(("0.0.0.0", 0))
+        self._reserved.bind(("127.0.0.1", 0))
         self.port = self._reserved.getsockname()[1]
         self._listener = socket.create_server(("127.0.0.2", self.port))
         self.prefill_options = {
@@ -78,7 +78,8 @@ class Valve:
             self._changed.wait_for(lambda: self.allowance > 0)
             count = int(min(wanted, self.allowance))
             self.allowance -= count
-            self.passed += count
         if self.bytes_per_s:
+            started = time.monotonic()
             time.sleep(count / self.bytes_per_s)
+            self.throttled_s += time.monotonic() - started
         return count

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -30,7 +30,11 @@ class NatsServer:
             config, login = f'authorization {{ token: "t{token}" }}', f"t{token}@"
         self._binary = binary
         self._config = config
-        self.port = -1
+        # Bound but not listening, this keeps the port from others while the server is stopped.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.port: int = self._reservation.getsockname()[1]
         self.start()
         self.url = f"nats://{login}127.0.0.1:{self.port}"
 
@@ -50,7 +54,7 @@ class NatsServer:
                 start_new_session=True,  # Ctrl-C is for the owner, who stops things in order
             )
             try:
-                self.pid, self.port = self._wait_until_ready(log.fileno())
+                self.pid = self._wait_until_ready(log.fileno())
             except BaseException:
                 self.stop()
                 raise
@@ -65,17 +69,17 @@ class NatsServer:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        self._reservation.close()
 
-    def _wait_until_ready(self, log_fd: int) -> tuple[int, int]:
+    def _wait_until_ready(self, log_fd: int) -> int:
         assert self._leash.stdout is not None
         pid = self._leash.stdout.readline()
         deadline = time.monotonic() + START_S
         while True:
             running = self._leash.poll() is None
             said = os.pread(log_fd, 1 << 16, 0).decode(errors="replace")
-            port = re.search(r"client connections on \S+:(\d+)", said)
-            if running and port and "Server is ready" in said:
-                return int(pid), int(port[1])
+            if running and "Listening for client" in said and "Server is ready" in said:
+                return int(pid)
             if not running or time.monotonic() > deadline:
                 last = said.strip().splitlines()[-1:] or ["it said nothing"]
                 raise KVBusError(f"nats-server did not start: {last[0]}")
