@@ -57,16 +57,20 @@ class _Room:
         self._cell.update(KVPoll.Failed, error)
 
     def _expect(self, *states: KVPoll) -> None:
-        self._ahead.extend(state for state in states if state not in self._ahead)
+        reached = self._ahead[-1] if self._ahead else self._cell.poll
+        self._ahead.extend(state for state in states if state > reached)
         if self._awaited:
             self.catch_up()
 
 
 class _Stepping(handles._Handle):
+    _polled = False
+
     def poll(self) -> KVPoll:
-        state = super().poll()
-        self._cell.room.step()
-        return state
+        if self._polled:
+            self._cell.room.step()
+        self._polled = True
+        return super().poll()
 
     def wait(self, timeout: float | None = None) -> KVPoll:
         self._cell.room.catch_up(awaited=True)

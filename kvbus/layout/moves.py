@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,17 @@ class Move(NamedTuple):
     source_row: int
     target_row: int
     rows: int
+
+
+class Wish(Protocol):
+    """What a receiver asked for."""
+
+    @property
+    def prefix_tokens(self) -> int: ...
+    @property
+    def whole_pages(self) -> bool: ...
+    @property
+    def state_counts(self) -> Mapping[str, int]: ...
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,7 @@ class Sections:
             key = there.index, there.per_token, there.window or 0, here.rows, there.rows
             grouped[key].append(route)
         self.all = [self._section(key, found) for key, found in sorted(grouped.items())]
+        self.has_kv = any(section.index == KV for section in self.all)
         self.has_aux = any(section.index == AUX for section in self.all)
 
     def _section(self, key: tuple[str, bool, int, int, int], routes: list[Route]) -> Section:
@@ -97,9 +109,10 @@ class Sections:
                 yield Move(number, first, end, rows.start - skipped, rows.start, len(rows))
 
     def state(
-        self, num_tokens: int, source_counts: Mapping[str, int], target_counts: Mapping[str, int]
+        self, num_tokens: int, source_counts: Mapping[str, int], wish: Wish
     ) -> Iterator[Move]:
-        """The moves for all state, given the length of each side's index lists."""
+        """The moves for all state, given the length of each of the sender's index lists."""
+        target_counts = wish.state_counts
         for number, section in enumerate(self.all):
             if section.index in (KV, AUX):
                 continue
@@ -108,7 +121,7 @@ class Sections:
                     raise mismatch(f"the {side} gave no indices for state {section.index!r}")
             sent, wanted = source_counts[section.index], target_counts[section.index]
             if section.per_token:
-                source_row, target_row, rows = _last_tokens(section, num_tokens, sent, wanted)
+                source_row, target_row, rows = _last_tokens(section, num_tokens, sent, wish)
             elif sent == wanted:
                 source_row, target_row, rows = 0, 0, sent * section.source_rows
             else:
@@ -133,18 +146,25 @@ def mismatch(message: str) -> TransferError:
     return TransferError(ErrorCode.MISMATCH, message)
 
 
-def _last_tokens(section: Section, tokens: int, sent: int, wanted: int) -> tuple[int, int, int]:
+def _last_tokens(section: Section, tokens: int, sent: int, wish: Wish) -> tuple[int, int, int]:
     """Line up two lists that both end at the prompt's last page."""
+    wanted = wish.state_counts[section.index]
     source_first = (pages_for(tokens, section.source_rows) - sent) * section.source_rows
     target_first = (pages_for(tokens, section.target_rows) - wanted) * section.target_rows
     source_first, target_first = min(source_first, tokens), min(target_first, tokens)
-    first = max(0, tokens - section.window) if section.window else target_first
-    if not (0 <= source_first <= first and 0 <= target_first <= first):
+    needed = max(0, tokens - section.window) if section.window else 0
+    if not (
+        0 <= target_first <= max(needed, wish.prefix_tokens)
+        and 0 <= source_first <= max(needed, target_first)
+    ):
         raise mismatch(
-            f"state {section.index!r} needs tokens {max(first, 0)} to {tokens}, but the sender's "
+            f"state {section.index!r} needs tokens {needed} to {tokens}, but the sender's "
             f"{sent} pages start at token {source_first} and the receiver's {wanted} at "
             f"{target_first}"
         )
+    # With a count of whole pages, the window may truly start up to a page sooner.
+    slack = section.target_rows - 1 if wish.whole_pages else 0
+    first = max(source_first, target_first, needed - slack)
     return first - source_first, first - target_first, tokens - first
 
 

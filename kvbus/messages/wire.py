@@ -74,7 +74,7 @@ class Plan(_Message, frozen=True):
 
 
 class Leaving(_Message, frozen=True):
-    """This prefill rank is draining, and will serve only these rooms."""
+    """This prefill rank is draining, and serves only these rooms. Another may add to them."""
 
     rooms: tuple[Id, ...]
 
@@ -100,6 +100,12 @@ class TransferInfo(_Message, frozen=True):
     lists: dict[Name, bytes] = {}  # little-endian int64 index lists; for one-sided transports
 
 
+class Progress(_Message, frozen=True):
+    """Bytes of a slow room are moving where the other rank can't see them."""
+
+    ticket: Id
+
+
 class Status(_Message, frozen=True):
     """A side's outcome. With no `failure`, a sender has sent it all, and a receiver has it all."""
 
@@ -113,7 +119,7 @@ class Status(_Message, frozen=True):
     aux: bytes | None = None
 
 
-Message = Registration | Plan | Leaving | Open | TransferInfo | Status
+Message = Registration | Plan | Leaving | Open | TransferInfo | Progress | Status
 
 
 # ---- Straight on the bus: may be lost, repeated or reordered ----

@@ -13,6 +13,7 @@ from kvbus.messages.wire import (
     Message,
     Open,
     Plan,
+    Progress,
     Registration,
     Reset,
     Status,
@@ -51,7 +52,7 @@ class DecodePeer(Pairing):
     def progressed(self, ticket: int) -> None:
         self.heard_at = self._timers.now
         if leg := self.legs.get(ticket):
-            leg.room.progress()
+            leg.room.progressed()
 
     def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
         if leg := self.legs.get(ticket):
@@ -82,7 +83,7 @@ class DecodePeer(Pairing):
                 self._on_registration(message)
             case Plan() if self.theirs and self.plan is None:
                 self._on_plan(self.theirs, message)
-            case Open() if self._roster and self._takes_part and message.ticket not in self.legs:
+            case Open() if self._roster and self.takes_part and message.ticket not in self.legs:
                 self._on_open(self._roster, message)
             case TransferInfo(ticket):
                 if (leg := self.legs.get(ticket)) and leg.room.live:
@@ -91,11 +92,14 @@ class DecodePeer(Pairing):
             case Status(ticket):
                 if leg := self.legs.get(ticket):
                     leg.room.heard(leg, message)
+            case Progress(ticket):
+                if leg := self.legs.get(ticket):
+                    leg.room.progress()
             case _:
                 raise self.violation(f"an unexpected {type(message).__name__}")
 
     @property
-    def _takes_part(self) -> bool:
+    def takes_part(self) -> bool:
         return self.plan is not None and (self.plan.routes is not None or bool(self.plan.refusal))
 
     def _on_registration(self, registration: Registration) -> None:

@@ -83,9 +83,13 @@ class Group:
 
     def dissolve(self) -> None:
         self._dissolved = True
-        self.waiting = {}
         for peer in self._peers():
             self._drop_unless_draining(peer)
+        for room in list(self.waiting.values()):
+            if room.opened_at:
+                room.fail(self._plan_changed(next(iter(room.opened_at.values()))))
+                room.forget()
+        self.waiting = {}
 
     def replan(self) -> None:
         pools = {seat: peer.theirs.pool for seat, peer in self._members.items() if peer.theirs}
@@ -105,8 +109,7 @@ class Group:
                 if peer.share is None:
                     peer.assign(share)
                 else:
-                    reason = f"the plan between {self._node.name} and {peer.name} changed"
-                    peer.end(TransferError(ErrorCode.PEER_LOST, reason))
+                    peer.end(self._plan_changed(peer))
         self.bind_waiting()
 
     def why_unbound(self) -> str:
@@ -122,16 +125,26 @@ class Group:
         return [*self._retiring, *self._members.values()]
 
     def _bind(self, room: ReceiverRoom) -> None:
-        sources = []
+        """Open `room` at each source that can hear, so that failures cross while one is missing."""
+        missing = not self._shares
         for seat, share in self._shares.items():
-            if share.takes_part:
+            if room.upstream is None:  # it was forgotten meanwhile
+                return
+            if source := room.opened_at.get(seat):
+                if source.share is not share:
+                    room.fail(self._plan_changed(source))
+            elif share.takes_part:
                 candidates = (*self._retiring, self._members[seat])
-                current = (p for p in candidates if p.share is share and p.serves(room.id))
-                if (source := next(current, None)) is None:
-                    return
-                sources.append(source)
-        if sources:
-            room.bind(sources)
+                current = (p for p in candidates if p.share is share and p.take(room.id))
+                if source := next(current, None):
+                    room.open_at(source)
+                missing |= source is None
+        if not missing:
+            room.bound()
+
+    def _plan_changed(self, peer: PrefillPeer) -> TransferError:
+        reason = f"the plan between {self._node.name} and {peer.name} changed"
+        return TransferError(ErrorCode.PEER_LOST, reason)
 
     def _drop_unless_draining(self, peer: PrefillPeer) -> None:
         if peer.last_rooms is None:

@@ -5,6 +5,7 @@ A mistake raises UsageError and changes nothing.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,14 @@ class Target(NamedTuple):
     lists: dict[str, Pages]
     tokens: range  # from the cached prefix to the end
     whole_pages: bool
+
+    @property
+    def prefix_tokens(self) -> int:
+        return self.tokens.start
+
+    @property
+    def state_counts(self) -> dict[str, int]:
+        return {name: len(pages) for name, pages in self.lists.items() if name not in (KV, AUX)}
 
 
 class Chunk(NamedTuple):
@@ -184,12 +193,14 @@ def _readiness(ready: Any) -> Callable[[], bool] | None:
         def succeeded() -> bool:
             if not ready.done():
                 return False
-            ready.result()  # the pages of a failed computation must not be sent
+            # The pages of a failed computation must not be sent. torch's futures say `value`.
+            (getattr(ready, "result", None) or ready.value)()
             return True
 
         return succeeded
-    if callable(ready):
+    if callable(ready) and not inspect.iscoroutinefunction(ready):
         return ready  # type: ignore[no-any-return]
     raise UsageError(
-        f"ready must have query(), is_set() or done(), or be callable, not {type(ready).__name__}"
+        "ready must have query(), is_set() or done(), or be a plain function, "
+        f"not {type(ready).__name__}"
     )

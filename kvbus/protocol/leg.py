@@ -72,7 +72,7 @@ class Leg:
         first_page = chunk.tokens.start // sections.source.page_size
         moves = list(sections.kv(tokens, chunk.layers, first_page))
         if last:
-            moves += sections.state(num_tokens, _counts(chunk), self.info.state_counts)
+            moves += sections.state(num_tokens, _counts(chunk), self.info)
             moves += sections.aux() if self.info.wants_aux else ()
         return moves
 

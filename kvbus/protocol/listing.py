@@ -36,6 +36,7 @@ class Listing:
         self._node = node
         self._ask_s = FIRST_ASK_S
         self._asked_at = -math.inf
+        self._unanswered: dict[int, float] = {}  # by incarnation: since when
         node.listings[name] = self
         node.driver.subscribe(node.subjects.news(name))
         node.timers.set(self._expire, IDLE_S)
@@ -43,8 +44,15 @@ class Listing:
     def refresh(self) -> None:
         """For a caller who is watching the name."""
         self._node.timers.set(self._expire, IDLE_S)
-        if self._node.timers.now - self._asked_at >= LAST_ASK_S / 4:
-            self._ask()
+        now = self._node.timers.now
+        if now - self._asked_at < LAST_ASK_S / 4:
+            return
+        known = (seen.incarnation for seen in self.sightings.values())
+        self._unanswered = {rank: self._unanswered.get(rank, now) for rank in known}
+        for rank, since in self._unanswered.items():
+            if now - since > self._node.config.peer_timeout_s:
+                self.forget(rank)
+        self._ask()
 
     def seek(self) -> None:
         """Ask now, and again until nobody is missing."""
@@ -53,6 +61,7 @@ class Listing:
         self._node.timers.set(self._keep_asking, max(0.0, FIRST_ASK_S - since_s))
 
     def saw(self, incarnation: int, presence: Presence) -> None:
+        self._unanswered.pop(incarnation, None)
         if presence.phase == "stopped":
             self.forget(incarnation)
             return

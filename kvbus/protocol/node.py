@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -51,7 +50,7 @@ class Node(ABC):
         self._seat = self.subjects.seat(self.ROLE, config.instance, config.pool.position)
         self._pulse_s = config.peer_timeout_s / BEATS_PER_TIMEOUT
         self._echo_at = self._listening_since = now
-        self._twin_heard_at = -math.inf
+        self._rivals: dict[str, float] = {}  # when each of our names was last claimed by another
         # Failed rooms whose reason somebody has yet to hear, oldest first, and how to forget each.
         self._unclaimed: dict[Callable[[], None], None] = {}
 
@@ -69,6 +68,7 @@ class Node(ABC):
             self._names[name] = None
             self.driver.subscribe(self.subjects.find(name))
             self.driver.publish(self.subjects.news(name), self._presence(name, "started"))
+            self._assert_name(name)
 
     def look_up(self, name: str) -> None:
         if listing := self.listing(name):
@@ -95,8 +95,8 @@ class Node(ABC):
             case wire.Lookup(name) if name in self._names:
                 inbox = reply_to or self.subjects.inbox(sender)
                 self.driver.publish(inbox, self._presence(name, "serving"))
-            case wire.Presence(name) if name in self.listings:
-                self.listings[name].saw(sender, body)
+            case wire.Presence():
+                self._on_presence(sender, body)
             case wire.Locate() | wire.Located():
                 self._on_location(sender, body)
 
@@ -147,10 +147,9 @@ class Node(ABC):
         """Why this rank takes no new rooms."""
         if self.draining:
             return TransferError(ErrorCode.CLOSED, f"{self.name} is shutting down")
-        if self.timers.now - self._twin_heard_at <= self.config.peer_timeout_s / 2:
-            return TransferError(
-                ErrorCode.NAME_CONFLICT, f"two live processes are both {self.name}; stop one"
-            )
+        for name in self._contested():
+            reason = f"{self.name} and another live process both answer to {name!r}; stop one"
+            return TransferError(ErrorCode.NAME_CONFLICT, reason)
         return None
 
     # ---- For pairings and rooms ----
@@ -208,13 +207,32 @@ class Node(ABC):
 
     def _pulse(self) -> None:
         self.driver.publish(self._seat, wire.Pulse(self.draining))
+        for name in self._contested():
+            self._assert_name(name)
         self.timers.set(self._pulse, self._pulse_s)
+
+    def _contested(self) -> list[str]:
+        recently = self.timers.now - self.config.peer_timeout_s / 2
+        return [name for name, at in self._rivals.copy().items() if at >= recently]
+
+    def _assert_name(self, name: str) -> None:
+        """Reaches the ranks of any other prefill instance that has the same alias."""
+        if self.ROLE == "prefill":
+            self.driver.publish(self.subjects.find(name), self._presence(name, "serving"))
+
+    def _on_presence(self, sender: int, presence: wire.Presence) -> None:
+        name, alike = presence.name, presence.role == self.ROLE == "prefill"
+        rival = alike and presence.instance != self.config.instance and presence.phase == "serving"
+        if rival and name in self._names:
+            self._rivals[name] = self.timers.now
+        if name in self.listings:
+            self.listings[name].saw(sender, presence)
 
     def _on_pulse(self, sender: int, pulse: wire.Pulse) -> None:
         now = self.timers.now
         if sender != self.incarnation:
             if not pulse.draining:
-                self._twin_heard_at = now
+                self._rivals[self.config.instance] = now
             return
         # After a gap in our own echoes, the bus or this process was at fault, not the peers.
         if not self.hears_itself:

@@ -21,7 +21,7 @@ ACK_DELAY_S = 0.02
 FIRST_REPEAT_S = 0.2
 
 # A peer that ends a pairing says why over the bus, which may be slower than its socket closing.
-LINK_GRACE_S = 0.1
+LINK_GRACE_S = 0.25
 
 
 def rank_name(role: str, instance: str, position: Position) -> str:
@@ -124,13 +124,13 @@ class Pairing(ABC):
     def link_broken(self, error: BaseException) -> None:
         if not self.alive or self._link_error:
             return
-        if isinstance(error, ConnectionError):
+        if hung_up := isinstance(error, ConnectionError):
             self._link_error = self._lost(f"it died or hung up ({describe(error)})")
         else:
             code = error.code if isinstance(error, TransferError) else ErrorCode.TRANSPORT
             link = f"the link between {self._node.name} and {self.name}"
             self._link_error = TransferError(code, f"{link} broke: {describe(error)}")
-        self._timers.set(self._give_up_on_link, LINK_GRACE_S)
+        self._timers.set(self._give_up_on_link, LINK_GRACE_S if hung_up else 0.0)
 
     def violation(self, what: str) -> TransferError:
         self._node.counters["rejected_messages"] += 1

@@ -40,6 +40,8 @@ class PrefillNode(Node):
         unclaimed = (room for room in self.rooms.get(request.room, ()) if room.request is None)
         room = next(unclaimed, None) or SenderRoom(self, request.room)
         room.claim(request, watcher)
+        if self.draining and not room.legs:  # refused: let its receivers come and hear why
+            self._tell_peers(wire.Leaving((room.id,)))
         for seeker, name, ticket in self._seekers.pop(request.room, ()):
             self._tell_location(seeker, name, [ticket])
         return room
@@ -57,7 +59,7 @@ class PrefillNode(Node):
     def roster(self, registration: wire.Registration) -> Roster:
         key = roster_key(registration)
         if key not in self.rosters:
-            self.rosters[key] = Roster(registration)
+            self.rosters[key] = Roster(registration, self.config.pool.layers)
         return self.rosters[key]
 
     def leave_roster(self, peer: DecodePeer, roster: Roster) -> None:
@@ -73,13 +75,16 @@ class PrefillNode(Node):
         for room in [room for uses in self.rooms.values() for room in uses]:
             if room.request is None:
                 room.fail(self.refusal)
-        for pairing in self.pairings.values():
-            if pairing.theirs:
-                pairing.send(self.leaving())
+        self._tell_peers(self.leaving())
 
     def leaving(self) -> wire.Leaving:
         claimed = (key for key, uses in self.rooms.items() if any(use.request for use in uses))
         return wire.Leaving(tuple(claimed))
+
+    def _tell_peers(self, message: wire.Message) -> None:
+        for pairing in self.pairings.values():
+            if pairing.theirs:
+                pairing.send(message)
 
     def _on_frame(self, sender: int, frame: wire.Frame) -> None:
         pairing = self.pairings.get(frame.pairing)

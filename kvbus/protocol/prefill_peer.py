@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import Sections
 from kvbus.layout.planner import Routes
-from kvbus.messages.wire import Failure, Leaving, Message, Plan, Registration, Reset, Status
+from kvbus.messages.wire import (
+    Failure,
+    Leaving,
+    Message,
+    Plan,
+    Progress,
+    Registration,
+    Reset,
+    Status,
+)
 from kvbus.protocol.listing import Sighting
 from kvbus.protocol.pairing import Pairing, rank_name
 from kvbus.protocol.ports import Handshake, ReceiveLink
@@ -42,7 +52,7 @@ class PrefillPeer(Pairing):
         self.share: Share | None = None
         self.link: ReceiveLink | None = None
         self.rooms: dict[int, ReceiverRoom] = {}
-        self.last_rooms: frozenset[int] | None = None  # set once it is draining
+        self.last_rooms: set[int] | None = None  # set once it is draining
         self._group = group
         self.send(self.ours)
 
@@ -54,9 +64,15 @@ class PrefillPeer(Pairing):
     def refusal(self) -> TransferError | None:
         return self.plan.refusal.error() if self.plan and self.plan.refusal else None
 
-    def serves(self, room: int) -> bool:
-        planned = self.usable and self.plan is not None
-        return planned and (self.last_rooms is None or room in self.last_rooms)
+    def take(self, room: int) -> bool:
+        """Whether it will serve this room. A draining rank serves each that it listed, once."""
+        if not self.usable or self.plan is None:
+            return False
+        if self.last_rooms is None:
+            return True
+        listed = room in self.last_rooms
+        self.last_rooms.discard(room)
+        return listed
 
     def assign(self, share: Share) -> None:
         assert self.theirs is not None
@@ -92,7 +108,7 @@ class PrefillPeer(Pairing):
     def progressed(self, ticket: int) -> None:
         self._show_life()
         if room := self.rooms.get(ticket):
-            room.progress()
+            room.progressed()
 
     def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
         self._show_life()
@@ -127,10 +143,19 @@ class PrefillPeer(Pairing):
                 self._registered(message)
                 self._group.replan()
             case Leaving(rooms):
-                self.last_rooms = frozenset(rooms)
-                self._group.lost(self)
+                self._on_leaving(rooms)
+            case Progress(ticket):
+                self.progressed(ticket)
             case _:
                 raise self.violation(f"an unexpected {type(message).__name__}")
+
+    def _on_leaving(self, rooms: tuple[int, ...]) -> None:
+        if self.last_rooms is None:
+            self.last_rooms = set(rooms)
+            self._group.lost(self)
+        elif len(self.last_rooms) < 2 * limits.OPEN_ROOMS:
+            self.last_rooms.update(rooms)
+        self._group.bind_waiting()
 
     def _heard_beat(self, beat: int) -> None:
         self._beat = max(self._beat, beat)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from kvbus.errors import TransferError
 from kvbus.layout.moves import mismatch, pages_for
-from kvbus.layout.spec import AUX, KV
-from kvbus.messages.wire import Failure, Open, Status, TransferInfo
+from kvbus.layout.spec import AUX, Seat
+from kvbus.messages.wire import Failure, Open, Progress, Status, TransferInfo
 from kvbus.protocol.inputs import Target
 from kvbus.protocol.room import Request, Room, Watcher, join_names
 from kvbus.protocol.states import RECEIVER, Event, State
@@ -36,6 +36,7 @@ class ReceiverRoom(Room):
         self.ticket = ticket
         self.dp = dp  # the prefill DP rank, once known
         self.upstream: Upstream | None = None  # holds the room until it is bound
+        self.opened_at: dict[Seat, PrefillPeer] = {}
         self._opening = Open(ticket, request.room, request.tag, request.weights_version)
         self._target: Target | None = None
         self._sources: dict[PrefillPeer, _Source] = {}
@@ -45,9 +46,9 @@ class ReceiverRoom(Room):
         return self._target is not None
 
     def start(self, request: Request, watcher: Watcher, upstream: Upstream | None) -> None:
+        self.upstream = upstream
         self._watch(request, watcher)
-        if upstream and self.live:
-            self.upstream = upstream
+        if upstream:  # even if this rank has refused it: its senders must hear why
             upstream.add(self)
 
     def init(self, target: Target) -> None:
@@ -60,31 +61,32 @@ class ReceiverRoom(Room):
             if self.state is State.WAITING:
                 self._invite(target)
 
-    def bind(self, peers: list[PrefillPeer]) -> None:
-        """Open the room at its senders. One that has failed goes there only to say why."""
-        self.forget()
-        for peer in peers:
-            peer.send(self._opening)
+    def open_at(self, peer: PrefillPeer) -> None:
+        """Tell one of its senders. A room that has failed goes there only to say why."""
+        self.opened_at[peer.position.seat] = peer
+        peer.send(self._opening)
         if self.error:
-            for peer in peers:
-                peer.send(Status(self.ticket, Failure.of(self.error)))
+            peer.send(Status(self.ticket, Failure.of(self.error)))
             return
-        for peer in peers:
-            self._sources[peer] = _Source()
-            peer.rooms[self.ticket] = self
-        if refusal := next(filter(None, (peer.refusal for peer in peers)), None):
-            self.fail(refusal)
-            return
-        self.tally.transport = join_names(peer.transport for peer in peers)
-        self._step(Event.GATHERED)
-        if self._target:
-            self._invite(self._target)
+        self._sources[peer] = _Source()
+        peer.rooms[self.ticket] = self
+        if peer.refusal:
+            self.fail(peer.refusal)
+
+    def bound(self) -> None:
+        """All of its senders have been told."""
+        self.forget()
+        if self.live:
+            self.tally.transport = join_names(peer.transport for peer in self._sources)
+            self._step(Event.GATHERED)
+            if self._target:
+                self._invite(self._target)
 
     def forget(self) -> None:
         """Stop looking for its senders."""
         if self.upstream:
             self.upstream.remove(self)
-            self.upstream = None
+            self.upstream, self.opened_at = None, {}
             self._node.release_failure(self.forget)
 
     # ---- From a source ----
@@ -95,7 +97,8 @@ class ReceiverRoom(Room):
         if status.failure:
             self.fail(status.failure.error())
         elif self.live:
-            if self._target is None or source.promised_bytes is not None or status.writing:
+            early = self.state is not State.MOVING or status.writing
+            if early or self._target is None or source.promised_bytes is not None:
                 raise peer.violation("a Success out of turn")
             try:
                 self._promised(peer, status, self._target)
@@ -106,8 +109,12 @@ class ReceiverRoom(Room):
     def landed(self, peer: PrefillPeer, nbytes: int, started: float, ended: float) -> None:
         self._sources[peer].landed_bytes += nbytes
         self.tally.count(nbytes, started, ended)
-        self.progress()
         self._advance()
+        self.progressed()
+
+    def progressed(self) -> None:
+        if self._time_to_share_progress():
+            self._tell(Progress(self.ticket))
 
     def revoked(self, peer: PrefillPeer) -> None:
         self._sources[peer].writer_inside = False
@@ -155,7 +162,7 @@ class ReceiverRoom(Room):
                 num_tokens=target.tokens.stop,
                 whole_pages=target.whole_pages,
                 prefix_tokens=target.tokens.start,
-                state_counts=_state_counts(target),
+                state_counts=target.state_counts,
                 wants_aux=AUX in target.lists,
                 lists={name: pages.astype("<i8").tobytes() for name, pages in lists.items()},
             )
@@ -192,7 +199,7 @@ class ReceiverRoom(Room):
             )
         moves = [
             *sections.kv(range(target.tokens.start, tokens), pool.layer_range, 0),
-            *sections.state(tokens, status.state_counts, _state_counts(target)),
+            *sections.state(tokens, status.state_counts, target),
         ]
         return sum(map(sections.nbytes, moves)) + _aux_bytes(peer, target)
 
@@ -226,9 +233,9 @@ class ReceiverRoom(Room):
             if peer.link and not peer.link.revoke(self.ticket):
                 source.writer_inside = True
 
-    def _tell(self, status: Status) -> None:
+    def _tell(self, message: Status | Progress) -> None:
         for peer in self._sources:
-            peer.send(status)
+            peer.send(message)
 
     def _leave_peers(self) -> None:
         for peer in self._sources:
@@ -238,10 +245,6 @@ class ReceiverRoom(Room):
 
 def _delivered(source: _Source) -> bool:
     return source.landed_bytes == source.promised_bytes
-
-
-def _state_counts(target: Target) -> dict[str, int]:
-    return {name: len(pages) for name, pages in target.lists.items() if name not in (KV, AUX)}
 
 
 def _aux_bytes(peer: PrefillPeer, target: Target) -> int:

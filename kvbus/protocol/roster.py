@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvbus.errors import TransferError
+from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout import compat
 from kvbus.layout.spec import Seat
 from kvbus.messages.wire import Plan, Registration
@@ -29,7 +29,7 @@ def roster_key(registration: Registration) -> RosterKey:
 class Roster:
     """A seat's entry outlives its pairing: a rank that needs nothing from us may leave early."""
 
-    def __init__(self, registration: Registration) -> None:
+    def __init__(self, registration: Registration, layers: int) -> None:
         self.key = roster_key(registration)
         self.name = f"decode {registration.instance!r}"
         self.position = registration.pool.position
@@ -37,7 +37,7 @@ class Roster:
         self.rooms: dict[SenderRoom, None] = {}
         self.receivers: list[Seat] | None = None  # None until every rank has sent its plan
         self.refusal: TransferError | None = None
-        self._layers = registration.pool.layers
+        self._layers = layers
         self._entries: dict[Seat, _Entry] = {}
 
     @property
@@ -51,6 +51,10 @@ class Roster:
 
     def remove(self, peer: DecodePeer) -> None:
         del self.peers[peer]
+        vacated = all(other.seat != peer.seat for other in self.peers)
+        if vacated and peer.takes_part and peer.end_error.code != ErrorCode.CLOSED:
+            for room in [room for room in self.rooms if peer.seat not in room.legs]:
+                room.fail(peer.end_error)
         entry = self._entries.get(peer.seat)
         if entry and entry.plan is peer.plan and self.refusal and self.peers:
             del self._entries[peer.seat]  # its successor may be set up better

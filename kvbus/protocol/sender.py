@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kvbus.errors import ErrorCode, TransferError, describe
 from kvbus.layout.moves import mismatch, pages_for
 from kvbus.layout.spec import AUX, KV, Seat
-from kvbus.messages.wire import Open, Status
+from kvbus.messages.wire import Open, Progress, Status
 from kvbus.protocol.inputs import Chunk
 from kvbus.protocol.leg import Leg
 from kvbus.protocol.ports import Lists
@@ -95,8 +95,14 @@ class SenderRoom(Room):
     def sent(self, leg: Leg, nbytes: int, started: float, ended: float) -> None:
         if self.live:
             self.tally.count(nbytes, started, ended)
-            self.progress()
+            self.progressed()
             leg.count_sent(nbytes)
+
+    def progressed(self) -> None:
+        if self._time_to_share_progress():
+            for leg in self.legs.values():
+                if leg.peer.one_sided:
+                    leg.peer.send(Progress(leg.ticket))
 
     # ---- Going on ----
 
@@ -168,7 +174,7 @@ class SenderRoom(Room):
             if not self._is_ready(self._chunks[0]):
                 self._node.timers.ensure(self.advance, READY_POLL_S)
                 return
-            self._dispatch(self._chunks.popleft(), self.tally.num_tokens, aux)
+            self._dispatch(self._chunks.popleft(), declared_tokens, aux)
 
     def _agree(self, num_tokens: int | None, has_aux: bool) -> int:
         if num_tokens is None:  # take the most exact count that a receiver gave
@@ -187,21 +193,26 @@ class SenderRoom(Room):
                 f"a `ready` event of room {self.id} on {self._node.name} raised {describe(error)}",
             ) from None
 
-    def _dispatch(self, chunk: Chunk, num_tokens: int, aux: Lists) -> None:
+    def _dispatch(self, chunk: Chunk, declared_tokens: int | None, aux: Lists) -> None:
+        num_tokens = self.tally.num_tokens or 0
         page_size = self._node.config.pool.page_size
         if chunk.tokens and chunk.tokens.stop > pages_for(num_tokens, page_size) * page_size:
             raise self._miscount(chunk.tokens.stop, num_tokens)
         if self.state is State.CONFIRMING:
             return
-        # On a full prefix hit, only an empty send ends the room early: aux may not be written yet.
-        all_cached = (self.tally.prefix_tokens or 0) >= num_tokens
+        self._covered = max(chunk.covered, 0)
+        no_pages_needed = (self.tally.prefix_tokens or 0) >= num_tokens or not any(
+            leg.peer.sections.has_kv for leg in self.legs.values()
+        )
         last = chunk.last
         if last is None:
-            nothing_to_move = all_cached and not chunk.tokens and chunk.covered >= 0
-            last = chunk.covered >= num_tokens or nothing_to_move
-        self._covered = max(chunk.covered, 0)
-        if last and self._covered < num_tokens and not all_cached:
-            raise self._miscount(self._covered, num_tokens)
+            # Even with no pages needed, only an empty send ends it early: aux may be unwritten.
+            empty = not chunk.tokens and chunk.covered >= 0
+            last = chunk.covered >= num_tokens or (empty and no_pages_needed)
+        if last and self._covered < num_tokens and not no_pages_needed:
+            if declared_tokens is not None:
+                raise self._miscount(self._covered, num_tokens)
+            num_tokens = self.tally.num_tokens = self._agree(self._covered, AUX in aux)
 
         shipments = [(leg, leg.moves(chunk, num_tokens, last=last)) for leg in self.legs.values()]
         self.progress()

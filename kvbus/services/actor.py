@@ -31,6 +31,9 @@ log = logging.getLogger("kvbus")
 # After the drain, each of these gets so long: peers' acknowledgements, link threads, the bus.
 PARTING_S = 1.0
 
+# So that a burst of calls can't hold up heartbeats.
+TURN_EVENTS = 1024
+
 
 class Actor:
     node: Node
@@ -49,6 +52,7 @@ class Actor:
         self._instance = instance
         self._pool = pool
         self._mailbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._arrivals: deque[tuple[bytes, str]] = deque()  # these never queue behind a burst
         self._woken = True  # until there is a node to take turns with
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
@@ -103,10 +107,8 @@ class Actor:
     # ---- From the bus ----
 
     def bus_message(self, data: bytes, reply_to: str) -> None:
-        self._mailbox.append((self.node.receive, (data, reply_to)))
-        if not self._woken:
-            self._woken = True
-            self._loop.call_soon(self._turn)
+        self._arrivals.append((data, reply_to))
+        self._wake()
 
     def bus_lost(self, reason: str) -> None:
         self.bus_trouble = f"NATS is unreachable: {printable(reason)}"
@@ -128,18 +130,27 @@ class Actor:
 
     # ---- On the actor's thread ----
 
+    def _wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon(self._turn)
+
     def _turn(self) -> None:
         self._woken = False
         node = self.node
         try:
             node.timers.now = time.monotonic()
-            for _ in range(len(self._mailbox)):
+            for _ in range(min(len(self._mailbox), TURN_EVENTS)):
                 call, args = self._mailbox.popleft()
                 call(*args)
+            while self._arrivals:
+                node.receive(*self._arrivals.popleft())
             node.end_turn()
         except Exception as error:
             self.die(error)
             return
+        if self._mailbox:
+            self._wake()
         if (deadline := node.timers.next_deadline()) < self._alarm_at:
             if self._alarm:
                 self._alarm.cancel()
@@ -231,21 +242,25 @@ class Actor:
             await self._until(lambda: node.flushed and not node.open_rooms, lambda: parting)
 
     async def _until(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:
-        self._turn()
+        self._catch_up()
         while not done() and time.monotonic() < deadline():
             await asyncio.sleep(0.005)
             self._turn()
 
+    def _catch_up(self) -> None:
+        for _ in range(len(self._mailbox) // TURN_EVENTS + 1):
+            self._turn()
+
     def _halt(self) -> None:
         """Stop every writer, then let the rooms that waited for them end."""
-        self._turn()
+        self._catch_up()
         try:
             assert self.end_error is not None
             self.node.stop(self.end_error)
         except Exception:
             log.exception("%s could not tell its peers why it stops", self.name)
         self.links_stopped = self.driver.stop_links(PARTING_S)
-        self._turn()
+        self._catch_up()
 
 
 def _close_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from kvbus.layout.moves import Move, Pages, Sections
@@ -40,8 +40,8 @@ class TransportContext:
 class Link:
     """One pairing: what `describe` returned at each end, and the routes between the pools."""
 
-    own_descriptor: bytes
-    peer_descriptor: bytes
+    own_descriptor: bytes = field(repr=False)
+    peer_descriptor: bytes = field(repr=False)
     sections: Sections
 
 

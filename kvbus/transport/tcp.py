@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from kvbus.transport.landings import Landings
 from kvbus.transport.stream import StreamEnd, require_host_memory
 
 _MIN_STALL_S = 10.0
-_KEEPALIVE_S = 60  # so that a firewall doesn't forget an idle link
+_MAX_PROBE_S = 60
 
 
 class _Descriptor(msgspec.Struct):
@@ -34,6 +35,7 @@ class TcpTransport(Transport):
         self._door: Door | None = None
         if context.sends:
             listener = _listen(context.host, context.port)
+            self._watch_path(listener)  # its connections inherit this
             self._port = listener.getsockname()[1]
             self._door = Door(listener, "tcp", context)
 
@@ -56,6 +58,7 @@ class TcpTransport(Transport):
                 f"can't connect to {peer.host} port {peer.port}: {describe(error)} "
                 "(see the prefill rank's `host` and `advertise_host`)"
             ) from error
+        self._watch_path(sock)
         return _TcpInlet(sock)
 
     def accept(self, link: Link) -> Outlet:
@@ -63,16 +66,20 @@ class TcpTransport(Transport):
         own = msgspec.msgpack.decode(link.own_descriptor, type=_Descriptor)
         sock = self._door.take(own.invitation)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Heartbeats go by the bus, so only this notices a path that swallows the pages alone.
-        patience_ms = int(max(2 * self.context.peer_timeout_s, _MIN_STALL_S) * 1000)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
         return _TcpOutlet(sock)
 
     def close(self) -> None:
         if self._door is not None:
             self._door.close()
+
+    def _watch_path(self, sock: socket.socket) -> None:
+        """Heartbeats go by the bus, so only the kernel can notice a path that swallows pages."""
+        patience_s = math.ceil(max(2 * self.context.peer_timeout_s, _MIN_STALL_S))
+        probe_s = min(patience_s // 5, _MAX_PROBE_S)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * patience_s)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -122,7 +122,7 @@ def test_twins_that_missed_each_other_both_refuse_until_one_goes(fleet):
     prefill, decode = fleet.pair(**BRISK)
     hand_off(prefill, decode)
     frozen.signal(signal.SIGCONT)
-    until(lambda: "two live processes" in (prefill.health().reason or ""))
+    until(lambda: "both answer to" in (prefill.health().reason or ""))
     fails(begin(prefill, decode), "name_conflict", ["prefill 'p0'"], prefill, decode)
     frozen.close()
     until(lambda: prefill.health().ready)
@@ -309,3 +309,79 @@ def test_a_dead_listener_thread_stops_the_rank(fleet, monkeypatch):
     fails(begin(prefill, decode), "internal", ["ZeroDivisionError"], prefill)
     until(lambda: not any(t.name == "kvbus-tcp-door" for t in threading.enumerate()))
     assert not prefill.health().ready
+
+
+def test_a_decode_rank_that_dies_before_opening_fails_the_room_for_its_sibling(fleet):
+    prefill = fleet.start("prefill", "p0", **BRISK)
+    first = fleet.start("decode", "d0", grid(tp=2)[:1], **BRISK)
+    second = fleet.start("decode", "d0", grid(tp=2)[1:], on=fleet.remote(), **BRISK)
+    second.open(9, "p0")
+    second.reach(9, "WaitingForInput")
+    prefill.open(1)
+    first.open(1, "p0")
+    first.reach(1, "WaitingForInput")
+    second.signal(signal.SIGKILL)
+    fails(1, "peer_lost", ["decode 'd0' tp1"], prefill, first)
+
+
+@pytest.mark.parametrize("draining", ["prefill", "decode"])
+def test_a_room_that_a_draining_rank_refuses_fails_on_the_other_side_too(fleet, draining):
+    prefill, decode = fleet.pair()
+    hand_off(prefill, decode)
+    host = prefill if draining == "prefill" else decode
+    host.managers[0].drain()
+    until(lambda: not host.health().ready)
+    for _ in range(2):
+        fails(begin(prefill, decode), "closed", [draining, "shutting down"], prefill, decode)
+
+
+def test_aborts_cross_while_another_prefill_rank_is_missing(fleet):
+    prefill, gone = (fleet.start("prefill", "p0", [shape]) for shape in grid(tp=2))
+    decode = fleet.start("decode", "d0")
+    decode.open(9, "p0")
+    decode.reach(9, "WaitingForInput")
+    gone.close()
+    fails(9, "closed", ["tp1"], decode)
+    until(lambda: decode.health().peers == 1)
+    for room, aborter in enumerate((prefill, decode)):
+        prefill.open(room)
+        decode.open(room, "p0")
+        aborter.abort(room, "enough")
+        fails(room, "aborted", ["enough"], prefill, decode)
+
+
+def test_a_misconfigured_rank_is_not_held_against_its_successor(fleet):
+    prefill, wrong = fleet.start("prefill", "p0"), fleet.start("decode", "d0", grid(layers=4))
+    fails(begin(prefill, wrong), "incompatible", ["layers"], prefill, wrong)
+    wrong.managers[0].drain()
+    until(lambda: not wrong.health().ready)
+    hand_off(prefill, fleet.start("decode", "d0"))
+
+
+def test_two_instances_with_one_alias_both_say_so_until_one_goes(fleet):
+    first, second = (fleet.start("prefill", n, aliases=["x:1"], **BRISK) for n in ("p0", "p1"))
+    for host in (first, second):
+        until(lambda: "both answer to 'x:1'" in (host.health().reason or ""))  # noqa: B023
+    second.close()
+    until(lambda: first.health().ready)
+    hand_off(first, fleet.start("decode", "d0"), name="x:1")
+
+
+@pytest.mark.parametrize("transport", ["tcp", "direct"])
+def test_a_finished_stage_and_its_receiver_outwait_a_stage_that_trickles(fleet, transport):
+    options = {"transports": [transport], "waiting_timeout": 2.5}
+    prefill = fleet.start("prefill", "p0", grid(pp=2, page_size=1), **options)
+    decode = fleet.start("decode", "d0", **options)
+    prefill.open(1)
+    decode.open(1, "p0")
+    decode.init(1, 40)
+    bank, slow = prefill.rooms[1].pop()
+    prefill.send(1, 40)
+    lists = bank.lists_for(40, 1)
+    bank.fill(1, lists, 40, 1)
+    slow.init(40, 1)
+    for page in lists["kv"]:
+        assert slow.wait(0.1) is not KVPoll.Failed
+        slow.send([page])
+    prefill.rooms[1].append((bank, slow))
+    succeeds(prefill, decode, 1)

@@ -17,7 +17,7 @@ def two_rooms_begun(prefill, decode):
     for room in (1, 2):
         prefill.open(room)
         decode.open(room, "p0")
-        decode.init(room, 40, below_layer=0 if room == 2 else None)
+        decode.init(room, 40, 0, 0 if room == 2 else None)
 
 
 def test_close_waits_for_a_room_whose_receiver_comes_late(fleet):

@@ -3,8 +3,8 @@
 from collections import Counter
 
 import kvbus
-from kvbus.layout.model import heads_of, layers_of
 from kvbus.layout.memory import Memory as RawMemory
+from kvbus.layout.model import heads_of, layers_of
 from kvbus.protocol.ports import Config
 from tests.sim.callers import Job, ReceiverPart, SenderPart
 from tests.sim.links import MAX_FLIGHT_S
@@ -132,15 +132,15 @@ class Episode:
 
     # ---- Faults ----
 
-    @property
-    def _longest_pause_s(self):
-        """With the timer on, the fence's one assumption is kept."""
-        fenced_by_timer = self.mode == "one-sided"
-        return FENCE_TIMEOUT_S - MAX_FLIGHT_S - 0.5 if fenced_by_timer else 2 * FENCE_TIMEOUT_S
+    def _pause(self, process, at_least_s):
+        """With the timer on, a pause keeps to the fence's one assumption."""
+        bound = self.mode == "one-sided" and process.past_lease_check
+        longest_s = FENCE_TIMEOUT_S - MAX_FLIGHT_S - 0.5 if bound else 2 * FENCE_TIMEOUT_S
+        process.pause(self.random.uniform(at_least_s, longest_s))
 
     def _strike_writer(self, process):
         if self.world.chance(0.001):
-            process.pause(self.random.uniform(PEER_TIMEOUT_S, self._longest_pause_s))
+            self._pause(process, PEER_TIMEOUT_S)
 
     def _fault(self):
         world, rng = self.world, self.random
@@ -150,7 +150,7 @@ class Episode:
         if not process.alive or process.node.draining:
             return
         if fault == "pause":
-            process.pause(rng.uniform(0.05, self._longest_pause_s))
+            self._pause(process, 0.05)
         elif fault == "partition":
             world.cut_off.add(process)
             seconds = rng.choice([seconds, 2 * FENCE_TIMEOUT_S])

@@ -126,6 +126,7 @@ class Outlet:
         if not self._busy:
             self._busy = True
             self.process.later(self.world.moment(0.0005), self._next)
+            self.world.on_write(self.process)
 
     def _next(self):
         if self._closed:
@@ -138,10 +139,12 @@ class Outlet:
         else:  # the lease is checked here, and a pause may come before the write
             job = self._queue.popleft()
             self._writing = job[0]
+            self.process.past_lease_check += 1
             self.world.on_write(self.process)
             self.process.later(self.world.moment(), self._write, *job)
 
     def _write(self, ticket, move, source, target):
+        self.process.past_lease_check -= 1
         cells = cells_of(self._sections, move, source, source=True)
         values = [self.process.memory.cells.get(cell, GARBAGE) for cell in cells]
         flight_s = 0.0

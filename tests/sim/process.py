@@ -20,6 +20,7 @@ class Process(RoomDesk):
         self.one_sided = one_sided
         self.alive = True
         self.paused = False
+        self.past_lease_check = 0  # writes that are about to start
         self.memory = Memory(pool.spec)
         self.parts = {}  # cell -> the caller's side of that room
         self.by_ticket = {}

@@ -18,7 +18,7 @@ class World:
         self.loss = self.duplication = self.lateness = 0.0
         self.cut_off = set()  # processes that the bus doesn't reach
         self.bus_down = False
-        self.on_write = lambda process: None  # lets a fault strike just after a lease check
+        self.on_write = lambda process: None  # lets a fault strike around a lease check
         self.slow_compute = 0.0  # the share of chunks that come seconds late
         self.subscribers = defaultdict(dict)
         self.processes = {}  # by incarnation

@@ -18,8 +18,8 @@ BRISK = {"peer_timeout": 2.0}
 class Remote:
     """A Host in a child process."""
 
-    def __init__(self, prefix=()):
-        self.child = Child("test-host", "tests.support.host:Host", {}, prefix)
+    def __init__(self, prefix=(), kind="tests.support.host:Host"):
+        self.child = Child("test-host", kind, {}, prefix)
         self.signal = self.child.signal
         self._ready = False
 

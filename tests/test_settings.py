@@ -1,0 +1,56 @@
+import socket
+
+import pytest
+
+import kvbus
+from kvbus.services.settings import Settings
+
+
+def test_an_argument_beats_a_variable_which_beats_the_default(monkeypatch):
+    variables = {"PEER_TIMEOUT": "7", "PORT": "80", "TRANSPORTS": "tcp, shm", "AUX_OVER_SHM": "no"}
+    for name, text in variables.items():
+        monkeypatch.setenv(f"KVBUS_{name}", text)
+    settings = Settings.resolve({"port": 90})
+    assert (settings.port, settings.peer_timeout, settings.fence_timeout) == (90, 7, 20)
+    assert (settings.transports, settings.aux_over_shm) == (("tcp", "shm"), False)
+
+
+def test_the_fence_timer_can_be_turned_off(monkeypatch):
+    assert Settings.resolve({"fence_timeout": None}).fence_timeout is None
+    monkeypatch.setenv("KVBUS_FENCE_TIMEOUT", "none")
+    assert Settings.resolve({}).fence_timeout is None
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("KVBUS_WAITING_TIMEOUT", "soon")
+    with pytest.raises(kvbus.UsageError, match=r"KVBUS_WAITING_TIMEOUT must be .* not 'soon'"):
+        Settings.resolve({})
+
+
+BAD = {
+    "did you mean 'peer_timeout'": {"peer_timout": 1},
+    "bootstrap_timeout must be a positive": {"bootstrap_timeout": 0},
+    "failure_probability must be a number from 0 to 1": {"failure_probability": 2},
+    "unknown transport 'fake'; choose from broken, direct": {"transports": ["fake"]},
+    "transport 'broken' failed to load: ModuleNotFoundError": {"transports": ["broken"]},
+    "can't reach NATS at nats://127.0.0.1:1: connection refused": {"nats": "127.0.0.1:1"},
+    "go together": {"nats_user": "u"},
+    "can't read the file that nats_creds names": {"nats_creds": "/no/such/file"},
+    "holds no NATS user key": {"nats_creds": "/dev/null"},
+    "can't load nats_tls_ca": {"nats_tls_ca": "/dev/null"},
+}
+
+
+@pytest.mark.parametrize("words", BAD)
+def test_a_bad_option_is_named(fleet, words):
+    with pytest.raises(kvbus.KVBusError, match=words):
+        fleet.start("prefill", "p0", **BAD[words])
+
+
+def test_a_port_in_use_and_a_server_that_is_not_nats_are_named(fleet):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(kvbus.KVBusError, match=f"port {port}: Address already in use"):
+            fleet.start("prefill", "p0", port=port)
+        with pytest.raises(kvbus.BusError, match="no answer in time"):
+            fleet.start("prefill", "p0", nats=f"nats://127.0.0.1:{port}")

@@ -1,0 +1,225 @@
+"""Logging in to NATS, TLS, least privilege, and keeping secrets and users' text in their place."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import logging
+import os
+import socket
+import threading
+import traceback
+from pathlib import Path
+
+import nats as nats_py
+import nkeys
+import pytest
+import trustme
+
+import kvbus
+from kvbus.apps.local.nats_server import NatsServer
+from kvbus.messages import codec, wire
+from kvbus.services.settings import Settings
+from tests.support.fleet import Fleet, fails, hand_off
+
+SECRET = "s3cret-Xy"
+SHIPPED = Path(__file__).parent.parent / "deploy" / "nats.conf"
+
+
+def key_pair(prefix):
+    return nkeys.from_seed(nkeys.encode_seed(os.urandom(32), prefix))
+
+
+def jwt(issuer, subject, kind):
+    def part(data):
+        return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+    unlimited = {"subs": -1, "data": -1, "payload": -1}
+    claims = {"type": kind, "version": 2, **unlimited, "limits": {**unlimited, "conn": -1}}
+    body = {"iss": issuer.public_key.decode(), "sub": subject.public_key.decode(), "nats": claims}
+    header = {"typ": "JWT", "alg": "ed25519-nkey"}
+    signed = b".".join(part(json.dumps(value).encode()) for value in (header, {**body, "iat": 1}))
+    return (signed + b"." + part(issuer.sign(signed))).decode()
+
+
+def login(kind, folder):
+    """A server configuration, the options that get in, and options that don't."""
+    user, stranger = key_pair(nkeys.PREFIX_BYTE_USER), key_pair(nkeys.PREFIX_BYTE_USER)
+
+    def saved(name, text):
+        (folder / name).write_text(text)
+        return folder / name
+
+    if kind == "token":
+        options = [{"nats_token": SECRET + wrong} for wrong in ("", "!")]
+        return f'authorization {{ token: "{SECRET}" }}', *options
+    if kind == "password":
+        options = [{"nats_user": "u", "nats_password": SECRET + wrong} for wrong in ("", "!")]
+        return f'authorization {{ user: u, password: "{SECRET}" }}', *options
+    if kind == "nkey":
+        options = [
+            {"nats_nkey": saved(str(id(k)), k.seed.decode() + "\n")} for k in (user, stranger)
+        ]
+        return f"authorization {{ users: [{{ nkey: {user.public_key.decode()} }}] }}", *options
+    operator, account = key_pair(nkeys.PREFIX_BYTE_OPERATOR), key_pair(nkeys.PREFIX_BYTE_ACCOUNT)
+    config = f"""
+        operator: "{saved("operator.jwt", jwt(operator, operator, "operator"))}"
+        resolver: MEMORY
+        resolver_preload: {{ {account.public_key.decode()}: "{jwt(operator, account, "account")}" }}
+    """
+    creds = (
+        f"-----BEGIN NATS USER JWT-----\n{jwt(account, user, 'user')}\n"
+        "------END NATS USER JWT------\n\n-----BEGIN USER NKEY SEED-----\n{}\n"
+        "------END USER NKEY SEED------\n"
+    )
+    files = (saved(str(id(k)), creds.format(k.seed.decode())) for k in (user, stranger))
+    return config, *({"nats_creds": file} for file in files)
+
+
+@pytest.mark.parametrize("kind", ["token", "password", "nkey", "creds"])
+def test_each_way_to_log_in(server_binary, tmp_path, caplog, kind):
+    caplog.set_level(logging.DEBUG)
+    config, right, wrong = login(kind, tmp_path)
+    with NatsServer(server_binary, config) as server, Fleet(server.url) as fleet:
+        hand_off(*fleet.pair(**right))
+        for options in (wrong, {}):
+            with pytest.raises(kvbus.BusError, match="Authorization Violation") as raised:
+                fleet.start("prefill", "p1", **options)
+            assert SECRET not in "".join(traceback.format_exception(raised.value))
+    assert SECRET not in caplog.text + repr(Settings.resolve(right))
+
+
+def test_credentials_may_be_in_the_url_percent_encoded(server_binary):
+    with NatsServer(server_binary, 'authorization { user: u, password: "a/b@c,d" }') as server:
+        url = f"nats://u:a%2Fb%40c,d@127.0.0.1:{server.port}"
+        with Fleet(url) as fleet:
+            hand_off(*fleet.pair())
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"nats://{SECRET}@127.0.0.1:1",
+        f"nats://u:{SECRET}@127.0.0.1:1",
+        f"nats://u:1/{SECRET}@127.0.0.1:1",
+        f"http://{SECRET}@127.0.0.1:1",
+        f"nats://u:{SECRET}",
+    ],
+)
+def test_a_url_that_fails_does_not_show_its_secret(url):
+    with Fleet(url) as fleet, pytest.raises(kvbus.KVBusError) as raised:
+        fleet.start("prefill", "p0")
+    assert SECRET not in "".join(traceback.format_exception(raised.value))
+    assert SECRET not in repr(Settings(nats=url))
+
+
+def test_tls_with_a_client_certificate(server_binary, tmp_path):
+    authority = trustme.CA()
+    files = {name: tmp_path / f"{name}.pem" for name in ("ca", "other", "server", "client")}
+    authority.cert_pem.write_to_path(files["ca"])
+    trustme.CA().cert_pem.write_to_path(files["other"])
+    for name in ("server", "client"):
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(files[name])
+    own = f'cert_file: "{files["server"]}", key_file: "{files["server"]}", ca_file: "{files["ca"]}"'
+    with NatsServer(server_binary, f"tls {{ {own}, verify: true }}") as server:
+        fleet = Fleet(server.url.replace("nats:", "tls:"))
+        with fleet:
+            hand_off(*fleet.pair(nats_tls_ca=files["ca"], nats_tls_cert=files["client"]))
+            with pytest.raises(kvbus.BusError, match="certificate verify failed"):
+                fleet.start("prefill", "p1", nats_tls_ca=files["other"])
+            with pytest.raises(kvbus.BusError):
+                fleet.start("prefill", "p1", nats_tls_ca=files["ca"])
+
+
+@pytest.mark.parametrize("asked_by", ["scheme", "option"])
+def test_asking_for_tls_sends_nothing_to_a_plain_server(own_nats, tmp_path, asked_by):
+    heard = []
+
+    def listen_in(listener):
+        with listener.accept()[0] as client, socket.create_connection(address) as server:
+            client.sendall(server.recv(65536))
+            with contextlib.suppress(ConnectionResetError):
+                heard.append(client.recv(65536))
+
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
+    scheme, ca = ("tls", None) if asked_by == "scheme" else ("nats", tmp_path / "ca.pem")
+    address = ("127.0.0.1", own_nats.port)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        relay = threading.Thread(target=listen_in, args=[listener])
+        relay.start()
+        url = f"{scheme}://{SECRET}@127.0.0.1:{listener.getsockname()[1]}"
+        with Fleet(url) as fleet, pytest.raises(kvbus.BusError, match="only plain text"):
+            fleet.start("prefill", "p0", nats_tls_ca=ca)
+        relay.join()
+    assert not any(heard)
+
+
+@pytest.fixture
+def shipped(server_binary, monkeypatch):
+    for user in ("rank", "metrics", "operator"):
+        monkeypatch.setenv(f"KVBUS_{user.upper()}_PASSWORD", f"{user}pass")
+    with NatsServer(server_binary, SHIPPED.read_text()) as server, Fleet(server.url) as fleet:
+        yield fleet
+
+
+def test_the_shipped_configuration_lets_ranks_do_all_that_they_need(shipped):
+    options = {"nats_user": "rank", "nats_password": "rankpass"}
+    prefill, decode = shipped.pair(**options)
+    hand_off(prefill, decode)
+    with pytest.raises(kvbus.UsageError, match="already running"):
+        shipped.start("prefill", "p0", **options)
+    assert prefill.health().ready
+    assert decode.health().ready
+
+
+@pytest.mark.parametrize("user", ["metrics", "operator"])
+def test_the_other_users_cannot_pose_as_ranks(shipped, user):
+    with pytest.raises(kvbus.BusError, match=r"NATS refused.*permissions violation"):
+        shipped.start("prefill", "p0", nats_user=user, nats_password=f"{user}pass")
+
+
+def test_operators_can_look_and_metrics_can_listen_but_neither_reads_inboxes(shipped):
+    root = f"kvbus.{shipped.options['cluster']}"
+
+    async def main():
+        denied = asyncio.Queue()
+        operator, metrics = [
+            await nats_py.connect(
+                shipped.options["nats"],
+                user=user,
+                password=f"{user}pass",
+                error_cb=denied.put,
+                inbox_prefix=f"{root}.operator",
+            )
+            for user in ("operator", "metrics")
+        ]
+        news = await metrics.subscribe(f"{root}.news.*")
+        for client in (operator, metrics):
+            await client.subscribe(f"{root}.rank.*")
+            await client.publish(f"{root}.rank.0", b"")
+        refusals = [str(await asyncio.wait_for(denied.get(), 60)) for _ in range(4)]
+        shipped.start("prefill", "p0", nats_user="rank", nats_password="rankpass")
+        question = codec.encode_packet(0, wire.Lookup("p0"))
+        answers = [await news.next_msg(60), await operator.request(f"{root}.find.p0", question, 60)]
+        for client in (operator, metrics):
+            await client.close()
+        return refusals, [codec.decode_packet(answer.data).body.phase for answer in answers]
+
+    refusals, phases = asyncio.run(main())
+    assert all("permissions violation" in text and ".rank." in text for text in refusals)
+    assert phases == ["started", "serving"]
+
+
+def test_names_and_reasons_cannot_forge_a_log_line_or_drive_a_terminal(fleet, caplog):
+    caplog.set_level(logging.INFO, "kvbus")
+    nasty = "x\n\x1b[2J%s{0}\u202e"
+    prefill, decode = fleet.start("prefill", nasty), fleet.start("decode", nasty)
+    hand_off(prefill, decode, name=nasty)
+    prefill.open(1)
+    decode.open(1, nasty)
+    prefill.abort(1, nasty + "\udc80" + "y" * 1_000_000)
+    fails(1, "aborted", [r"x\n\x1b[2J%s{0}\u202e"], decode)
+    error = decode.outcomes(1)[0]["error"]
+    assert len(error) < 5000
+    assert caplog.messages
+    assert all(text.isprintable() for text in [error, *caplog.messages])
