@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import msgspec
 
@@ -12,6 +12,13 @@ from kvbus.messages.wire import VERSION, Body, Message, Packet
 
 T = TypeVar("T")
 
+
+class _Tagged(msgspec.Struct):
+    type: str
+
+
+_KNOWN = {kind.__name__ for kind in get_args(Message)}
+_tags = msgspec.msgpack.Decoder(_Tagged)
 _encode = msgspec.msgpack.Encoder().encode
 _packets = msgspec.msgpack.Decoder(Packet)
 _batches = msgspec.msgpack.Decoder(list[msgspec.Raw])
@@ -46,8 +53,14 @@ def decode_batch(data: bytes) -> list[msgspec.Raw]:
     return _decode(_batches, data)
 
 
-def decode_message(data: msgspec.Raw) -> Message:
-    return _decode(_messages, data)
+def decode_message(data: msgspec.Raw) -> Message | None:
+    """None for a kind of message that a later release added."""
+    try:
+        return _decode(_messages, data)
+    except Malformed:
+        if _decode(_tags, data).type in _KNOWN:
+            raise
+        return None
 
 
 def _decode(decoder: msgspec.msgpack.Decoder[T], data: bytes | msgspec.Raw) -> T:

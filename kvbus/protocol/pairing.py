@@ -97,7 +97,7 @@ class Pairing(ABC):
                 for batch in self.channel.receive(Segment(frame.seq, frame.data, frame.more)):
                     self._deliver(batch)
             except codec.Malformed as error:
-                self.end(self.violation(f"an unreadable batch ({error})"))
+                self.end(self.violation(f"an unreadable message ({error})"))
             except TransferError as error:
                 self.end(error)
 
@@ -154,12 +154,9 @@ class Pairing(ABC):
 
     def _deliver(self, batch: bytes) -> None:
         for raw in codec.decode_batch(batch):
-            try:
-                message = codec.decode_message(raw)
-            except codec.Malformed:
+            if (message := codec.decode_message(raw)) is None:
                 self._node.counters["rejected_messages"] += 1
-                continue
-            if self.alive:
+            elif self.alive:
                 self._handle(message)
 
     def _transmit(self, segment: Segment) -> None:

@@ -133,6 +133,8 @@ class PrefillPeer(Pairing):
             self._group.fail_waiting(self, reset.failure.error())
         if not reset.writing:
             self._release()
+        elif self.id in self._node.fences:  # the timer is for a silent sender, and this one spoke
+            self._start_fence(self._timers.now)
 
     def _handle(self, message: Message) -> None:
         match message:
@@ -189,11 +191,14 @@ class PrefillPeer(Pairing):
             return False
         self._node.fences[self.id] = self
         self._timers.set(self._ask_if_drained, self._beat_s)
+        self._start_fence(self.heard_at)
+        return True
+
+    def _start_fence(self, heard_at: float) -> None:
         config = self._node.config
         if config.fence_timeout_s is not None:
-            lease_left_s = self.heard_at + config.peer_timeout_s - self._timers.now
+            lease_left_s = heard_at + config.peer_timeout_s - self._timers.now
             self._timers.set(self._release, lease_left_s + config.fence_timeout_s)
-        return True
 
     def _ask_if_drained(self) -> None:
         self._reset(self.end_error, writing=True)

@@ -112,13 +112,14 @@ def test_a_dead_one_sided_sender_is_fenced_by_the_timer(held):
     assert decode.rooms[room][0][1].stats.waiting_s >= 3
 
 
-def test_without_the_timer_only_the_thawed_sender_frees_the_pages(held):
-    prefill, decode, room = held(fence_timeout=None)
+@pytest.mark.parametrize("fence_timeout", [None, 2])
+def test_a_thawed_sender_that_is_still_writing_keeps_the_pages_held(held, fence_timeout):
+    prefill, decode, room = held(fence_timeout=fence_timeout)
     prefill.signal(signal.SIGSTOP)
     assert decode.await_error(room)[0]["code"] == "peer_lost"
     prefill.signal(signal.SIGCONT)
     fails(room, "peer_lost", [], prefill)
-    assert decode.outcomes(room)[0]["state"] == "Transferring"
+    assert decode.rooms[room][0][1].wait(3) is KVPoll.Transferring
     prefill.hold_writes(False)
     fails(room, "peer_lost", [], decode)
     decode.wipe(NEW_OWNER)

@@ -42,7 +42,7 @@ class Episode:
                     for tp in range(shape["tp"]):
                         self._start((name, dp, pp, tp))
 
-    def run(self):
+    def storm(self):
         world, rng = self.world, self.random
         world.loss, world.duplication = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.1])
         world.lateness = rng.choice([0, 0.02, 0.2])
@@ -56,7 +56,11 @@ class Episode:
         world.loss = world.duplication = world.lateness = world.slow_compute = 0
         world.on_write = lambda process: None
         world.run(2 * FENCE_TIMEOUT_S)
-        self._settle()
+
+    def run(self):
+        world = self.world
+        self.storm()
+        self.settle()
         if self.gentle and not world.pairings_ended:
             self._expect_success(self.jobs)
 
@@ -64,7 +68,7 @@ class Episode:
         stormy, self._reusable = len(self.jobs), []
         for _ in range(20):
             self._submit(0.0)
-        self._settle()
+        self.settle()
         self._expect_success(self.jobs[stormy:])
         world.run(1.0)
         for process in world.processes.values():
@@ -171,7 +175,7 @@ class Episode:
 
     # ---- Checks ----
 
-    def _settle(self):
+    def settle(self):
         for _ in range(int(2 * LONG_TIMEOUT_S + FENCE_TIMEOUT_S + 2 * PEER_TIMEOUT_S)):
             self.world.run(1.0)
             parts = (part for job in self.jobs for part in job.parts)

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch])
+
+.PHONY: demo test lint test-install sim fuzz soak bench clean
+
+demo: $(READY)
+	$(BIN)/kvbus demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -q -n 3 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-install: $(READY)
+	PYTHON=$(BIN)/python tests/install.sh
+
+sim: $(READY)
+	$(BIN)/python -m tests.sim --rooms 1000000
+
+fuzz: $(READY)
+	$(BIN)/python -m tests.fuzz 100 100
+
+soak: $(READY)
+	$(BIN)/kvbus bench --chaos --rooms 100000
+
+bench: $(READY)
+	$(BIN)/kvbus bench --case A,B,C $(ARGS)
+
+$(READY): pyproject.toml setup.py $(C_SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+clean:
+	rm -rf .venv build dist *.egg-info kvbus/transport/copy/*.so

@@ -1,0 +1,1 @@
+"""Seeded fuzzers. `make fuzz` runs them for longer."""

@@ -1,0 +1,54 @@
+"""Runs `kvbus`, and checks that it leaves no process behind."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+
+import psutil
+
+from tests.support.host import until
+
+
+class Command(subprocess.Popen):
+    def __init__(self, *arguments, env=(), stderr=subprocess.PIPE):
+        self._mark = secrets.token_hex(8)  # inherited, so that orphans can be recognised
+        super().__init__(
+            [sys.executable, "-m", "kvbus", *arguments],
+            env={**os.environ, **dict(env), "TEST_FAMILY": self._mark},
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+            start_new_session=True,
+        )
+
+    def family(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_FAMILY") == self._mark:
+                    found.append(process)
+        return found
+
+    def __exit__(self, *details):
+        self.kill()
+        super().__exit__(*details)
+        until(lambda: not self.family(), "its children to end")
+
+
+def kvbus(*arguments):
+    with Command(*arguments) as command:
+        output, errors = command.communicate()
+    assert (command.returncode, errors) == (0, "")
+    return output
+
+
+def refused(*arguments):
+    """The one sentence that a failing command prints."""
+    with Command(*arguments) as command:
+        output, errors = command.communicate()
+        assert command.family() == []
+    assert command.returncode != 0
+    assert (output, errors.count("\n"), errors[:7]) == ("", 1, "kvbus: "), errors
+    return errors
