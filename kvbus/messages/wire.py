@@ -126,6 +126,8 @@ Message = Registration | Plan | Leaving | Open | TransferInfo | Progress | Statu
 
 
 class Lookup(_Message, frozen=True):
+    """Asks the ranks that answer to a name for their Presence."""
+
     name: Name
 
 
@@ -149,6 +151,8 @@ class Locate(_Message, frozen=True):
 
 
 class Located(_Message, frozen=True):
+    """The answer to a Locate, sent as soon as a sender is open."""
+
     name: Name
     dp: Count
     tickets: tuple[Id, ...]

@@ -14,7 +14,7 @@ class Inlet:
     def __init__(self, process, handshake, events):
         self.process, self.world, self.events = process, process.world, events
         self.sections = handshake.sections
-        self.descriptor = handshake.peer.offers[0].descriptor
+        self.descriptor = b"".join(offer.descriptor for offer in handshake.peer.offers)
         self.outlet = None
         self.open = True
         self._landings = {}
@@ -38,7 +38,8 @@ class Inlet:
         return self._landings.pop(ticket, None) is None or self._inside != ticket
 
     def put_aux(self, ticket, data):
-        self._write(ticket, next(self.sections.aux()), self._landings[ticket], [_aux_value(data)])
+        move, lists = next(self.sections.aux()), self._landings[ticket]
+        self._write(ticket, move, lists, [_aux_value(data)], len(data))
 
     def close(self):
         self.open = False
@@ -55,8 +56,8 @@ class Inlet:
         elif theirs and host_survives and not process.one_sided:
             self.reset()
 
-    def arrive(self, ticket, move, values):
-        self._stream.append((ticket, move, values))
+    def arrive(self, ticket, move, values, nbytes):
+        self._stream.append((ticket, move, values, nbytes))
         if len(self._stream) == 1:
             self.process.later(self.world.moment(), self._enter)
 
@@ -70,19 +71,19 @@ class Inlet:
         self.process.later(self.world.moment(0.005), self._leave, lists)
 
     def _leave(self, lists):
-        ticket, move, values = self._stream.popleft()
+        ticket, move, values, nbytes = self._stream.popleft()
         self._inside = None
         if lists:
-            self._write(ticket, move, lists, values)
+            self._write(ticket, move, lists, values, nbytes)
             if ticket not in self._landings:
                 self.process.post(self.events.revoked, ticket)
         if self._stream:
             self.process.later(self.world.moment(), self._enter)
 
-    def _write(self, ticket, move, lists, values):
+    def _write(self, ticket, move, lists, values, nbytes):
         self.store(ticket, move, lists, values)
         now = self.process.clock
-        self.process.post(self.events.landed, ticket, self.sections.nbytes(move), now, now)
+        self.process.post(self.events.landed, ticket, nbytes, now, now)
 
     def store(self, ticket, move, lists, values):
         if self.process.alive:
@@ -155,7 +156,7 @@ class Outlet:
             flight_s = self.world.random.uniform(0, MAX_FLIGHT_S) if slow else self.world.moment()
             self.world.after(flight_s, self._inlet.store, ticket, move, target, values)
         else:
-            self._inlet.arrive(ticket, move, values)
+            self._inlet.arrive(ticket, move, values, self._sections.nbytes(move))
         self.process.later(flight_s, self._written, ticket, move)
 
     def _written(self, ticket, move):

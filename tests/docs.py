@@ -1,0 +1,83 @@
+"""The parts of the docs that come from the code. `python -m tests.docs` rewrites them."""
+
+import dataclasses
+import re
+import typing
+from pathlib import Path
+
+from kvbus import limits
+from kvbus.messages import wire
+from kvbus.protocol import states
+from kvbus.services.settings import Settings
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+LIMITS = {
+    "TOKENS_PER_ROOM": "Tokens in a room",
+    "OPEN_ROOMS": "Open rooms on a rank",
+    "UNCLAIMED_FAILURES": "Unclaimed failures on a rank",
+    "PEERS": "Pairings of a rank",
+    "RANKS_PER_INSTANCE": "Ranks in an instance",
+    "LOOKED_UP_NAMES": "Instance names in use by a rank",
+    "ALIASES": "Aliases of a rank",
+    "LAYERS": "Layers",
+    "BUFFERS_PER_POOL": "Buffers in a pool",
+    "AUX_BYTES_PER_SLOT": "Bytes in an aux slot",
+    "NAME_BYTES": "Bytes in a name, tag or version",
+    "REASON_CHARS": "Characters in an abort's reason",
+    "MESSAGE_BYTES": "Bytes in a message",
+    "CHANNEL_BACKLOG_BYTES": "Bytes of messages waiting for one peer",
+    "ROOM_ID": "A room id",
+}
+
+
+def table(headings, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [headings, ["---"] * len(headings), *rows])
+
+
+def options():
+    rows = [
+        [f"`{o.name}`", "" if o.default in (None, ()) else f"`{o.default}`", o.metadata["meaning"]]
+        for o in dataclasses.fields(Settings)
+    ]
+    return table(["Option", "Default", "Meaning"], rows)
+
+
+def limit_table():
+    names = [name for name in vars(limits) if name.isupper()]
+    return table(["What", "At most"], [[LIMITS[n], f"{getattr(limits, n):,}"] for n in names])
+
+
+def messages():
+    rows = [
+        [kind.__name__, where, kind.__doc__.splitlines()[0]]
+        for where, union in (("bus", wire.Body), ("channel", wire.Message))
+        for kind in typing.get_args(union)
+    ]
+    return table(["Message", "On the", "Meaning"], rows)
+
+
+def diagrams():
+    text = ""
+    for title, transitions in (("A sender", states.SENDER), ("A receiver", states.RECEIVER)):
+        edges = [(a, event, b) for a, row in transitions.items() for event, b in row.items()]
+        shown = dict.fromkeys(state for a, _, b in edges for state in (a, b))
+        lines = ["stateDiagram-v2", "direction LR", f"[*] --> {states.State.GATHERING.name}"]
+        lines += [f"{s.name}: {s.name} ({states.POLL[s].name})" for s in shown]
+        lines += [f"{a.name} --> {b.name}: {event.name.lower()}" for a, event, b in edges]
+        body = "\n    ".join(lines)
+        text += f"\n{title}, with what `poll()` says in brackets:\n\n```mermaid\n{body}\n```\n"
+    return text
+
+
+PARTS = {"options": options, "limits": limit_table, "messages": messages, "diagrams": diagrams}
+
+
+def refreshed(text):
+    pattern = re.compile(r"<!-- (\w+) -->\n.*?<!-- /\1 -->", re.DOTALL)
+    return pattern.sub(lambda m: f"<!-- {m[1]} -->\n{PARTS[m[1]]()}<!-- /{m[1]} -->", text)
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(refreshed(page.read_text()))
