@@ -21,6 +21,22 @@ def _reraise(error: BaseException) -> None:
     raise error
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """The manager's options of the same names. `rdma_devices` holds this rank's own NICs."""
+
+    staging_bytes: int = 128 << 20
+    rdma_devices: tuple[str, ...] = ()
+    mori_qp_per_transfer: int = 1
+    mori_post_batch_size: int = -1
+    mori_workers: int = 1
+    mori_poll_mode: str = "polling"
+    mooncake_protocol: str = "rdma"
+    ascend_op_type: str = "device_rdma"
+    ascend_store_url: str | None = None
+    ascend_parallel_layers: bool = False
+
+
 @dataclass(frozen=True)
 class TransportContext:
     """The rank that a transport serves."""
@@ -31,6 +47,8 @@ class TransportContext:
     advertise_host: str = "127.0.0.1"
     port: int = 0
     peer_timeout_s: float = 5.0
+    fence_timeout_s: float | None = 20.0
+    engines: EngineSettings = EngineSettings()
     # For a thread of the transport's own that dies. It fences the rank and fails its rooms.
     on_fatal: Callable[[BaseException], None] = _reraise
     on_stranger: Callable[[], None] = lambda: None  # counts a connection that was turned away

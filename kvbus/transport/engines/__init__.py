@@ -1,0 +1,1 @@
+"""RDMA engines: one transport, and a small adapter for each library."""
