@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch])
 
-.PHONY: demo test lint test-install sim fuzz soak bench clean
+.PHONY: demo test lint test-install test-rdma sim fuzz soak bench clean
 
 demo: $(READY)
 	$(BIN)/kvbus demo $(ARGS)
@@ -19,6 +19,9 @@ lint: $(READY)
 
 test-install: $(READY)
 	PYTHON=$(BIN)/python tests/install.sh
+
+test-rdma:
+	tests/rdma/run $(ARGS)
 
 sim: $(READY)
 	$(BIN)/python -m tests.sim --rooms 1000000
@@ -38,4 +41,4 @@ $(READY): pyproject.toml setup.py $(C_SOURCES)
 	touch $@
 
 clean:
-	rm -rf .venv build dist *.egg-info kvbus/transport/copy/*.so
+	rm -rf .venv .rdma build dist *.egg-info kvbus/transport/copy/*.so
