@@ -10,7 +10,7 @@ from kvbus.protocol.states import KVPoll
 from kvbus.scheduling.consensus import GroupPolls, poll_and_all_reduce
 from kvbus.scheduling.first_token import AuxSlots, FirstToken
 from kvbus.scheduling.pages import PageAllocator, page_count, page_indices
-from kvbus.services.base_manager import Health
+from kvbus.services.base_manager import Health, LinkInfo
 from kvbus.services.handles import KVReceiver, KVSender, TransferStats
 from kvbus.services.manager import KVManager
 
@@ -32,6 +32,7 @@ __all__ = [
     "KVPool",
     "KVReceiver",
     "KVSender",
+    "LinkInfo",
     "PageAllocator",
     "Rank",
     "TransferError",

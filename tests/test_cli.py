@@ -91,6 +91,21 @@ def test_plan_shows_who_sends_what_and_who_is_idle():
     assert "15 KiB a token in all" in kvbus("plan", *shapes)
 
 
+def test_doctor_says_what_works_and_how_to_get_the_rest(nats):
+    findings = {f["check"]: f for f in json.loads(kvbus("doctor", "--nats", nats.url, "--json"))}
+    assert all(findings[n]["ok"] for n in ("bus", "native loop", "transport shm", "transport tcp"))
+    assert {"RDMA devices", "locked memory"} <= findings.keys()
+    assert "[mori]" in findings["transport mori"]["detail"]
+    assert "@" not in findings["bus"]["detail"]
+
+
+def test_doctor_fails_on_what_is_needed():
+    with Command("doctor", "--nats", "127.0.0.1:1", "--transport", "tcp,nixl") as command:
+        table, errors = command.communicate()
+    assert (command.returncode, errors) == (1, "kvbus: this can't be used: bus, transport nixl\n")
+    assert "connection refused" in table
+
+
 BAD_INPUT = {
     "can't reach NATS at nats://127.0.0.1:1": ["bench", "--nats", "nats://secret@127.0.0.1:1"],
     "can't reach NATS": ["demo", "--nats", "127.0.0.1:1"],

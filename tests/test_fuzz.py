@@ -48,7 +48,9 @@ def test_the_loop_and_the_framing_under_asan_and_ubsan(tmp_path):
     overrun = (
         "import numpy; a = numpy.zeros(5000, 'u1'); s = copy.Span.flat(a); s.table[0, 5] += 99"
     )
-    result = builds.run_sanitized(library, f"{overrun}; copy.gather(s, 5099)")
+    result = builds.run_sanitized(
+        library, f"{overrun}; copy.copy(copy.Span.scrap(5099), s, 0, 5099)"
+    )
     assert "AddressSanitizer: heap-buffer-overflow" in result.stderr
 
 

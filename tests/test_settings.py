@@ -31,7 +31,7 @@ BAD = {
     "did you mean 'peer_timeout'": {"peer_timout": 1},
     "bootstrap_timeout must be a positive": {"bootstrap_timeout": 0},
     "failure_probability must be a number from 0 to 1": {"failure_probability": 2},
-    "unknown transport 'fake'; choose from broken, direct": {"transports": ["fake"]},
+    "unknown transport 'fake'; choose from shm, tcp, mori.*direct": {"transports": ["fake"]},
     "transport 'broken' failed to load: ModuleNotFoundError": {"transports": ["broken"]},
     "can't reach NATS at nats://127.0.0.1:1: connection refused": {"nats": "127.0.0.1:1"},
     "go together": {"nats_user": "u"},

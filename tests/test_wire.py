@@ -98,7 +98,7 @@ def test_a_field_from_a_later_release_is_ignored():
 def test_the_data_plane_is_as_in_version_1():
     decode = msgspec.msgpack.decode
     assert stream.HEADER.pack(stream.MAGIC, BIG, 1, 2, 3, 4, 5, 6) == golden("header")
-    assert decode(golden("tcp"), type=tcp._Descriptor) == tcp._Descriptor("::1", 80, b"secret")
+    assert decode(golden("tcp"), type=tcp.Doorway) == tcp.Doorway("::1", 80, b"secret")
     assert decode(golden("shm"), type=shm._Descriptor) == shm._Descriptor(b"n", b"secret", [0, 64])
     assert (shm.RING_SLOTS, shm.RING_SLOT_BYTES, door._KNOCK_BYTES) == (8, 512 << 10, 32)
     # Headers name sections and routes by number, so both ends must order them alike.

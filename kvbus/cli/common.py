@@ -52,7 +52,7 @@ def with_manager_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _parameter(flag: dataclasses.Field[Any]) -> inspect.Parameter:
     names = ["--transport"] * (flag.name == "transports") + [f"--{flag.name.replace('_', '-')}"]
-    meaning = flag.metadata["meaning"] + " Default: start one." * (flag.name == "nats")
+    meaning = flag.metadata["meaning"]
     option = typer.Option(*names, help=meaning, rich_help_panel="Manager options (also KVBUS_*)")
     return inspect.Parameter(
         flag.name,

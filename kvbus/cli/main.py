@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 import kvbus
-from kvbus.cli import bench, demo, plan
+from kvbus.cli import bench, demo, doctor, plan
 from kvbus.errors import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command()(bench.bench)
 app.command()(plan.plan)
+app.command()(doctor.doctor)
 
 
 @app.callback(invoke_without_command=True)

@@ -125,10 +125,8 @@ def place(buffer: Buffer, layout: KVLayout, rank: Rank) -> Iterator[Placed]:
 
 def place_aux(number: int, data: Any) -> Placed:
     """An aux array [slots, ...], taken as one opaque row of bytes a slot."""
-    memory = Memory.of(data)
+    memory = Memory.of(data.data if isinstance(data, Buffer) else data)
     what = f"aux buffer {number}"
-    if memory.device != "cpu":
-        raise UsageError(f"{what} is on {memory.device}, and aux must be in host memory")
     if not memory.shape:
         raise UsageError(f"{what} must have a row for each slot, but it is a scalar")
     row_bytes = _item_bytes(what, memory, leading_axes=1)

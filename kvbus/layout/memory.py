@@ -67,9 +67,16 @@ class Memory:
         strides = tuple(limits.integer("a stride", stride) for stride in strides)
         return cls(limits.integer("address", address, 1), shape, strides, name, device, True, owner)
 
+    @property
+    def is_tensor(self) -> bool:
+        """Whether the owner is a torch tensor that starts here, with elements of this type."""
+        owner: Any = self.owner
+        starts_here = hasattr(owner, "data_ptr") and owner.data_ptr() == self.address
+        return starts_here and owner.element_size() == dtypes.width(self.dtype)
+
     def view(self) -> NDArray[Any]:
         """A NumPy view of host memory, which keeps the owner alive."""
-        if self.device != "cpu":
+        if self.device.partition(":")[0] != "cpu":
             raise UsageError(f"memory on {self.device} has no NumPy view")
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         raw = bytes_at(self.address, last + dtypes.width(self.dtype), self.owner)

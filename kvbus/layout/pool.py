@@ -126,11 +126,20 @@ class KVPool:
             import torch
         except ImportError:
             raise KVBusError("tensors() needs torch: install kvbus's [torch] extra") from None
-        specs = (next(place(buffer, self.layout, self.rank)).spec for buffer in self._given)
-        return [
-            torch.from_numpy(view).view(getattr(torch, spec.dtype))
-            for view, spec in zip(self.kv, specs, strict=True)
-        ]
+        tensors = []
+        for buffer in self._given:
+            memory, dtype = (
+                Memory.of(buffer.data),
+                next(place(buffer, self.layout, self.rank)).spec.dtype,
+            )
+            if memory.is_tensor:
+                owner: Any = memory.owner
+                strides = [stride // owner.element_size() for stride in memory.strides]
+                tensor = owner.as_strided(memory.shape, strides)
+            else:
+                tensor = torch.from_numpy(memory.view())
+            tensors.append(tensor.view(getattr(torch, dtype)))
+        return tensors
 
     def __repr__(self) -> str:
         return f"<KVPool of {self.pages} pages, {self.layers}, {self.aux_slots} aux slots>"
@@ -182,8 +191,13 @@ def _check_whole(parts: list[Placed]) -> None:
     limits.integer("the number of buffers in a pool", len(parts), 1, limits.BUFFERS_PER_POOL)
     aux_bytes = sum(part.spec.item_bytes for part in parts if part.spec.index == AUX)
     limits.integer("the size of an aux slot in bytes", aux_bytes, 0, limits.AUX_BYTES_PER_SLOT)
-    seen = set()
+    seen, devices = set(), {part.spec.index: part.memory.device for part in parts}
     for part in parts:
+        if (other := devices[part.spec.index]) != part.memory.device:
+            raise UsageError(
+                f"the {part.spec.index} buffers must share a device, "
+                f"but some are on {part.memory.device} and some on {other}"
+            )
         if part.spec.key in seen:
             raise UsageError(f"{part.spec} is given twice")
         seen.add(part.spec.key)

@@ -246,6 +246,7 @@ async def _discard(client: Client) -> None:
     writer = getattr(client._transport, "_io_writer", None)
     if writer is not None:
         writer.transport.abort()
+        client._transport = None  # or close() fails on it, and leaves its tasks running
     with contextlib.suppress(Exception):
         await asyncio.wait_for(client.close(), CONNECT_S)
 

@@ -71,6 +71,8 @@ class Plan(_Message, frozen=True):
     one_sided: bool = False
     aux_over_shm: bool = False
     refusal: Failure | None = None
+    passed_over: Annotated[str, msgspec.Meta(max_length=2 * limits.REASON_CHARS)] = ""  # and why
+    degraded: bool = False  # an RDMA transport was among those
 
 
 class Leaving(_Message, frozen=True):
@@ -101,7 +103,7 @@ class TransferInfo(_Message, frozen=True):
 
 
 class Progress(_Message, frozen=True):
-    """Bytes of a slow room are moving where the other rank can't see them."""
+    """A slow room's bytes are still reaching its receiver."""
 
     ticket: Id
 

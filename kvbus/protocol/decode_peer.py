@@ -52,7 +52,7 @@ class DecodePeer(Pairing):
     def progressed(self, ticket: int) -> None:
         self.heard_at = self._timers.now
         if leg := self.legs.get(ticket):
-            leg.room.progressed()
+            leg.room.progress()
 
     def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
         if leg := self.legs.get(ticket):
@@ -120,7 +120,7 @@ class DecodePeer(Pairing):
         self.plan = plan
         self._extend_lease()
         if not plan.refusal:
-            self._node.driver.paired(self.name, plan.transport)
+            self._node.driver.paired(self.name, plan)
         self._roster = self._node.roster(theirs)
         self._roster.add(self, theirs, plan)
 

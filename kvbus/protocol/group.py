@@ -62,6 +62,11 @@ class Group:
             return
         if (_serving(holder) and phase != "started") or self._node.stopped:
             return
+        self.pair_with(sighting)
+
+    def pair_with(self, sighting: Sighting) -> None:
+        seat = sighting.presence.position.seat
+        holder = self._members.get(seat)
         if len(self._node.pairings) >= limits.PEERS:
             reason = f"{self._node.name} is at its limit of {limits.PEERS} peers"
             for room in list(self.waiting.values()):

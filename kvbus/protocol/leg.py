@@ -95,7 +95,6 @@ class Leg:
                 num_tokens=num_tokens,
                 state_counts=state_counts,
                 nbytes=self._sent_bytes,
-                wire_s=self.room.tally.wire_s,
                 aux=self.aux,
             )
             self.peer.send(status)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import Sections
@@ -13,7 +15,6 @@ from kvbus.messages.wire import (
     Leaving,
     Message,
     Plan,
-    Progress,
     Registration,
     Reset,
     Status,
@@ -54,6 +55,7 @@ class PrefillPeer(Pairing):
         self.rooms: dict[int, ReceiverRoom] = {}
         self.last_rooms: set[int] | None = None  # set once it is draining
         self._group = group
+        self._sighting = sighting
         self.send(self.ours)
 
     @property
@@ -86,10 +88,17 @@ class PrefillPeer(Pairing):
 
     # ---- From the link ----
 
-    def link_opened(self, transport: str, one_sided: bool, aux_over_shm: bool) -> None:
+    def link_opened(self, choice: Plan) -> None:
         if self.alive and self.share:
-            self._settle(Plan(self.share.routes, transport, one_sided, aux_over_shm))
+            self._settle(replace(choice, routes=self.share.routes))
             self._group.bind_waiting()
+
+    def better_link(self) -> None:
+        """New rooms go to a new pairing, and this one ends after its last room."""
+        if self.usable and self.last_rooms is None and not self._node.draining:
+            self.last_rooms = set()
+            self._group.pair_with(self._sighting)
+            self._end_when_idle()
 
     def link_refused(self, reasons: str) -> None:
         if self.alive:
@@ -146,8 +155,6 @@ class PrefillPeer(Pairing):
                 self._group.replan()
             case Leaving(rooms):
                 self._on_leaving(rooms)
-            case Progress(ticket):
-                self.progressed(ticket)
             case _:
                 raise self.violation(f"an unexpected {type(message).__name__}")
 
@@ -170,7 +177,13 @@ class PrefillPeer(Pairing):
         self.plan = plan
         self.send(plan)
         if not plan.refusal:
-            self._node.driver.paired(self.name, plan.transport)
+            self._node.driver.paired(self.name, plan)
+
+    def _end_when_idle(self) -> None:
+        if self.rooms or not self.channel.idle:
+            self._timers.set(self._end_when_idle, self._beat_s)
+        else:
+            self.end(TransferError(ErrorCode.CLOSED, "a better transport has come back"))
 
     def _reprobe(self) -> None:
         if not self.channel.idle:  # the peer has yet to hear why its rooms failed
@@ -182,6 +195,7 @@ class PrefillPeer(Pairing):
 
     def _ended(self, error: TransferError) -> bool:
         self._timers.cancel(self._reprobe)
+        self._timers.cancel(self._end_when_idle)
         for room in list(self.rooms.values()):
             room.fail(error)
         if self.link:

@@ -39,6 +39,7 @@ class ReceiverRoom(Room):
         self.opened_at: dict[Seat, PrefillPeer] = {}
         self._opening = Open(ticket, request.room, request.tag, request.weights_version)
         self._target: Target | None = None
+        self._shared_at = 0.0
         self._sources: dict[PrefillPeer, _Source] = {}
 
     @property
@@ -113,7 +114,11 @@ class ReceiverRoom(Room):
         self.progressed()
 
     def progressed(self) -> None:
-        if self._time_to_share_progress():
+        """Tell the senders now and then, so that one that has finished outwaits the others."""
+        self.progress()
+        every_s = min(self._node.config.peer_timeout_s, self._patience_s()) / 5
+        if self.live and self._progress_at - self._shared_at >= every_s:
+            self._shared_at = self._progress_at
             self._tell(Progress(self.ticket))
 
     def revoked(self, peer: PrefillPeer) -> None:
@@ -152,6 +157,7 @@ class ReceiverRoom(Room):
                 self.fail(mismatch(f"aux differs in room {self.id}: {reason}"))
                 return
         self._step(Event.INPUT)
+        self._shared_at = self._progress_at
         for peer, source in self._sources.items():
             if peer.link:
                 peer.link.expect(self.ticket, target.lists, target.tokens)
@@ -180,10 +186,6 @@ class ReceiverRoom(Room):
         self.tally.num_tokens = status.num_tokens
         self.progress()
         aux_bytes = _aux_bytes(peer, target)
-        if peer.one_sided:
-            source.landed_bytes += expected - aux_bytes
-            self.tally.nbytes += expected - aux_bytes
-            self.tally.wire_s = max(self.tally.wire_s, status.wire_s)
         if aux_bytes and peer.aux_path == "status" and peer.link:
             if status.aux is None or len(status.aux) != aux_bytes:
                 raise peer.violation("a Status without the room's aux")

@@ -69,7 +69,7 @@ class Room(ABC):
         self.tally = Tally()
         self._node = node
         self._watcher: Watcher | None = None
-        self._progress_at = self._shared_at = node.timers.now
+        self._progress_at = node.timers.now
 
     @property
     def live(self) -> bool:
@@ -116,8 +116,6 @@ class Room(ABC):
         if event is Event.GATHERED:
             self.tally.gathered_at = self._progress_at
             self._node.timers.set(self._check_deadline, self._patience_s())
-        elif event is Event.INPUT:
-            self._shared_at = self._progress_at
         self._publish()
 
     def _publish(self) -> None:
@@ -130,14 +128,6 @@ class Room(ABC):
             del self._node.open_rooms[self]
             self._watcher = None
         watcher.update(poll, self.error)
-
-    def _time_to_share_progress(self) -> bool:
-        """Note progress. True now and then, so that a quick room sends no word of it."""
-        self.progress()
-        every_s = min(self._node.config.peer_timeout_s, self._patience_s()) / 5
-        if due := self.live and self._progress_at - self._shared_at >= every_s:
-            self._shared_at = self._progress_at
-        return due
 
     def _patience_s(self) -> float:
         config = self._node.config

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kvbus.errors import ErrorCode, TransferError, describe
 from kvbus.layout.moves import mismatch, pages_for
 from kvbus.layout.spec import AUX, KV, Seat
-from kvbus.messages.wire import Open, Progress, Status
+from kvbus.messages.wire import Open, Status
 from kvbus.protocol.inputs import Chunk
 from kvbus.protocol.leg import Leg
 from kvbus.protocol.ports import Lists
@@ -95,14 +95,8 @@ class SenderRoom(Room):
     def sent(self, leg: Leg, nbytes: int, started: float, ended: float) -> None:
         if self.live:
             self.tally.count(nbytes, started, ended)
-            self.progressed()
+            self.progress()
             leg.count_sent(nbytes)
-
-    def progressed(self) -> None:
-        if self._time_to_share_progress():
-            for leg in self.legs.values():
-                if leg.peer.one_sided:
-                    leg.peer.send(Progress(leg.ticket))
 
     # ---- Going on ----
 

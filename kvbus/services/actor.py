@@ -13,6 +13,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from kvbus.errors import BusError, ErrorCode, TransferError, describe, printable
@@ -180,8 +181,9 @@ class Actor:
         settings, incarnation = self.settings, secrets.randbits(64)
         access, subjects = settings.access(), Subjects(settings.cluster)
         context = startup.transport_context(
-            self._kind, self._pool, settings, access, self.die, self._stranger
+            self._pool, settings, sends=self._kind.ROLE == "prefill"
         )
+        context = replace(context, on_fatal=self.die, on_stranger=self._stranger)
         patience_s = max(settings.peer_timeout / 4, 1.0)
         bus = Bus(access, f"kvbus {self.name}", subjects.replies(incarnation), patience_s, self)
         async with contextlib.AsyncExitStack() as stack:

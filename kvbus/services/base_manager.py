@@ -22,6 +22,15 @@ Self = TypeVar("Self", bound="BaseManager")
 
 
 @dataclass(frozen=True, kw_only=True)
+class LinkInfo:
+    """A pairing's transport. `passed_over` says why not each better one, and is empty if none."""
+
+    peer: str
+    transport: str
+    passed_over: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Health:
     """A rank's condition. `reason` says why it is not ready, and `counters` only ever rise."""
 
@@ -29,6 +38,7 @@ class Health:
     open_rooms: int
     fencing_rooms: int = 0
     peers: int = 0
+    links: tuple[LinkInfo, ...] = ()
     counters: Mapping[str, int] = field(default_factory=dict)
 
     @property

@@ -36,6 +36,7 @@ class LiveDriver:
         self.pool = pool
         self.transports = transports
         self.instances: dict[str, InstanceInfo] = {}
+        self.fallbacks = 0
         self.subscribe = bus.subscribe
         self.unsubscribe = bus.unsubscribe
         self.offers = transports.offers
@@ -65,8 +66,16 @@ class LiveDriver:
         else:
             self.instances[name] = info
 
-    def paired(self, peer: str, transport: str | None) -> None:
-        log.info("%s paired with %s over %s", self._name, peer, transport or "the bus alone")
+    def paired(self, peer: str, plan: Plan) -> None:
+        self.fallbacks += plan.degraded
+        log.log(
+            logging.WARNING if plan.degraded else logging.INFO,
+            "%s paired with %s over %s%s",
+            self._name,
+            peer,
+            printable(plan.transport or "the bus alone"),
+            printable(plan.passed_over and f", passing over {plan.passed_over}"),
+        )
 
     def unpaired(self, peer: str, error: TransferError) -> None:
         level = logging.INFO if error.code == ErrorCode.CLOSED else logging.WARNING

@@ -7,19 +7,26 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
+
+from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError, describe
 from kvbus.layout.moves import Move
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import AUX
 from kvbus.messages.wire import Plan
 from kvbus.protocol.ports import Handshake, Lists, ReceiveEvents, SendEvents
-from kvbus.services.transports import Transports
+from kvbus.services.transports import Transports, in_words
 from kvbus.transport import Inlet, Landings, Outlet, Piece, Span, Spans, copy
+from kvbus.transport.copy.device import Lanes
 from kvbus.transport.feeder import Feeder
 
 # Large, because a link's thread needs the GIL between pieces, and a busy scheduler is slow to
 # give it up. Bounded, because rooms take turns by the piece.
 PIECE_BYTES = 32 << 20
+
+FIRST_REPROBE_S = 2.0
+LAST_REPROBE_S = 60.0
 
 
 class Host(Protocol):
@@ -68,7 +75,10 @@ class _StatusOutlet(Outlet):
         self._relay = relay
 
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
-        self._relay.aux_read(piece.ticket, copy.gather(piece.source, piece.nbytes))
+        packed = np.empty(piece.nbytes, np.uint8)
+        for block in piece.host_blocks():
+            copy.copy(Span.flat(packed), *block)
+        self._relay.aux_read(piece.ticket, packed.tobytes())
 
     def interrupt(self) -> None:
         pass
@@ -87,6 +97,7 @@ class Outbound:
             raise TransferError(ErrorCode.PROTOCOL, reason)
         self._sections = handshake.sections
         self._spans = Spans(self._sections, host.pool.addresses, source=True)
+        self._lanes = Lanes(host.pool)
         accept = partial(host.transports.accept, plan.transport, handshake)
         self._pages = self._aux = Feeder(accept, _Relay(host, events), leased=plan.one_sided)
         host.spawn(f"{plan.transport}-out", self._pages.run)
@@ -120,7 +131,8 @@ class Outbound:
     ) -> Iterator[Piece]:
         for part in self._sections.split(move, PIECE_BYTES):
             span = self._spans.of(part, source[index])
-            yield Piece(ticket, part, self._sections.nbytes(part), span, target.get(index))
+            nbytes, lease = self._sections.nbytes(part), self._pages.await_lease
+            yield Piece(ticket, part, nbytes, span, target.get(index), self._lanes.of(index), lease)
 
 
 class Inbound:
@@ -134,28 +146,28 @@ class Inbound:
         self.expect = self._landings.expect
         self.revoke = self._landings.revoke
         self._inlets: list[Inlet] = []
-        self._closed = False
+        self._closed = threading.Event()
         self._lock = threading.Lock()
         host.spawn("in", self._run)
 
     def put_aux(self, ticket: int, data: bytes) -> None:
         def fill(target: Span | None, start: int, stop: int) -> int:
             if target is not None:
-                copy.scatter(target, data)
+                copy.copy(target, Span.flat(np.frombuffer(data, np.uint8)), start, stop)
             return stop
 
         self._landings.land(ticket, next(self._handshake.sections.aux()), fill)
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed.set()
             for inlet in self._inlets:
                 inlet.interrupt()
 
     def _run(self) -> None:
         transports = self._host.transports
         try:
-            name, inlet = transports.connect(self._handshake)
+            name, inlet, passed_over = transports.connect(self._handshake)
         except Exception as error:
             self._relay.link_refused(describe(error))
             return
@@ -165,19 +177,38 @@ class Inbound:
             aux_over_shm = aux_inlet is not None
             if aux_inlet is not None:
                 self._host.spawn("aux-in", partial(self._serve, aux_inlet))
-        self._relay.link_opened(name, transports.one_sided(name), aux_over_shm)
+        # Being on another host is for good, but a fabric may heal.
+        may_heal = [other for other in passed_over if transports.one_sided(other)]
+        choice = Plan(
+            transport=name,
+            one_sided=transports.one_sided(name),
+            aux_over_shm=aux_over_shm,
+            passed_over=in_words(passed_over)[: limits.REASON_CHARS],
+            degraded=bool(may_heal),
+        )
+        self._relay.link_opened(choice)
+        if may_heal:
+            self._host.spawn("reprobe", partial(self._reprobe, may_heal))
         self._serve(inlet)
+
+    def _reprobe(self, names: list[str]) -> None:
+        pause_s = FIRST_REPROBE_S
+        while not self._closed.wait(pause_s):
+            if any(self._host.transports.reaches(name, self._handshake) for name in names):
+                self._relay.better_link()
+                return
+            pause_s = min(1.5 * pause_s, LAST_REPROBE_S)
 
     def _serve(self, inlet: Inlet) -> None:
         with self._lock:
             self._inlets.append(inlet)
-            if self._closed:
+            if self._closed.is_set():
                 inlet.interrupt()
         try:
             inlet.serve(self._landings)
             raise ConnectionAbortedError("the transport stopped serving")
         except BaseException as error:
-            if not self._closed:
+            if not self._closed.is_set():
                 self._relay.link_broken(error)
         finally:
             with self._lock:

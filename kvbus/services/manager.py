@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from kvbus import limits
-from kvbus.errors import ErrorCode, TransferError
+from kvbus.errors import ErrorCode, TransferError, printable
 from kvbus.layout.pool import KVPool
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.ports import InstanceInfo
@@ -18,7 +18,7 @@ from kvbus.protocol.room import Request, Room
 from kvbus.protocol.states import KVPoll
 from kvbus.services import exits
 from kvbus.services.actor import PARTING_S, Actor
-from kvbus.services.base_manager import BaseManager, Health
+from kvbus.services.base_manager import BaseManager, Health, LinkInfo
 from kvbus.services.desk import RoomDesk
 from kvbus.services.handles import Cell, KVReceiver, KVSender
 
@@ -65,12 +65,20 @@ class KVManager(BaseManager):
     def health(self) -> Health:
         actor, node = self._actor, self._actor.node
         fencing_since = list(node.fencing_rooms.values()) if isinstance(node, DecodeNode) else []
+        counters = {name: node.counters[name] + actor.counters[name] for name in COUNTERS}
         return Health(
             reason=self._why_not_ready(fencing_since),
             open_rooms=len(self._desk.unfinished),
             fencing_rooms=len(fencing_since),
             peers=len(node.pairings),
-            counters={name: node.counters[name] + actor.counters[name] for name in COUNTERS},
+            links=tuple(
+                LinkInfo(
+                    peer=p.name, transport=plan.transport, passed_over=printable(plan.passed_over)
+                )
+                for p in list(node.pairings.values())
+                if (plan := p.plan) and plan.transport
+            ),
+            counters={**counters, "transport_fallbacks": actor.driver.fallbacks},
         )
 
     def close(self, timeout: float | None = None) -> list[int]:

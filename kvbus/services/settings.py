@@ -12,8 +12,11 @@ from typing import Any
 from kvbus import limits
 from kvbus.errors import UsageError
 from kvbus.messages.access import Access
+from kvbus.transport.contract import EngineSettings
 
 Parser = Callable[[str, Any], Any]
+
+_ENGINE = EngineSettings()
 
 
 def _text(what: str, value: Any) -> str:
@@ -62,10 +65,6 @@ def _seconds_or_never(what: str, value: Any) -> float | None:
     return None if never else _seconds(what, value)
 
 
-def _port(what: str, value: Any) -> int:
-    return limits.integer(what, _number(value, int), 0, 65535)
-
-
 def _probability(what: str, value: Any) -> float:
     chance = _number(value, float)
     if not isinstance(chance, numbers.Real) or not 0 <= float(chance) <= 1:
@@ -78,6 +77,28 @@ def _switch(what: str, value: Any) -> bool:
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise UsageError(f"{what} must be true or false, not {value!r}")
     return word in ("1", "true", "yes", "on")
+
+
+def _count(low: int, high: int | None = None) -> Parser:
+    return lambda what, value: limits.integer(what, _number(value, int), low, high)
+
+
+def _one_of(*choices: str) -> Parser:
+    def parse(what: str, value: Any) -> str:
+        if (word := str(value).lower()) not in choices:
+            raise UsageError(f"{what} must be one of {', '.join(choices)}, not {value!r}")
+        return word
+
+    return parse
+
+
+def _nics(what: str, value: Any) -> dict[int | None, tuple[str, ...]]:
+    """Names for every rank, or for each GPU: a mapping, or text like `0=a,b;1=c`."""
+    if isinstance(value, str) and "=" in value:
+        value = dict(part.partition("=")[::2] for part in value.split(";") if part.strip())
+    if not isinstance(value, Mapping):
+        return {None: _names(what, value)}
+    return {_count(0)(f"a GPU in {what}", gpu): _names(what, nics) for gpu, nics in value.items()}
 
 
 def _option(default: Any, parse: Parser, meaning: str, *, secret: bool = False) -> Any:
@@ -97,7 +118,9 @@ class Settings:
         "127.0.0.1", _text, "The address to listen on; `auto` takes the one that reaches NATS."
     )
     advertise_host: str | None = _option(None, _text, "The address that peers connect to.")
-    port: int = _option(0, _port, "The port that a prefill rank listens on; 0 picks one.")
+    port: int = _option(
+        0, _count(0, 65535), "The port that a prefill rank listens on; 0 picks one."
+    )
     bootstrap_timeout: float = _option(300.0, _seconds, "Seconds that a room may be Bootstrapping.")
     waiting_timeout: float = _option(300.0, _seconds, "Seconds without progress after that.")
     peer_timeout: float = _option(
@@ -116,6 +139,32 @@ class Settings:
     )
     aux_over_shm: bool = _option(True, _switch, "Use shared memory for aux on one host.")
     failure_probability: float = _option(0.0, _probability, "Fail this share of rooms, for tests.")
+    staging_bytes: int = _option(
+        _ENGINE.staging_bytes, _count(1 << 20, 1 << 36), "Host memory that an engine packs into."
+    )
+    rdma_devices: Mapping[int | None, tuple[str, ...]] | None = _option(
+        None, _nics, "NICs, as `a,b`, or for each GPU as `0=a,b;1=c`. Default: the engine's choice."
+    )
+    mori_qp_per_transfer: int = _option(
+        _ENGINE.mori_qp_per_transfer, _count(1, 64), "MoRI's queue pairs for each transfer."
+    )
+    mori_post_batch_size: int = _option(
+        _ENGINE.mori_post_batch_size,
+        _count(-1, 1 << 16),
+        "Writes posted at once; -1 is MoRI's own.",
+    )
+    mori_workers: int = _option(_ENGINE.mori_workers, _count(1, 64), "MoRI's worker threads.")
+    mori_poll_mode: str = _option(
+        _ENGINE.mori_poll_mode, _one_of("polling", "event"), "`polling` or `event`."
+    )
+    mooncake_protocol: str = _option(
+        _ENGINE.mooncake_protocol, _one_of("rdma", "tcp"), "`rdma` or `tcp`."
+    )
+    ascend_op_type: str = _option(_ENGINE.ascend_op_type, _text, "Such as `sdma` or `host_rdma`.")
+    ascend_store_url: str | None = _option(None, _text, "The address of Ascend's config store.")
+    ascend_parallel_layers: bool = _option(
+        False, _switch, "Write layers in parallel, and not in one batch."
+    )
     nats_user: str | None = _option(None, _text, "The NATS user.")
     nats_password: str | None = _option(None, _text, "That user's password.", secret=True)
     nats_token: str | None = _option(None, _text, "A NATS token.", secret=True)
@@ -140,6 +189,16 @@ class Settings:
             elif text := os.environ.get(variable(name), "").strip():
                 values[name] = parse(variable(name), text)
         return cls(**values)
+
+    def engines(self, gpu: int) -> EngineSettings:
+        """For a pool on this GPU, or in host memory if it is -1."""
+        nics = self.rdma_devices or {None: ()}
+        if gpu < 0 and None not in nics:
+            nics = {gpu: tuple(dict.fromkeys(nic for names in nics.values() for nic in names))}
+        if (own := nics.get(None, nics.get(gpu))) is None:
+            raise UsageError(f"rdma_devices names no NIC for GPU {gpu}, which holds the pool")
+        values = {option.name: getattr(self, option.name) for option in fields(EngineSettings)}
+        return EngineSettings(**{**values, "rdma_devices": own})
 
     def access(self) -> Access:
         return Access.parse(

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
 
 from kvbus.errors import BusError, UsageError
 from kvbus.layout.pool import KVPool
+from kvbus.layout.regions import Region
 from kvbus.messages import codec, wire
-from kvbus.messages.access import Access
 from kvbus.messages.bus import Bus, probe
-from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config
 from kvbus.services.settings import Settings
 from kvbus.transport import TransportContext
@@ -23,27 +21,21 @@ _MIN_PAYLOAD_BYTES = 16 << 10
 _FRAME_OVERHEAD_BYTES = 1 << 10
 
 
-def transport_context(
-    kind: type[Node],
-    pool: KVPool,
-    settings: Settings,
-    access: Access,
-    on_fatal: Callable[[BaseException], None],
-    on_stranger: Callable[[], None],
-) -> TransportContext:
+def transport_context(pool: KVPool, settings: Settings, *, sends: bool) -> TransportContext:
+    access = settings.access()
     host = access.local_address() if settings.host == "auto" else settings.host.strip("[]")
     advertised = settings.advertise_host or host
     if advertised in ("0.0.0.0", "::"):
         advertised = access.local_address()
     return TransportContext(
         pool,
-        sends=kind.ROLE == "prefill",
+        sends=sends,
         host=host,
         advertise_host=advertised.strip("[]"),
         port=settings.port,
         peer_timeout_s=settings.peer_timeout,
-        on_fatal=on_fatal,
-        on_stranger=on_stranger,
+        fence_timeout_s=settings.fence_timeout,
+        engines=settings.engines(Region(0, 0, pool.placed[0].memory.device).device_id),
     )
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 
-from kvbus.errors import KVBusError, describe
+from kvbus.errors import KVBusError, describe, printable
 from kvbus.messages.wire import Offer, Registration
 from kvbus.protocol.ports import Handshake
 from kvbus.services.settings import Settings
 from kvbus.transport import Inlet, Link, Outlet, Transport, TransportContext, registry
+from kvbus.transport.copy import device
+from kvbus.transport.engines import devices
 from kvbus.transport.shm import ShmTransport
 
 log = logging.getLogger("kvbus")
@@ -20,9 +22,12 @@ class Transports:
         self._open: dict[str, Transport] = {}
         self._aux: Transport | None = None
         kinds = {name: registry.find(name) for name in settings.transports or registry.BUILT_IN}
+        device.check_reachable(context.pool)
         try:
             for name, kind in kinds.items():
                 self._open[name] = _start(name, kind, context)
+            if not self._named:
+                self._add_best_engine(context)
             if settings.aux_over_shm and context.pool.aux_slots:
                 self._aux = self._open.get("shm") or _start("shm", ShmTransport, context)
         except BaseException:
@@ -36,27 +41,31 @@ class Transports:
     def one_sided(self, name: str) -> bool:
         return self._open[name].one_sided
 
-    def connect(self, handshake: Handshake) -> tuple[str, Inlet]:
-        """The first transport that both ends have and that passes its probe."""
+    def connect(self, handshake: Handshake) -> tuple[str, Inlet, dict[str, str]]:
+        """The first transport of both ends that passes its probe, and why not each before it."""
         ours, theirs = _descriptors(handshake.own), _descriptors(handshake.peer)
         shared = [
             name for name in (ours if self._named else theirs) if name in ours.keys() & theirs
         ]
         if not shared:
             raise KVBusError(f"prefill has {list(theirs)}, decode has {list(ours)}")
-        reasons = []
+        passed_over: dict[str, str] = {}
         for name in shared:
             try:
-                link = Link(ours[name], theirs[name], handshake.sections)
-                return name, self._open[name].connect(link)
+                return name, self._open[name].connect(_link(name, handshake)), passed_over
             except Exception as error:
-                reasons.append(f"{name}: {describe(error)}")
-                log.info("passed over for %r: %r", handshake.peer.instance, reasons[-1])
-        raise KVBusError("; ".join(reasons))
+                passed_over[name] = describe(error)
+        raise KVBusError(in_words(passed_over))
+
+    def reaches(self, name: str, handshake: Handshake) -> bool:
+        try:
+            self._open[name].connect(_link(name, handshake)).close()
+        except Exception:
+            return False
+        return True
 
     def accept(self, name: str, handshake: Handshake) -> Outlet:
-        ours, theirs = _descriptors(handshake.own), _descriptors(handshake.peer)
-        return self._open[name].accept(Link(ours[name], theirs[name], handshake.sections))
+        return self._open[name].accept(_link(name, handshake))
 
     def may_share_aux(self, handshake: Handshake) -> bool:
         offered = handshake.own.aux_offer and handshake.peer.aux_offer
@@ -78,6 +87,39 @@ class Transports:
         for transport in {*self._open.values(), self._aux}:
             if transport is not None:
                 transport.close()
+
+    def _add_best_engine(self, context: TransportContext) -> None:
+        """Engines open ports of their own, so a rank that keeps to loopback starts none unasked."""
+        if _is_loopback(context.host) or not any(devices.rdma_devices().values()):
+            return
+        reasons = {}
+        for name in registry.ENGINES:
+            try:
+                engine = _start(name, registry.find(name), context)
+            except KVBusError as error:
+                reasons[name] = str(error.__cause__)
+                continue
+            on_host = all(part.memory.device == "cpu" for part in context.pool.placed)
+            self._open = {
+                **({"shm": self._open["shm"]} if on_host else {}),
+                name: engine,
+                **self._open,
+            }
+            return
+        log.warning("this host has RDMA, but no engine starts: %s", printable(in_words(reasons)))
+
+
+def in_words(reasons: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def _link(name: str, handshake: Handshake) -> Link:
+    ours, theirs = _descriptors(handshake.own), _descriptors(handshake.peer)
+    return Link(ours[name], theirs[name], handshake.sections)
 
 
 def _start(name: str, kind: type[Transport], context: TransportContext) -> Transport:

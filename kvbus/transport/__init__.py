@@ -1,6 +1,14 @@
 """The data plane. A third-party transport needs only the names exported here."""
 
-from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, TransportContext
+from kvbus.transport.contract import (
+    Inlet,
+    Link,
+    Outlet,
+    Piece,
+    StillWriting,
+    Transport,
+    TransportContext,
+)
 from kvbus.transport.copy.span import Span, Spans
 from kvbus.transport.landings import Landings
 
@@ -12,6 +20,7 @@ __all__ = [
     "Piece",
     "Span",
     "Spans",
+    "StillWriting",
     "Transport",
     "TransportContext",
 ]

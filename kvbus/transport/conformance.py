@@ -25,6 +25,7 @@ from kvbus.layout.planner import plan
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import KV
 from kvbus.transport.contract import Link, Piece, Transport, TransportContext
+from kvbus.transport.copy.device import Lanes
 from kvbus.transport.copy.span import Spans
 from kvbus.transport.landings import Landings
 
@@ -56,6 +57,7 @@ class Rig:
         self.sections = Sections(source.spec, target.spec, routes)
         self.landings = Landings(target, self.sections, self)
         self._spans = Spans(self.sections, source.addresses, source=True)
+        self._lanes = Lanes(source)
         self.sender, self.receiver = kind(context(source, True)), kind(context(target, False))
         ours, theirs = self.sender.describe(), self.receiver.describe()
         self.inlet = self.receiver.connect(Link(theirs, ours, self.sections))
@@ -68,7 +70,14 @@ class Rig:
 
     def write(self, ticket: int, move: Move, source: Pages, target: Pages) -> None:
         given = target if self.sender.one_sided else None
-        piece = Piece(ticket, move, self.sections.nbytes(move), self._spans.of(move, source), given)
+        piece = Piece(
+            ticket,
+            move,
+            self.sections.nbytes(move),
+            self._spans.of(move, source),
+            given,
+            self._lanes.of(KV),
+        )
         self.outlet.write(piece, lambda: None)
 
     def move(self, tokens: range) -> Move:
@@ -81,7 +90,7 @@ class Rig:
         whole = self.move(tokens)
         for move in self.sections.split(whole, piece_bytes):
             self.write(ticket, move, source, target)
-        missing = 0 if self.sender.one_sided else self.sections.nbytes(whole)
+        missing = self.sections.nbytes(whole)
         while missing:
             landed_ticket, nbytes = self._arrivals.get(timeout=_PATIENCE_S)
             assert landed_ticket == ticket, "bytes were counted for another room"
@@ -204,11 +213,8 @@ class TransportConformance:
             source, target = rig.pages(rig.source, 256), rig.pages(rig.target, 256)
             rig.inlet.interrupt()
             rig.broken.get(timeout=_PATIENCE_S)
-            if self.transport.one_sided:  # it may not be able to tell, until kvbus says so
-                rig.outlet.interrupt()
             move = rig.move(range(256))
             assert any(_raises(lambda: rig.write(1, move, source, target)) for _ in range(1000))
-            rig.check_target()
 
     def test_connecting_to_a_closed_transport_raises(self) -> None:
         with self.rig() as rig:

@@ -7,13 +7,14 @@ thread of its own. An exception breaks that link alone, and its text goes into t
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.pool import KVPool
-from kvbus.transport.copy.span import Span
+from kvbus.transport.copy.device import Lane
+from kvbus.transport.copy.span import Block, Span
 from kvbus.transport.landings import Landings
 
 
@@ -71,6 +72,19 @@ class Piece(NamedTuple):
     nbytes: int
     source: Span
     target_pages: Pages | None  # the receiver's index list; for one-sided transports only
+    lane: Lane | None = None  # set where the source is not in host memory
+    # One-sided: call it just before each write. It waits for the lease, and raises on closing.
+    await_lease: Callable[[], None] = lambda: None
+
+    def host_blocks(self) -> Iterator[Block]:
+        """The source in host memory, in order. A block is valid until the next is asked for."""
+        if self.lane is None:
+            return iter([(self.source, 0, self.nbytes)])
+        return self.lane.read(self.source, self.nbytes)
+
+
+class StillWriting(Exception):
+    """From a one-sided outlet's `close`, if it can't tell that its writes have ended."""
 
 
 class LinkEnd(ABC):
@@ -99,10 +113,7 @@ class Inlet(LinkEnd):
 
     @abstractmethod
     def serve(self, landings: Landings) -> None:
-        """Pass each piece that arrives to `landings.land`, until interrupted.
-
-        A one-sided inlet has nothing to land, and only waits.
-        """
+        """Pass each piece that arrives to `landings.land`, until interrupted."""
 
 
 class Transport(ABC):

@@ -9,6 +9,7 @@ import selectors
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvbus.errors import KVBusError
@@ -42,9 +43,19 @@ class _Stranger:
 
 
 class Door:
-    """Owns a listening socket. Admitted guests wait in a lobby until `take` or until they leave."""
+    """Owns a listening socket. Admitted guests wait in a lobby until `take` or until they leave.
 
-    def __init__(self, listener: socket.socket, name: str, context: TransportContext) -> None:
+    With `on_guest`, each is handed over at once instead, along with its invitation.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        name: str,
+        context: TransportContext,
+        on_guest: Callable[[bytes, socket.socket], None] | None = None,
+    ) -> None:
+        self._on_guest = on_guest
         self._context = context
         self._key = os.urandom(32)
         self._listener = listener
@@ -129,11 +140,18 @@ class Door:
             invited = hmac.compare_digest(stranger.said, invitation[:_KNOCK_BYTES])
             if invited and nonce not in self._lobby:
                 sock.send(invitation[_KNOCK_BYTES:])
-                del self._strangers[sock]
-                self._lobby[nonce] = sock
-                self._selector.modify(sock, selectors.EVENT_READ, nonce)
+                self._admit(sock, invitation)
                 return
         self._turn_away(sock)
+
+    def _admit(self, sock: socket.socket, invitation: bytes) -> None:
+        del self._strangers[sock]
+        if self._on_guest:
+            self._selector.unregister(sock)
+            self._on_guest(invitation, sock)
+        else:
+            self._lobby[invitation[:_NONCE_BYTES]] = sock
+            self._selector.modify(sock, selectors.EVENT_READ, invitation[:_NONCE_BYTES])
 
     def _expire(self) -> None:
         now = time.monotonic()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Protocol
 
-from kvbus.transport.contract import Outlet, Piece
+from kvbus.transport.contract import Outlet, Piece, StillWriting
 
 
 class FeederEvents(Protocol):
@@ -26,7 +27,7 @@ class FeederEvents(Protocol):
 class Feeder:
     """Writes one piece of each waiting room in turn, so a small room never waits out a large one.
 
-    With `leased`, a piece starts only before the time last given to `extend_lease`.
+    With `leased`, a write starts only before the time last given to `extend_lease`.
     """
 
     def __init__(self, accept: Callable[[], Outlet], events: FeederEvents, *, leased: bool) -> None:
@@ -57,8 +58,7 @@ class Feeder:
     def extend_lease(self, until: float) -> None:
         with self._changed:
             self._lease_end = max(self._lease_end, until)
-            if self._queues:
-                self._changed.notify()
+            self._changed.notify()
 
     def close(self) -> None:
         with self._changed:
@@ -81,9 +81,16 @@ class Feeder:
                 self._events.link_broken(error)
         with self._changed:
             finished, self._outlet = self._outlet, None
-        if finished is not None:
-            finished.close()  # if this raises, writes may still land, so that event must not follow
-        self._events.link_closed()
+        with contextlib.suppress(StillWriting):  # then the peer must go on holding its pages
+            if finished is not None:
+                finished.close()
+            self._events.link_closed()
+
+    def await_lease(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closing or time.monotonic() < self._lease_end)
+            if self._closing:
+                raise ConnectionAbortedError("the link is closing")
 
     def _next(self) -> Piece | None:
         with self._changed:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,11 +13,8 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import KV
-from kvbus.transport.copy.span import Span, Spans
-
-# Moves some of bytes [start, stop) into the target and returns how far it got, within a few tens
-# of milliseconds. With no target, the room is gone and the bytes are to be skipped.
-Fill = Callable[[Span | None, int, int], int]
+from kvbus.transport.copy.device import Lanes
+from kvbus.transport.copy.span import Fill, Span, Spans
 
 _MAX_PIECE_BYTES = 1 << 40
 
@@ -44,6 +42,7 @@ class Landings:
         self._pool = pool  # spans hold bare addresses, so this keeps their memory alive
         self._sections = sections
         self._spans = Spans(sections, pool.addresses, source=False)
+        self._lanes = Lanes(pool)
         self._events = events
         self._open: dict[int, _Landing] = {}
         self._lock = threading.Lock()
@@ -60,8 +59,12 @@ class Landings:
             landing.revoked = True
             return landing.writers == 0
 
-    def land(self, ticket: int, move: Move, fill: Fill) -> None:
-        """Check a piece that a peer announced, and call `fill` until all of it has arrived."""
+    def land(self, ticket: int, move: Move, fill: Fill, *, in_place: bool = False) -> None:
+        """Check a piece that a peer announced, and call `fill` until all of it has arrived.
+
+        `fill` gets host memory, whatever the pool's device. With `in_place`, the peer writes the
+        piece itself, and `fill` only waits for word that it has.
+        """
         started = time.monotonic()
         nbytes = self.size(move)
         landing = self._open.get(ticket)
@@ -70,8 +73,11 @@ class Landings:
             target = self._target(landing, move)
             if self._enter(landing):
                 try:
-                    while done < nbytes and not landing.revoked:
-                        done = self._turn(ticket, fill, target, done, nbytes)
+                    index = self._sections.all[move.section].index
+                    lane = None if in_place else self._lanes.of(index)
+                    with lane.writing(fill) if lane else contextlib.nullcontext(fill) as write:
+                        while done < nbytes and not landing.revoked:
+                            done = self._turn(ticket, write, target, done, nbytes)
                 finally:
                     self._leave(ticket, landing)
         if done == nbytes:

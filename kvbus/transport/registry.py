@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from importlib.metadata import entry_points
+from typing import cast
 
 from kvbus.errors import KVBusError, UsageError, describe
 from kvbus.transport.contract import Transport
@@ -11,17 +13,24 @@ from kvbus.transport.tcp import TcpTransport
 
 GROUP = "kvbus.transports"
 
-# Best first. These are the only ones chosen without being named.
+# Both lists are best first. No other transport is ever chosen without being named.
 BUILT_IN: dict[str, type[Transport]] = {"shm": ShmTransport, "tcp": TcpTransport}
+ENGINES = ("mori", "nixl", "mooncake", "ascend")
+
+
+def names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *ENGINES, *sorted(entry_points(group=GROUP).names)]))
 
 
 def find(name: str) -> type[Transport]:
     if name in BUILT_IN:
         return BUILT_IN[name]
+    if name in ENGINES:
+        module = importlib.import_module(f"kvbus.transport.engines.{name}")
+        return cast(type[Transport], getattr(module, f"{name.capitalize()}Transport"))
     installed = entry_points(group=GROUP)
     if name not in installed.names:
-        known = ", ".join(sorted({*BUILT_IN, *installed.names}))
-        raise UsageError(f"unknown transport {name!r}; choose from {known}")
+        raise UsageError(f"unknown transport {name!r}; choose from {', '.join(names())}")
     try:
         found = installed[name].load()
     except Exception as error:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -23,7 +24,7 @@ from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, Tran
 from kvbus.transport.copy.span import Ring, Span, Spans
 from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.landings import Landings
-from kvbus.transport.stream import StreamEnd, require_host_memory
+from kvbus.transport.stream import StreamEnd
 
 RING_SLOTS = 8
 RING_SLOT_BYTES = 512 << 10
@@ -40,7 +41,6 @@ class ShmTransport(Transport):
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
         pool = context.pool
-        require_host_memory(pool)
         shared = pool.segment
         self._offsets = [at - shared.address for at in pool.addresses] if shared else None
         self._name = f"kvbus-{os.urandom(16).hex()}".encode()
@@ -180,11 +180,8 @@ class _RingOutlet(StreamEnd, Outlet):
         self._ring = _ring(segment)
 
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
-        fd, ring = self._sock.fileno(), self._ring
         self._send_header(piece.ticket, piece.move)
-        self._send_body(
-            piece, lambda at: copy.ring_put(fd, ring, piece.source, at, piece.nbytes), progress
-        )
+        self._send_body(piece, partial(copy.ring_put, self._sock.fileno(), self._ring), progress)
 
 
 class _RingInlet(StreamEnd, Inlet):

@@ -9,10 +9,10 @@ import socket
 import struct
 from collections.abc import Callable
 
-from kvbus.errors import ErrorCode, KVBusError, TransferError
+from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import Move
-from kvbus.layout.pool import KVPool
 from kvbus.transport.contract import LinkEnd, Piece
+from kvbus.transport.copy.span import Span
 
 # Magic, ticket, then a Move: section, first and end route, source row, target row, rows.
 HEADER = struct.Struct("<4sQIIIQQQ")
@@ -22,10 +22,14 @@ MAGIC = b"KVB1"
 _BEYOND_BUFFERS_BYTES = 16 << 20
 
 
-def require_host_memory(pool: KVPool) -> None:
-    for part in pool.placed:
-        if part.memory.device != "cpu":
-            raise KVBusError(f"it moves host memory only, and the pool is on {part.memory.device}")
+def receive_exactly(sock: socket.socket, nbytes: int) -> bytes:
+    data = b""
+    while len(data) < nbytes:
+        more = sock.recv(nbytes - len(data), socket.MSG_WAITALL)
+        if not more:
+            raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+        data += more
+    return data
 
 
 class StreamEnd(LinkEnd):
@@ -43,14 +47,15 @@ class StreamEnd(LinkEnd):
         self._sock.sendall(HEADER.pack(MAGIC, ticket, *move) + body, flags | socket.MSG_NOSIGNAL)
 
     def _send_body(
-        self, piece: Piece, turn: Callable[[int], int], progress: Callable[[], None]
+        self, piece: Piece, turn: Callable[[Span, int, int], int], progress: Callable[[], None]
     ) -> None:
-        """Call `turn(done)` until the piece is out. Bytes taken after a wait show a live peer."""
-        done = turn(0)
-        while done < piece.nbytes:
-            before, done = done, turn(done)
-            if done > before:
-                progress()
+        """Call `turn` until the piece is out. Bytes taken after a wait show a live peer."""
+        for source, start, stop in piece.host_blocks():
+            done = turn(source, start, stop)
+            while done < stop:
+                before, done = done, turn(source, done, stop)
+                if done > before:
+                    progress()
         if piece.nbytes >= _BEYOND_BUFFERS_BYTES:
             progress()
 
@@ -61,10 +66,4 @@ class StreamEnd(LinkEnd):
         return ticket, Move(*move)
 
     def _receive(self, nbytes: int) -> bytes:
-        data = b""
-        while len(data) < nbytes:
-            more = self._sock.recv(nbytes - len(data), socket.MSG_WAITALL)
-            if not more:
-                raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
-            data += more
-        return data
+        return receive_exactly(self._sock, nbytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import socket
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -14,13 +15,15 @@ from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, Tran
 from kvbus.transport.copy.span import Span
 from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.landings import Landings
-from kvbus.transport.stream import StreamEnd, require_host_memory
+from kvbus.transport.stream import StreamEnd
 
 _MIN_STALL_S = 10.0
 _MAX_PROBE_S = 60
 
 
-class _Descriptor(msgspec.Struct):
+class Doorway(msgspec.Struct):
+    """Prefill's descriptor."""
+
     host: str
     port: int
     invitation: bytes
@@ -31,11 +34,9 @@ class TcpTransport(Transport):
 
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
-        require_host_memory(context.pool)
         self._door: Door | None = None
         if context.sends:
-            listener = _listen(context.host, context.port)
-            self._watch_path(listener)  # its connections inherit this
+            listener = listen(context, context.port)
             self._port = listener.getsockname()[1]
             self._door = Door(listener, "tcp", context)
 
@@ -43,60 +44,71 @@ class TcpTransport(Transport):
         if self._door is None:
             return b""
         host = self.context.advertise_host
-        return msgspec.msgpack.encode(_Descriptor(host, self._port, self._door.invite()))
+        return msgspec.msgpack.encode(Doorway(host, self._port, self._door.invite()))
 
     def connect(self, link: Link) -> Inlet:
-        peer = msgspec.msgpack.decode(link.peer_descriptor, type=_Descriptor)
-        sock = None
-        try:
-            sock = socket.create_connection((peer.host, peer.port), HANDSHAKE_S)
-            knock(sock, peer.invitation)
-        except (OSError, KVBusError) as error:
-            if sock is not None:
-                sock.close()
-            raise KVBusError(
-                f"can't connect to {peer.host} port {peer.port}: {describe(error)} "
-                "(see the prefill rank's `host` and `advertise_host`)"
-            ) from error
-        self._watch_path(sock)
-        return _TcpInlet(sock)
+        return _TcpInlet(dial(self.context, link.peer_descriptor))
 
     def accept(self, link: Link) -> Outlet:
         assert self._door is not None
-        own = msgspec.msgpack.decode(link.own_descriptor, type=_Descriptor)
-        sock = self._door.take(own.invitation)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return _TcpOutlet(sock)
+        own = msgspec.msgpack.decode(link.own_descriptor, type=Doorway)
+        return _TcpOutlet(self._door.take(own.invitation))
 
     def close(self) -> None:
         if self._door is not None:
             self._door.close()
 
-    def _watch_path(self, sock: socket.socket) -> None:
-        """Heartbeats go by the bus, so only the kernel can notice a path that swallows pages."""
-        patience_s = math.ceil(max(2 * self.context.peer_timeout_s, _MIN_STALL_S))
-        probe_s = min(patience_s // 5, _MAX_PROBE_S)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * patience_s)
 
-
-def _listen(host: str, port: int) -> socket.socket:
+def listen(context: TransportContext, port: int) -> socket.socket:
+    host = context.host
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(
+        listener = socket.create_server(
             address, family=family, backlog=1024, dualstack_ipv6=host == "::"
         )
     except (OSError, UnicodeError) as error:
         raise KVBusError(f"can't listen on {host} port {port}: {describe(error)}") from error
+    _tune(listener, context)  # its connections inherit this
+    return listener
+
+
+def dial(context: TransportContext, doorway: bytes) -> socket.socket:
+    peer = msgspec.msgpack.decode(doorway, type=Doorway)
+    sock = None
+    try:
+        sock = socket.create_connection((peer.host, peer.port), HANDSHAKE_S)
+        knock(sock, peer.invitation)
+    except (OSError, KVBusError) as error:
+        if sock is not None:
+            sock.close()
+        raise KVBusError(
+            f"can't connect to {peer.host} port {peer.port}: {describe(error)} "
+            "(see the prefill rank's `host` and `advertise_host`)"
+        ) from error
+    _tune(sock, context)
+    return sock
+
+
+def stall_s(context: TransportContext) -> float:
+    """How long a data path may carry nothing before it counts as broken."""
+    return max(2 * context.peer_timeout_s, _MIN_STALL_S)
+
+
+def _tune(sock: socket.socket, context: TransportContext) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Heartbeats go by the bus, so only the kernel can notice a path that swallows pages.
+    patience_s = math.ceil(stall_s(context))
+    probe_s = min(patience_s // 5, _MAX_PROBE_S)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * patience_s)
 
 
 class _TcpOutlet(StreamEnd, Outlet):
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
-        fd = self._sock.fileno()
         self._send_header(piece.ticket, piece.move, flags=socket.MSG_MORE)
-        self._send_body(piece, lambda at: copy.send(fd, piece.source, at, piece.nbytes), progress)
+        self._send_body(piece, partial(copy.send, self._sock.fileno()), progress)
 
 
 class _TcpInlet(StreamEnd, Inlet):

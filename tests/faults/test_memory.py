@@ -77,11 +77,11 @@ def held(fleet):
 
     def start(**options):
         options = {"transports": ["direct"], **BRISK, **options}
-        prefill = fleet.start("prefill", "p0", on=fleet.remote(), **options)
-        decode = fleet.start("decode", "d0", **options)
+        prefill = fleet.start("prefill", "p0", grid(**BIG), on=fleet.remote(), **options)
+        decode = fleet.start("decode", "d0", grid(**BIG), **options)
         hand_off(prefill, decode)
         prefill.hold_writes(True)
-        room = begin(prefill, decode)
+        room = begin(prefill, decode, 96)  # in pages large enough to be written in place
         prefill.await_held_write()
         return prefill, decode, room
 

@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 from kvbus.layout.spec import AUX
+from kvbus.messages.wire import Plan
 from tests.sim.memory import GARBAGE, cells_of
 
 # The longest that a one-sided write stays in the network. With pauses, it is under the fence.
@@ -27,7 +28,9 @@ class Inlet:
         process, one_sided = self.process, self.process.one_sided
         if int.from_bytes(self.descriptor[:8], "big") in self.world.processes:
             aux_over_shm = not one_sided and self.world.chance(0.5)
-            process.post(self.events.link_opened, "sim", one_sided, aux_over_shm)
+            process.post(self.events.link_opened, Plan(None, "sim", one_sided, aux_over_shm))
+            if self.world.chance(self.world.slow_compute):  # that is, only in a storm
+                process.later(self.world.moment(1.0), process.post, self.events.better_link)
         else:
             process.post(self.events.link_refused, "connection refused")
 
@@ -60,6 +63,10 @@ class Inlet:
         self._stream.append((ticket, move, values, nbytes))
         if len(self._stream) == 1:
             self.process.later(self.world.moment(), self._enter)
+
+    def witness(self, ticket, nbytes):
+        if self.open and ticket in self._landings:
+            self.process.post(self.events.landed, ticket, nbytes, 0.0, 0.0)
 
     def _report_break(self):
         self.process.post(self.events.link_broken, ConnectionResetError("reset"))
@@ -155,6 +162,7 @@ class Outlet:
             slow = self.world.chance(self.world.lateness / 20)
             flight_s = self.world.random.uniform(0, MAX_FLIGHT_S) if slow else self.world.moment()
             self.world.after(flight_s, self._inlet.store, ticket, move, target, values)
+            self.process.later(flight_s, self._inlet.witness, ticket, self._sections.nbytes(move))
         else:
             self._inlet.arrive(ticket, move, values, self._sections.nbytes(move))
         self.process.later(flight_s, self._written, ticket, move)

@@ -141,7 +141,7 @@ class Process(RoomDesk):
     def listed(self, name, info):
         pass
 
-    def paired(self, peer, transport):
+    def paired(self, peer, plan):
         pass
 
     def unpaired(self, peer, error):

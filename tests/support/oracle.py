@@ -5,7 +5,7 @@ in a destination holds a canary, and whole pools are compared.
 """
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Shape:
     model: str | None = None
     aux_bytes: int = AUX_BYTES
     aux_slots: int = AUX_SLOTS
+    device: str = "cpu"  # or "cpu:0": host memory that kvbus takes for a device's
     extras: list = field(default_factory=list)  # scales, window, index, mamba
 
 
@@ -101,10 +102,21 @@ class Bank:
         else:
             kv = self._build_kv() + [b for extra in s.extras for b in getattr(self, f"_{extra}")()]
             self.aux = np.empty((s.aux_slots, s.aux_bytes), np.uint8) if s.aux_slots else None
-            self.pool = kvbus.KVPool.wrap(layout, rank, kv=kv, aux=self.aux)
+            aux = self.aux
+            if s.device != "cpu":
+                kv = [self._on_device(entry, number) for number, entry in enumerate(kv)]
+                aux = [self._on_device(kvbus.Buffer(aux, "aux", 0), 0)]
+            self.pool = kvbus.KVPool.wrap(layout, rank, kv=kv, aux=aux)
         self.wipe()
 
     # ---- Forms ----
+
+    def _on_device(self, entry, number):
+        if not isinstance(entry, kvbus.Buffer):
+            entry = kvbus.Buffer(entry, *self._labels[number])
+        array, where = entry.data, {"strides": entry.data.strides, "device": self.shape.device}
+        raw = kvbus.Buffer.from_address(array.ctypes.data, array.shape, array.dtype, "", 0, **where)
+        return replace(entry, data=raw.data)
 
     def _new(self, *shape, dtype=None):
         self._storages.append(np.empty(shape, dtype or self._element))

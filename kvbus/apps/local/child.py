@@ -34,13 +34,20 @@ class Child:
     """
 
     def __init__(
-        self, name: str, kind: str, arguments: dict[str, Any], prefix: Sequence[str] = ()
+        self,
+        name: str,
+        kind: str,
+        arguments: dict[str, Any],
+        prefix: Sequence[str] = (),
+        *,
+        quiet: bool = False,
     ) -> None:
         self.name = name
         self._process = subprocess.Popen(
             [*prefix, sys.executable, "-c", _BOOT, name, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if quiet else None,
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for the parent, who stops things in order
         )

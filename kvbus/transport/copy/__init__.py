@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import os
 
-import numpy as np
-
 from kvbus.transport.copy.span import Ring, Span
 
 try:
@@ -37,16 +35,6 @@ def copy(target: Span, source: Span, start: int, stop: int) -> None:
 
 def ring_take(fd: int, ring: Ring, span: Span, start: int, stop: int) -> int:
     return loop.ring_take(fd, ring, span, start, stop, _stores(stop))
-
-
-def gather(source: Span, nbytes: int) -> bytes:
-    packed = np.empty(nbytes, np.uint8)
-    copy(Span.flat(packed), source, 0, nbytes)
-    return packed.tobytes()
-
-
-def scatter(target: Span, data: bytes) -> None:
-    copy(target, Span.flat(np.frombuffer(data, np.uint8)), 0, len(data))
 
 
 def _stores(nbytes: int) -> int:

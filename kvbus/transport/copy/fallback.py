@@ -99,19 +99,7 @@ def _scatter(span: Span, start: int, data: Bytes) -> None:
 
 def _walk(span: Span, start: int, stop: int) -> Iterator[tuple[Bytes, tuple[Pages, Pages], slice]]:
     """For each route in the range: its array, the rows touched, and the range within those rows."""
-    offset = 0
-    for address, page_stride, row_stride, head_stride, heads, item in span.table.tolist():
-        row_bytes = heads * item
-        low, high = max(start - offset, 0), min(stop - offset, span.rows * row_bytes)
-        offset += span.rows * row_bytes
-        if low >= high:
-            continue
-        first = low // row_bytes
-        rows = np.arange(first, (high - 1) // row_bytes + 1) + span.first_row
-        pages = span.pages[rows // span.page_rows]
-        shape = (int(pages.max()) + 1, span.page_rows, heads, item)
-        strides = (page_stride, row_stride, head_stride, 1)
-        extent = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-        view = np.ndarray(shape, np.uint8, bytes_at(address, extent), strides=strides)
-        cut = slice(low - first * row_bytes, high - first * row_bytes)
-        yield view, (pages, rows % span.page_rows), cut
+    for stretch in span.stretches(start, stop):
+        memory = bytes_at(stretch.address, stretch.extent)
+        view = np.ndarray(stretch.shape, np.uint8, memory, strides=stretch.strides)
+        yield view, span.locate(stretch.rows), stretch.cut

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,20 @@ from kvbus.layout.moves import Move, Pages, Sections
 
 _FIRST_PAGE = np.zeros(1, np.int64)
 _SCRAP = np.empty(64 << 10, np.uint8)
+
+
+class Stretch(NamedTuple):
+    """One route's share of a byte range: its whole array, the rows touched, and the cut of them."""
+
+    address: int
+    shape: tuple[int, int, int, int]
+    strides: tuple[int, int, int, int]
+    rows: range
+    cut: slice
+
+    @property
+    def extent(self) -> int:
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
 class Span(NamedTuple):
@@ -30,7 +44,12 @@ class Span(NamedTuple):
 
     @classmethod
     def flat(cls, memory: NDArray[np.uint8]) -> Span:
-        table = np.array([[memory.ctypes.data, 0, 0, 0, 1, memory.size]], np.int64)
+        return cls.window(memory, 0)
+
+    @classmethod
+    def window(cls, memory: NDArray[np.uint8], first: int) -> Span:
+        """A span whose bytes from `first` on are `memory`. Those before must not be touched."""
+        table = np.array([[memory.ctypes.data - first, 0, 0, 0, 1, first + memory.size]], np.int64)
         return cls(table, _FIRST_PAGE, 1, 0, 1)
 
     @classmethod
@@ -38,6 +57,37 @@ class Span(NamedTuple):
         """Somewhere to put at least `nbytes` that nobody wants."""
         rows = nbytes // _SCRAP.size + 1
         return cls.flat(_SCRAP)._replace(page_rows=rows, rows=rows)
+
+    def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
+        offset, pages = 0, int(self.pages.max()) + 1
+        for address, page_stride, row_stride, head_stride, heads, item in self.table.tolist():
+            row_bytes = heads * item
+            low, high = max(start - offset, 0), min(stop - offset, self.rows * row_bytes)
+            offset += self.rows * row_bytes
+            if low >= high:
+                continue
+            rows = range(low // row_bytes, (high - 1) // row_bytes + 1)
+            low, high = low - rows.start * row_bytes, high - rows.start * row_bytes
+            if heads == len(rows) == 1:  # take only the bytes asked for, as a window requires
+                address, item, low, high = address + low, high - low, 0, high - low
+            shape, strides = (
+                (pages, self.page_rows, heads, item),
+                (page_stride, row_stride, head_stride, 1),
+            )
+            yield Stretch(address, shape, strides, rows, slice(low, high))
+
+    def locate(self, rows: range) -> tuple[Pages, Pages]:
+        """Each row's page, and its place in that page."""
+        page, row = np.divmod(np.arange(rows.start, rows.stop) + self.first_row, self.page_rows)
+        return self.pages[page], row
+
+
+# A span in host memory, and the range of it that may be read.
+Block = tuple[Span, int, int]
+
+# Moves some of bytes [start, stop) into the target and returns how far it got, within a few tens
+# of milliseconds. With no target, the room is gone and the bytes are to be skipped.
+Fill = Callable[[Span | None, int, int], int]
 
 
 class Ring(NamedTuple):

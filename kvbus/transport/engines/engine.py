@@ -13,23 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvbus.layout.regions import Region as Region
 from kvbus.transport.contract import TransportContext
 
 Column = NDArray[np.int64]
-
-
-class Region(NamedTuple):
-    """Memory that is registered as one. `device` is "cpu", or such as "cuda:0" or "npu:3"."""
-
-    address: int
-    size: int
-    device: str
-
-    @property
-    def device_id(self) -> int:
-        """-1 for host memory."""
-        kind, _, number = self.device.partition(":")
-        return -1 if kind == "cpu" else int(number or 0)
 
 
 class Batch(NamedTuple):

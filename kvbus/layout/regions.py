@@ -1,0 +1,43 @@
+"""The stretches of memory behind a pool's buffers, some of which may share storage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvbus.layout.buffer import Placed
+
+
+class Region(NamedTuple):
+    """Memory that is registered as one. `device` is "cpu", or such as "cuda:0" or "npu:3"."""
+
+    address: int
+    size: int
+    device: str
+
+    @property
+    def device_id(self) -> int:
+        """-1 for host memory."""
+        kind, _, number = self.device.partition(":")
+        return -1 if kind == "cpu" else int(number or 0)
+
+
+def regions_of(parts: Sequence[Placed]) -> tuple[list[Region], list[int]]:
+    """The regions, and the number of each part's own.
+
+    Parts that overlap share one. Those that merely touch may be separate allocations, and don't.
+    """
+    regions: list[Region] = []
+    numbers = [0] * len(parts)
+    for index in sorted(
+        range(len(parts)), key=lambda i: (parts[i].memory.device, parts[i].address)
+    ):
+        part = parts[index]
+        start, end, device = part.address, part.address + part.spec.extent, part.memory.device
+        last = regions[-1] if regions else None
+        if last and last.device == device and start < last.address + last.size:
+            regions[-1] = last._replace(size=max(last.size, end - last.address))
+        else:
+            regions.append(Region(start, end - start, device))
+        numbers[index] = len(regions) - 1
+    return regions, numbers

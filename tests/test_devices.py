@@ -1,0 +1,94 @@
+"""Pools in device memory. Host memory that is labelled "cpu:0" takes the same path as a GPU's."""
+
+import pytest
+
+import kvbus
+from tests.support.fleet import grid, hand_off
+from tests.test_layouts import ALL_STATE
+
+pytestmark = pytest.mark.xdist_group("model")  # which has torch loaded already
+
+DEVICE = {"form": "wrapped", "device": "cpu:0"}
+LARGE = {"layers": 3, "dim": 250, "page_size": 16, "pages": 100}  # rows straddle the host blocks
+
+PAIRS = {
+    "device to device": (grid(**DEVICE), grid(**DEVICE), 37),
+    "shared pool to device": (grid(**LARGE), grid(**DEVICE, **LARGE), 1500),
+    "device to host": (grid(**DEVICE, **LARGE), grid(tp=2, **LARGE), 1500),
+    "every form and state": (
+        grid(device="cpu:0", form="head-major", extras=ALL_STATE, tp=2, page_size=3),
+        grid(device="cpu:0", form="fused", extras=ALL_STATE, pp=2, page_size=8),
+        37,
+    ),
+}
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("transport", ["shm", "tcp", "direct"])
+def test_device_pools_and_their_aux_arrive(fleet, monkeypatch, transport, pair):
+    from kvbus.transport.copy.device import Lane
+
+    start, blocks = Lane._start, []
+    monkeypatch.setattr(Lane, "_start", lambda *a, **k: (blocks.append(k), start(*a, **k)))
+    monkeypatch.setattr("kvbus.transport.engines.runs.MIN_SEGMENT_BYTES", 1 << 30)
+    *shapes, tokens = PAIRS[pair]
+    options = {"transports": [transport], "aux_over_shm": transport != "tcp"}
+    options["staging_bytes"] = 3 << 20  # its slots don't divide the host blocks
+    prefill, decode = (
+        fleet.start(role, name, shape, **options)
+        for role, name, shape in zip(("prefill", "decode"), ("p0", "d0"), shapes, strict=True)
+    )
+    hand_off(prefill, decode, tokens, chunk_pages=90, prefix=5)
+    on_device = {
+        gather for gather, shape in zip((True, False), shapes, strict=True) if "device" in shape[0]
+    }
+    assert {call["gather"] for call in blocks} == on_device
+
+
+@pytest.mark.parametrize("device", ["cpu:0", "cuda:0"])
+@pytest.mark.parametrize("described_by", ["tensor", "pointer"])
+def test_torch_tensors_with_a_readiness_event(fleet, transport, device, described_by):
+    import torch
+
+    if device == "cuda:0" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    layout = kvbus.KVLayout.attention(
+        layers=2, kv_heads=4, head_dim=128, dtype="bfloat16", page_size=16
+    )
+
+    def pool(kv, aux):
+        def described(tensor, kind, layer):
+            owner = tensor if described_by == "tensor" else None
+            where = tensor.data_ptr(), tensor.shape, tensor.dtype
+            return kvbus.Buffer.from_address(*where, kind, layer, device=device, owner=owner)
+
+        buffers = [described(kv[n], "kv"[n // 2], n % 2) for n in range(4)]
+        return kvbus.KVPool.wrap(layout, kv=buffers, aux=[described(aux, "aux", 0)])
+
+    source, target = (torch.zeros(4, 200, 16, 4, 128, device=device).bfloat16() for _ in range(2))
+    source_aux, target_aux = (torch.zeros(4, 5, dtype=torch.int64, device=device) for _ in range(2))
+    options = {"transports": [transport]}
+    sender = fleet.manager("prefill", "p0", pool(source, source_aux), **options).sender(1)
+    receiver = fleet.manager("decode", "d0", pool(target, target_aux), **options).receiver("p0", 1)
+    here, there = (torch.randperm(200, device=device)[:150] for _ in range(2))
+    backend = torch.get_device_module(device)
+    backend.synchronize()
+    receiver.init(there, 150 * 16, 3)
+    source.normal_()
+    source_aux[1] = 7
+    computed = backend.Event()
+    computed.record()
+    sender.init(150 * 16, 1)
+    sender.send(here, ready=computed)
+    assert (receiver.wait(60), receiver.error) == (kvbus.KVPoll.Success, None)
+    expected = torch.zeros_like(target)
+    expected[:, there] = source[:, here]
+    assert torch.equal(target, expected)
+    assert target_aux.sum(1).tolist() == [0, 0, 0, 35]
+
+
+def test_memory_that_torch_cannot_address_is_refused_at_start(fleet):
+    layout = kvbus.KVLayout.mla(layers=1, latent_dim=8, dtype="uint8", page_size=1)
+    buffer = kvbus.Buffer.from_address(4096, (2, 1, 8), "uint8", "latent", 0, device="warp:0")
+    with pytest.raises(kvbus.KVBusError, match="torch can't address memory on warp:0"):
+        fleet.manager("prefill", "p0", kvbus.KVPool.wrap(layout, kv=[buffer]))
