@@ -1,0 +1,56 @@
+"""The real Mooncake library, over verbs in the guest or over TCP."""
+
+import pytest
+
+from kvbus.errors import KVBusError
+from kvbus.transport.engines.mooncake import MooncakeEngine, MooncakeTransport
+from tests.rdma import cases
+
+
+class TestConformance(cases.Conformance):
+    transport = MooncakeTransport
+
+
+class TestHandOff(cases.HandOff):
+    name = "mooncake"
+
+
+def test_rdma_on_a_nic_that_is_absent_never_becomes_tcp():
+    with pytest.raises(KVBusError, match="can't use absent0"):
+        cases.Memory(MooncakeEngine, True, mooncake_protocol="rdma", rdma_devices=("absent0",))
+
+
+def test_a_variable_that_would_force_tcp_is_refused(monkeypatch):
+    monkeypatch.setenv("MC_FORCE_TCP", "1")
+    with pytest.raises(KVBusError, match="MC_FORCE_TCP would override"):
+        cases.Memory(MooncakeEngine, True, mooncake_protocol="rdma")
+
+
+if cases.VERBS:
+
+    def test_tcp_stays_tcp_beside_a_nic_and_does_not_pair_with_rdma():
+        sender = cases.Memory(MooncakeEngine, True, mooncake_protocol="tcp")
+        over_tcp = cases.Memory(MooncakeEngine, False, mooncake_protocol="tcp")
+        over_rdma = cases.Memory(MooncakeEngine, False, rdma_devices=())
+        try:
+            before = cases.fabric_bytes()
+            with sender.dial(over_tcp) as writer:
+                sender.copy(writer, over_tcp)
+            assert cases.fabric_bytes() == before
+            with pytest.raises(KVBusError, match="'tcp' on prefill, 'rdma' on decode"):
+                sender.dial(over_rdma)
+        finally:
+            for end in (sender, over_tcp, over_rdma):
+                end.engine.close()
+
+else:
+
+    def test_rdma_with_no_nic_never_becomes_tcp():
+        with pytest.raises(KVBusError, match="no usable RDMA device"):
+            cases.Memory(MooncakeEngine, True, mooncake_protocol="rdma")
+
+    class TestAdapter(cases.Adapter):
+        engine = MooncakeEngine
+
+    class TestFaults(cases.Faults):
+        name = "mooncake"
