@@ -67,6 +67,7 @@ def test_the_group_fails_only_when_every_rank_is_fenced(start, ranks):
     prefills = start(transports=["direct"])
     for rank in ranks:
         rank.init(1, 8)
+        rank.reach(1, "Transferring")
     prefills[1].hold_writes(True)
     prefills[1].send(1, 8)
     prefills[1].await_held_write()

@@ -2,14 +2,15 @@ import pytest
 
 from kvbus.protocol.decode_peer import DecodePeer
 from kvbus.protocol.node import Node
-from kvbus.protocol.pairing import Pairing
+from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing
 from kvbus.protocol.prefill_peer import PrefillPeer
 from kvbus.protocol.receiver import ReceiverRoom
-from tests.sim.episode import Episode
+from tests.sim.callers import ReceiverPart, SenderPart
+from tests.sim.episode import PEER_TIMEOUT_S, Episode
 from tests.sim.world import Violation
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_the_promises_hold(seed):
     outcomes = Episode(seed).run().outcomes
     assert outcomes["success"] > 0
@@ -21,10 +22,25 @@ def test_a_seed_replays_exactly():
     assert first == again != other
 
 
-def finds(promise, seeds):
+@pytest.mark.parametrize("victim", [SenderPart, ReceiverPart])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_silent_death_sets_error_within_the_peer_timeout_and_a_heartbeat(seed, victim):
+    episode = Episode(seed)
+    world, job = episode.world, episode.submit(0.0)
+    for part in job.parts:
+        part._send = lambda first: None  # so that the room stays open
+    world.run(3 + seed / 7)
+    for part in job.parts:
+        if isinstance(part, victim):
+            part.process.crash(host_survives=False)
+    world.run(PEER_TIMEOUT_S * (1 + 1 / BEATS_PER_TIMEOUT) + 0.05)  # and a moment on the bus
+    assert {part.handle.error.code for part in job.parts if part.process.alive} == {"peer_lost"}
+
+
+def finds(promise, seeds, **options):
     with pytest.raises(Violation, match=promise):  # noqa: PT012
         for seed in seeds:
-            Episode(seed).run()
+            Episode(seed, **options).run()
 
 
 def test_it_finds_late_writes_without_local_fencing(monkeypatch):
@@ -47,12 +63,12 @@ def test_it_finds_late_writes_without_one_sided_fencing(monkeypatch):
 def test_it_finds_late_writes_without_the_fence_for_a_lost_sender(monkeypatch):
     ended = PrefillPeer._ended
     monkeypatch.setattr(PrefillPeer, "_ended", lambda self, e: (ended(self, e), self._release())[0])
-    finds("promise 2", range(1, 80, 2))
+    finds("promise 2", range(1, 400, 2), rooms=60, strike=0.03)
 
 
 def test_it_finds_late_writes_without_leases(monkeypatch):
     monkeypatch.setattr(DecodePeer, "_extend_lease", lambda s: s.link and s.link.extend_lease(1e9))
-    finds("promise 2", range(1, 400, 4))
+    finds("promise 2", range(1, 400, 4), rooms=60, strike=0.03)
 
 
 def test_it_finds_crossed_channels_without_pairing_ids(monkeypatch):

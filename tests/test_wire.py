@@ -12,6 +12,7 @@ from kvbus.layout.spec import BufferSpec, PoolSpec, Position
 from kvbus.messages import codec, wire
 from kvbus.messages.subjects import Subjects
 from kvbus.transport import door, shm, stream, tcp
+from kvbus.transport.engines import peer, staging
 
 POSITION = Position(tp=1, tp_size=2, pp=0, pp_size=3, dp=4, dp_size=5)
 POOL = PoolSpec(
@@ -25,11 +26,13 @@ POOL = PoolSpec(
 )  # fmt: skip
 FAILURE = wire.Failure("aborted", "the client left")
 ROUTES = (Route(0, 0, 1, 2, 2), Route(1, 1, 0, 0, 4), Route(2, 2, 0, 0, 4), Route(3, 3, 0, 0, 1))
+DESTINATION = peer.Destination(b"engine", [(4096, 99, "cuda:0")], [(0, 8), None], 4096)
+PROBE = peer.Probe(b"destination", 16, b"nonce")
 BIG = (1 << 64) - 1
 
 IN_A_CHANNEL = [
     wire.Registration("p0", POOL, 5.0, (wire.Offer("tcp", b"\1"),), wire.Offer("shm", b"\2")),
-    wire.Plan(ROUTES, "tcp", True, True, FAILURE),
+    wire.Plan(ROUTES, "tcp", True, True, FAILURE, "mori: no route", True),
     wire.Leaving((1, BIG)),
     wire.Open(1, BIG, "lora", "7"),
     wire.TransferInfo(1, 32, True, 16, {"swa": 2}, True, {"kv": bytes(16)}),
@@ -100,6 +103,9 @@ def test_the_data_plane_is_as_in_version_1():
     assert stream.HEADER.pack(stream.MAGIC, BIG, 1, 2, 3, 4, 5, 6) == golden("header")
     assert decode(golden("tcp"), type=tcp.Doorway) == tcp.Doorway("::1", 80, b"secret")
     assert decode(golden("shm"), type=shm._Descriptor) == shm._Descriptor(b"n", b"secret", [0, 64])
+    assert decode(golden("destination"), type=peer.Destination) == DESTINATION
+    assert decode(golden("probe"), type=peer.Probe) == PROBE
+    assert (peer.BLOCK_BYTES.format, peer.GRANT.format, staging.SLOTS) == ("<I", "<I", 32)
     assert (shm.RING_SLOTS, shm.RING_SLOT_BYTES, door._KNOCK_BYTES) == (8, 512 << 10, 32)
     # Headers name sections and routes by number, so both ends must order them alike.
     order = [

@@ -58,7 +58,6 @@ class Cell:
         self.poll = KVPoll.Bootstrapping
         self.error: TransferError | None = None
         self.tally = Tally()
-        self.final = threading.Event()
         self._callbacks: list[Callable[[Cell], None]] = [on_final]
         self._lock = threading.RLock()
 
@@ -74,7 +73,6 @@ class Cell:
             callbacks, self._callbacks = self._callbacks, []
             for callback in callbacks:
                 callback(self)
-        self.final.set()
 
     def set_error(self, error: TransferError) -> bool:
         """True if the room was live."""
@@ -144,7 +142,10 @@ class _Handle:
 
     def wait(self, timeout: float | None = None) -> KVPoll:
         """Wait for a final state, for at most `timeout` seconds, and return the state."""
-        self._cell.final.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
+        final = threading.Event()
+        with self._cell.calling_when_final(lambda _: final.set()):
+            if self._cell.poll not in FINAL:
+                final.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
         return self._cell.poll
 
     def __await__(self) -> Generator[Any, None, KVPoll]:

@@ -25,7 +25,7 @@ class Episode:
     unless it is aborted.
     """
 
-    def __init__(self, seed, rooms=300):
+    def __init__(self, seed, rooms=300, strike=0.001):
         self.world = World(seed)
         self.random = self.world.random
         self.mode = ("revocable", "one-sided", "revocable", "no timer")[seed % 4]
@@ -33,6 +33,7 @@ class Episode:
         self.outcomes = Counter()
         self.jobs = []
         self._rooms = rooms
+        self._strike = strike  # the chance that a sender is paused at a write
         self._reusable = []
         self._shapes = {name: self._draw_shape() for name in ("p0", "p1", "d0", "d1")}
         self._seats = {}
@@ -47,7 +48,7 @@ class Episode:
         world.loss, world.duplication = rng.choice([0, 0.02, 0.1]), rng.choice([0, 0.1])
         world.lateness = rng.choice([0, 0.02, 0.2])
         for _ in range(self._rooms):
-            world.after(rng.uniform(0.1, STORM_S), self._submit, 0.25)
+            world.after(rng.uniform(0.1, STORM_S), self.submit, 0.25)
         for _ in range(0 if self.gentle else rng.randint(1, 12)):
             world.after(rng.uniform(0.1, STORM_S), self._fault)
         if not self.gentle:
@@ -67,7 +68,7 @@ class Episode:
         world.run(LONG_TIMEOUT_S + PEER_TIMEOUT_S)  # until unclaimed failures have expired
         stormy, self._reusable = len(self.jobs), []
         for _ in range(20):
-            self._submit(0.0)
+            self.submit(0.0)
         self.settle()
         self._expect_success(self.jobs[stormy:])
         world.run(1.0)
@@ -103,7 +104,7 @@ class Episode:
 
     # ---- Traffic ----
 
-    def _submit(self, abort_share):
+    def submit(self, abort_share):
         rng = self.random
         prefill, decode = rng.choice(("p0", "p1")), rng.choice(("d0", "d1"))
         room, decode_dp = rng.getrandbits(64), rng.randrange(self._shapes[decode]["dp"])
@@ -126,6 +127,7 @@ class Episode:
             if seat[:2] in (route[:2], route[2:]):
                 kind = SenderPart if seat[0] == prefill else ReceiverPart
                 kind(job, process, job.aborted and rng.random() < 0.5, self._cleared)
+        return job
 
     def _cleared(self, job):
         if job.cleared:
@@ -143,7 +145,7 @@ class Episode:
         process.pause(self.random.uniform(at_least_s, longest_s))
 
     def _strike_writer(self, process):
-        if self.world.chance(0.001):
+        if self.world.chance(self._strike):
             self._pause(process, PEER_TIMEOUT_S)
 
     def _fault(self):
@@ -167,7 +169,7 @@ class Episode:
         elif self.mode == "no timer" and seat[0][0] == "p":
             return  # its rooms would rightly be held for ever
         elif fault == "crash":
-            process.crash()
+            process.crash(host_survives=world.chance(0.7))
             world.after(rng.choice([0.01, seconds]), self._start, seat)
         elif not process.paused:
             process.close(rng.uniform(0, 1))

@@ -91,12 +91,11 @@ class Process(RoomDesk):
         for call, args in work:
             self._work(call, args)
 
-    def crash(self):
+    def crash(self, host_survives=True):
         self.alive = False
         del self.world.processes[self.node.incarnation]
         for subject in list(self._subjects):
             self.unsubscribe(subject)
-        host_survives = self.world.chance(0.7)
         for link in list(self.world.links):
             link.process_died(self, host_survives)
 
