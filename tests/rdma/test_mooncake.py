@@ -3,6 +3,7 @@
 import pytest
 
 from kvbus.errors import KVBusError
+from kvbus.transport.engines.engine import Region
 from kvbus.transport.engines.mooncake import MooncakeEngine, MooncakeTransport
 from tests.rdma import cases
 
@@ -24,6 +25,11 @@ def test_a_variable_that_would_force_tcp_is_refused(monkeypatch):
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     with pytest.raises(KVBusError, match="MC_FORCE_TCP would override"):
         cases.Memory(MooncakeEngine, True, mooncake_protocol="rdma")
+
+
+def test_a_build_without_cuda_refuses_gpu_memory_over_tcp():
+    with pytest.raises(KVBusError, match="can't reach cuda:1 memory"):
+        MooncakeEngine(cases.context(mooncake_protocol="tcp"), [Region(4096, 4096, "cuda:1")])
 
 
 if cases.VERBS:

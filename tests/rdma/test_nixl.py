@@ -1,5 +1,6 @@
 """The real NIXL library, over verbs in the guest or over TCP."""
 
+import numpy as np
 import pytest
 
 from kvbus.errors import KVBusError
@@ -24,6 +25,12 @@ def test_a_nic_that_is_absent_is_an_error():
 def test_npu_memory_is_refused():
     with pytest.raises(KVBusError, match="not npu:1"):
         NixlEngine(cases.context(), [Region(4096, 4096, "npu:1")])
+
+
+def test_memory_that_is_not_on_the_gpu_that_it_names_is_an_error():
+    array = np.zeros(4096, np.uint8)
+    with pytest.raises(KVBusError, match="could not register 4096 bytes of GPU memory"):
+        NixlEngine(cases.context(), [Region(array.ctypes.data, array.size, "cuda:0")])
 
 
 if not cases.VERBS:

@@ -53,8 +53,13 @@ class MooncakeEngine(Engine):
         for name in _OVERRIDES[protocol]:
             if name in os.environ:
                 raise KVBusError(f"{name} would override mooncake_protocol={protocol!r}: unset it")
+        library = self.load()
+        devices = sorted({region.device for region in regions} - {"cpu"})
+        if devices and protocol == "tcp" and not (library.SUPPORT_CUDA or library.SUPPORT_HIP):
+            # It would treat the addresses as host memory.
+            raise KVBusError(f"this build of Mooncake can't reach {devices[0]} memory over TCP")
         self._regions = regions
-        self._engine = self.load().TransferEngine()
+        self._engine = library.TransferEngine()
         try:
             nics = self._nics(context.engines.rdma_devices) if protocol == "rdma" else _NO_NIC
             host = context.advertise_host
