@@ -14,6 +14,17 @@ from typing import NamedTuple
 PACKAGES = Path(sysconfig.get_path("platlib"))
 SYSTEM_VERBS = "/usr/lib/x86_64-linux-gnu/libibverbs.so.1"
 MORI_PARTS = ("application", "cco", "collective", "io", "metrics", "ops", "pybinds", "shmem")
+# Looked up at run time, so no symbol table lists them.
+SMI_CALLS = (
+    "init",
+    "shut_down",
+    "status_string",
+    "num_monitor_devices",
+    "dev_pci_id_get",
+    "is_P2P_accessible",
+    "topo_get_link_type",
+    "topo_get_link_weight",
+)
 HIP_NO_DEVICE, HSA_ERROR = 100, 0x1000
 
 BODIES = {
@@ -36,7 +47,7 @@ def wanted_by_mori():
         library = PACKAGES / "mori" / f"libmori_{part}.so"
         table = subprocess.check_output(["readelf", "--dyn-syms", "--wide", library], text=True)
         for kind, name, version in re.findall(r"(\w+) +\w+ +\w+ +UND ([^@\s]+)@?(\S*)", table):
-            symbols[name] = Symbol(name, version, kind == "FUNC" or name.startswith("rsmi_"))
+            symbols[name] = Symbol(name, version, kind == "FUNC")
     return sorted(symbols.values())
 
 
@@ -71,7 +82,7 @@ def main(folder):
     build(lib / "libamdhip64.so.7", hip, HIP_NO_DEVICE)
     hsa = [s for s in wanted if s.version.startswith("ROCR_")]
     build(lib / "libhsa-runtime64.so.1", hsa, HSA_ERROR)
-    build(lib / "librocm_smi64.so.1", [s for s in wanted if s.name.startswith("rsmi_")])
+    build(lib / "librocm_smi64.so.1", [Symbol(f"rsmi_{call}", "", True) for call in SMI_CALLS])
     build(lib / "libprotobuf.so.23", [s for s in wanted if re.search("grpc|protobuf|gpr_", s.name)])
     for name in ("libgrpc++.so.1", "libgrpc.so.10", "libgpr.so.10"):
         build(lib / name)
