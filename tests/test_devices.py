@@ -3,7 +3,8 @@
 import pytest
 
 import kvbus
-from tests.support.fleet import grid, hand_off
+from tests.support.fleet import begin, fails, grid, hand_off
+from tests.support.oracle import AUX_BYTES
 from tests.test_layouts import ALL_STATE
 
 pytestmark = pytest.mark.xdist_group("model")  # which has torch loaded already
@@ -92,3 +93,19 @@ def test_memory_that_torch_cannot_address_is_refused_at_start(fleet):
     buffer = kvbus.Buffer.from_address(4096, (2, 1, 8), "uint8", "latent", 0, device="warp:0")
     with pytest.raises(kvbus.KVBusError, match="torch can't address memory on warp:0"):
         fleet.manager("prefill", "p0", kvbus.KVPool.wrap(layout, kv=[buffer]))
+
+
+def test_a_device_error_fails_the_room_and_not_the_rank(fleet, monkeypatch):
+    from kvbus.transport.copy.device import Lane
+
+    def fail_on_aux(self, span, first, data):
+        if len(data) == AUX_BYTES:
+            raise RuntimeError("CUDA out of memory")
+        scatter(self, span, first, data)
+
+    scatter = Lane._scatter
+    prefill, decode = fleet.pair(grid(**DEVICE), transports=["tcp"], aux_over_shm=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(Lane, "_scatter", fail_on_aux)
+        fails(begin(prefill, decode), "transport", ["CUDA out of memory"], decode, prefill)
+    hand_off(prefill, decode)

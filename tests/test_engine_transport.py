@@ -89,18 +89,21 @@ def test_a_late_write_into_staging_cannot_reach_another_room(fleet):
     (pairing,) = decode.managers[0]._actor.node.pairings.values()
     pairing.link._inlets[0].interrupt()
     decode.await_error(room)
-    until(lambda: staging.retired() == 2)
+    until(lambda: not pairing.link._inlets)
+    held = set(range(SLOTS)) - set(staging._free)
 
     staging.memory[...] = 0
     direct.gate.set()
     fails(room, "peer_lost", [], decode)  # once the write has landed, and the sender has said so
     dirty = {slot for slot in range(SLOTS) if staging.slot(slot).any()}
     assert dirty
-    assert dirty <= staging._retired.keys()
+    assert dirty <= held
+    until(lambda: staging.free == SLOTS)
     hand_off(lost, decode, 500, chunk_pages=500)
 
 
-def test_rooms_fall_back_loudly_and_return_when_the_fabric_heals(fleet, caplog):
+def test_rooms_fall_back_loudly_and_return_when_the_fabric_heals(fleet, caplog, monkeypatch):
+    monkeypatch.setattr(transports, "_FIRST_REST_S", 0.1)
     prefill, decode = fleet.pair(grid(**MODEL), transports=["direct", "tcp"], fence_timeout=0.1)
 
     def transport_of_a_room():
@@ -127,6 +130,30 @@ def test_rooms_fall_back_loudly_and_return_when_the_fabric_heals(fleet, caplog):
     prefill.send(1, 20)
     assert succeeds(prefill, decode, 1)[1][0]["transport"] == "tcp"
     until(lambda: prefill.health().peers == decode.health().peers == 1)
+
+
+def test_rooms_fall_back_when_only_the_probe_gets_through(fleet, monkeypatch):
+    def copy_only_probes(self, batch):
+        if batch.size.max() > 16:
+            raise KVBusError("remote access error")
+        copy(self, batch)
+
+    copy = direct._Writer._copy
+    monkeypatch.setattr(direct._Writer, "_copy", copy_only_probes)
+    monkeypatch.setattr(transports, "_FIRST_REST_S", 600)
+    prefill, decode = fleet.pair(transports=["direct", "tcp"], fence_timeout=0.1)
+    fails(begin(prefill, decode), "transport", ["remote access error"], prefill, decode)
+    assert hand_off(prefill, decode)[1][0]["transport"] == "tcp"
+
+
+def test_only_the_receivers_fence_timeout_counts(fleet):
+    prefill = fleet.start("prefill", "p0", fence_timeout=0.01, **DIRECT)
+    decode = fleet.start("decode", "d0", fence_timeout=None, **DIRECT)
+    hand_off(prefill, decode)
+    direct.fabric.clear()
+    room = begin(prefill, decode)
+    decode.await_error(room)
+    assert decode.rooms[room][0][1].wait(1.5) is KVPoll.Transferring
 
 
 def test_a_transport_named_alone_fails_and_does_not_become_another(fleet):

@@ -26,7 +26,7 @@ POOL = PoolSpec(
 )  # fmt: skip
 FAILURE = wire.Failure("aborted", "the client left")
 ROUTES = (Route(0, 0, 1, 2, 2), Route(1, 1, 0, 0, 4), Route(2, 2, 0, 0, 4), Route(3, 3, 0, 0, 1))
-DESTINATION = peer.Destination(b"engine", [(4096, 99, "cuda:0")], [(0, 8), None], 4096)
+DESTINATION = peer.Destination(b"engine", [(4096, 99, "cuda:0")], [(0, 8), None], 4096, 20.0)
 PROBE = peer.Probe(b"destination", 16, b"nonce")
 BIG = (1 << 64) - 1
 

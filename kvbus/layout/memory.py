@@ -6,6 +6,7 @@ import fcntl
 import math
 import mmap
 import os
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,7 +59,11 @@ class Memory:
         device: str,
         owner: object,
     ) -> Memory:
-        name = dtypes.name_of(dtype)
+        name, device = dtypes.name_of(dtype), str(device)
+        if not re.fullmatch(r"cpu|\w+:\d+", device):
+            raise UsageError(
+                f"device must be 'cpu' or have a number, like 'cuda:0', not {device!r}"
+            )
         shape = tuple(limits.integer("a dimension", size) for size in shape)
         if strides is None:
             strides = [dtypes.width(name) * math.prod(shape[i + 1 :]) for i in range(len(shape))]

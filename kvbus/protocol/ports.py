@@ -110,7 +110,10 @@ class ReceiveLink(Protocol):
     def revoke(self, ticket: int) -> bool:
         """Admit no more of a room. If False, a writer is inside, and `revoked` will follow."""
 
-    def close(self) -> None: ...
+    def close(self, error: TransferError) -> None: ...
+
+    def fenced(self) -> None:
+        """After `close`: no write of the peer can still land."""
 
 
 class Driver(Protocol):

@@ -199,9 +199,10 @@ class PrefillPeer(Pairing):
         for room in list(self.rooms.values()):
             room.fail(error)
         if self.link:
-            self.link.close()
+            self.link.close(error)
         self._group.lost(self)
         if not any(room.exposed_to(self) for room in self.rooms.values()):
+            self._release()
             return False
         self._node.fences[self.id] = self
         self._timers.set(self._ask_if_drained, self._beat_s)
@@ -222,5 +223,7 @@ class PrefillPeer(Pairing):
         self._node.fences.pop(self.id, None)
         self._timers.cancel(self._ask_if_drained)
         self._timers.cancel(self._release)
+        if self.link:
+            self.link.fenced()
         for room in list(self.rooms.values()):
             room.released(self)

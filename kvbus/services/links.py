@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -146,23 +147,51 @@ class Inbound:
         self.expect = self._landings.expect
         self.revoke = self._landings.revoke
         self._inlets: list[Inlet] = []
+        self._spent: list[Inlet] = []  # closed, and yet to hear that they are fenced
+        self._fenced = False
+        self._transport: str | None = None
+        self._aux_jobs: queue.SimpleQueue[tuple[int, bytes] | None] | None = None
         self._closed = threading.Event()
         self._lock = threading.Lock()
         host.spawn("in", self._run)
 
     def put_aux(self, ticket: int, data: bytes) -> None:
+        if self._aux_jobs is None:
+            self._land_aux(ticket, data)
+        else:
+            self._aux_jobs.put((ticket, data))
+
+    def close(self, error: TransferError | None = None) -> None:
+        if error and error.code == ErrorCode.TRANSPORT and self._transport:
+            self._host.transports.blame(self._transport, self._handshake)
+        with self._lock:
+            self._closed.set()
+            if self._aux_jobs is not None:
+                self._aux_jobs.put(None)
+            for inlet in self._inlets:
+                inlet.interrupt()
+
+    def fenced(self) -> None:
+        with self._lock:
+            self._fenced = True
+            while self._spent:
+                self._spent.pop().fenced()
+
+    def _land_aux_on_device(self, jobs: queue.SimpleQueue[tuple[int, bytes] | None]) -> None:
+        """On a thread of its own, because a device can stall or fail."""
+        try:
+            while not self._closed.is_set() and (job := jobs.get()):
+                self._land_aux(*job)
+        except Exception as error:
+            self._relay.link_broken(error)
+
+    def _land_aux(self, ticket: int, data: bytes) -> None:
         def fill(target: Span | None, start: int, stop: int) -> int:
             if target is not None:
                 copy.copy(target, Span.flat(np.frombuffer(data, np.uint8)), start, stop)
             return stop
 
         self._landings.land(ticket, next(self._handshake.sections.aux()), fill)
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed.set()
-            for inlet in self._inlets:
-                inlet.interrupt()
 
     def _run(self) -> None:
         transports = self._host.transports
@@ -177,6 +206,13 @@ class Inbound:
             aux_over_shm = aux_inlet is not None
             if aux_inlet is not None:
                 self._host.spawn("aux-in", partial(self._serve, aux_inlet))
+        self._transport = name
+        on_device = any(
+            p.spec.index == AUX and p.memory.device != "cpu" for p in self._host.pool.placed
+        )
+        if on_device and not aux_over_shm:
+            self._aux_jobs = queue.SimpleQueue()
+            self._host.spawn("aux-in", partial(self._land_aux_on_device, self._aux_jobs))
         # Being on another host is for good, but a fabric may heal.
         may_heal = [other for other in passed_over if transports.one_sided(other)]
         choice = Plan(
@@ -214,3 +250,6 @@ class Inbound:
             with self._lock:
                 self._inlets.remove(inlet)
             inlet.close()
+            self._spent.append(inlet)
+            if self._fenced:
+                self.fenced()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import time
+from typing import NamedTuple
 
 from kvbus.errors import KVBusError, describe, printable
 from kvbus.messages.wire import Offer, Registration
@@ -15,12 +17,21 @@ from kvbus.transport.shm import ShmTransport
 
 log = logging.getLogger("kvbus")
 
+_FIRST_REST_S = 10.0
+_LONGEST_REST_S = 600.0
+
+
+class _Rest(NamedTuple):
+    until: float
+    length_s: float
+
 
 class Transports:
     def __init__(self, settings: Settings, context: TransportContext) -> None:
         self._named = bool(settings.transports)
         self._open: dict[str, Transport] = {}
         self._aux: Transport | None = None
+        self._rests: dict[object, _Rest] = {}
         kinds = {name: registry.find(name) for name in settings.transports or registry.BUILT_IN}
         device.check_reachable(context.pool)
         try:
@@ -52,12 +63,30 @@ class Transports:
         passed_over: dict[str, str] = {}
         for name in shared:
             try:
-                return name, self._open[name].connect(_link(name, handshake)), passed_over
+                inlet = self._open[name].connect(_link(name, handshake))
+                if name == shared[-1] or not self._resting(name, handshake):
+                    return name, inlet, passed_over
+                inlet.close()
+                passed_over[name] = "it passes its probe, but has just failed with real pages"
             except Exception as error:
                 passed_over[name] = describe(error)
         raise KVBusError(in_words(passed_over))
 
+    def blame(self, name: str, handshake: Handshake) -> None:
+        """Prefer other transports to this peer for a while, and for longer each time.
+
+        A probe writes host memory, so it can pass where an engine can't reach a GPU.
+        """
+        if self.one_sided(name):
+            now, key = time.monotonic(), _path(name, handshake)
+            self._rests = {k: r for k, r in self._rests.items() if now < r.until + _LONGEST_REST_S}
+            length_s = 2 * self._rests[key].length_s if key in self._rests else _FIRST_REST_S
+            length_s = min(length_s, _LONGEST_REST_S)
+            self._rests[key] = _Rest(now + length_s, length_s)
+
     def reaches(self, name: str, handshake: Handshake) -> bool:
+        if self._resting(name, handshake):
+            return False
         try:
             self._open[name].connect(_link(name, handshake)).close()
         except Exception:
@@ -88,6 +117,10 @@ class Transports:
             if transport is not None:
                 transport.close()
 
+    def _resting(self, name: str, handshake: Handshake) -> bool:
+        rest = self._rests.get(_path(name, handshake))
+        return rest is not None and time.monotonic() < rest.until
+
     def _add_best_engine(self, context: TransportContext) -> None:
         """Engines open ports of their own, so a rank that keeps to loopback starts none unasked."""
         if _is_loopback(context.host) or not any(devices.rdma_devices().values()):
@@ -115,6 +148,10 @@ def in_words(reasons: dict[str, str]) -> str:
 
 def _is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def _path(name: str, handshake: Handshake) -> object:
+    return name, handshake.peer.instance, handshake.peer.pool.position
 
 
 def _link(name: str, handshake: Handshake) -> Link:

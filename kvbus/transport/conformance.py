@@ -24,7 +24,7 @@ from kvbus.layout.moves import Move, Pages, Sections, pages_for
 from kvbus.layout.planner import plan
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import KV
-from kvbus.transport.contract import Link, Piece, Transport, TransportContext
+from kvbus.transport.contract import Link, Piece, StillWriting, Transport, TransportContext
 from kvbus.transport.copy.device import Lanes
 from kvbus.transport.copy.span import Spans
 from kvbus.transport.landings import Landings
@@ -107,8 +107,11 @@ class Rig:
         self.inlet.interrupt()
         self._serving.join(_PATIENCE_S)
         assert not self._serving.is_alive(), "serve() ignored interrupt()"
-        for part in (self.outlet, self.sender, self.receiver):
-            part.close()
+        with contextlib.suppress(StillWriting):
+            self.outlet.close()
+        self.inlet.fenced()
+        self.sender.close()
+        self.receiver.close()
 
     def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
         self._arrivals.put((ticket, nbytes))

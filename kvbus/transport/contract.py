@@ -115,6 +115,9 @@ class Inlet(LinkEnd):
     def serve(self, landings: Landings) -> None:
         """Pass each piece that arrives to `landings.land`, until interrupted."""
 
+    def fenced(self) -> None:
+        """Called after `close`, once no write of the peer can still land. Must not block."""
+
 
 class Transport(ABC):
     """One way to move pages. The constructor raises KVBusError if it can't be used here."""

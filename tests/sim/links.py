@@ -44,7 +44,10 @@ class Inlet:
         move, lists = next(self.sections.aux()), self._landings[ticket]
         self._write(ticket, move, lists, [_aux_value(data)], len(data))
 
-    def close(self):
+    def fenced(self):
+        pass
+
+    def close(self, error=None):
         self.open = False
         self.world.links.pop(self, None)
 

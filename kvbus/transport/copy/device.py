@@ -6,6 +6,7 @@ There are two blocks, so that one is gathered or scattered while the other is on
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import math
 from bisect import bisect_right
@@ -83,7 +84,10 @@ class _DeviceMemory:
             return torch.from_numpy(bytes_at(region.address, region.size))
         if self.device.type != "cuda":
             raise KVBusError("give the tensor behind each raw pointer as its `owner`")
-        return torch.as_tensor(_CudaBytes(region), device=self.device)
+        flat = torch.as_tensor(_CudaBytes(region), device=self.device)
+        if flat.data_ptr() != region.address:  # it made a copy
+            raise KVBusError(f"the pointer {region.address:#x} is on another device")
+        return flat
 
 
 class _CudaBytes:
@@ -102,7 +106,8 @@ class Lane:
         self._torch = torch = memory.torch
         self._backend = torch.get_device_module(memory.device)
         pinned = memory.device.type != "cpu"
-        self._stream = self._backend.Stream(memory.device) if pinned else self._backend.Stream()
+        self._backend.set_device(memory.device)  # or this thread would make a context on GPU 0
+        self._stream = _side_stream(self._backend, memory.device)
         self._blocks = [
             torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=pinned) for _ in "ab"
         ]
@@ -146,14 +151,15 @@ class Lane:
             return
         host = self._blocks[_turn(first)][: end - first]
         with self._backend.stream(self._stream), self._torch.inference_mode():
-            if gather:
-                parts = [
-                    self._bytes(view[rows])[cut] for view, rows, cut in self._walk(span, first, end)
-                ]
-                host.copy_(self._torch.cat(parts), non_blocking=True)
-            else:
-                self._scatter(span, first, host.to(self._memory.device, non_blocking=True))
-            self._done[_turn(first)].record(self._stream)
+            try:
+                if gather:
+                    walk = self._walk(span, first, end)
+                    parts = [self._bytes(view[rows])[cut] for view, rows, cut in walk]
+                    host.copy_(self._torch.cat(parts), non_blocking=True)
+                else:
+                    self._scatter(span, first, host.to(self._memory.device, non_blocking=True))
+            finally:  # kernels that were queued before an error must be waited for too
+                self._done[_turn(first)].record(self._stream)
 
     def _scatter(self, span: Span, first: int, data: Any) -> None:
         for view, rows, cut in self._walk(span, first, first + len(data)):
@@ -171,6 +177,12 @@ class Lane:
                 lists = (self._torch.from_numpy(part) for part in span.locate(stretch.rows))
                 uploaded[stretch.rows] = tuple(part.to(self._memory.device) for part in lists)
             yield self._memory.view(stretch), uploaded[stretch.rows], stretch.cut
+
+
+@functools.cache
+def _side_stream(backend: Any, device: Any) -> Any:
+    """One for each device. torch deals streams from a small pool, which the model shares."""
+    return backend.Stream() if device.type == "cpu" else backend.Stream(device, priority=-1)
 
 
 def _turn(first: int) -> int:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import select
 import socket
+import time
 from collections import deque
 
+from kvbus.errors import KVBusError
 from kvbus.layout.moves import pages_for
 from kvbus.transport import copy
 from kvbus.transport.contract import Inlet
 from kvbus.transport.copy.span import Span
 from kvbus.transport.engines import peer
-from kvbus.transport.engines.staging import Staging
+from kvbus.transport.engines.staging import SLOTS, Staging
 from kvbus.transport.landings import Landings
 from kvbus.transport.stream import StreamEnd
 
@@ -20,10 +22,11 @@ _SLOTS_AHEAD = 2  # one being written and one being unpacked; also all that a st
 
 
 class EngineInlet(StreamEnd, Inlet):
-    def __init__(self, sock: socket.socket, staging: Staging, retire_s: float | None) -> None:
+    def __init__(self, sock: socket.socket, staging: Staging, stall_s: float) -> None:
         super().__init__(sock)
         self._staging = staging
-        self._retire_s = retire_s
+        self._stall_s = stall_s
+        self._starved_since: float | None = None
         self._granted: deque[int] = deque()
         self._arrived: int | None = None
         self._nbytes = self._block_bytes = self._ungranted = 0
@@ -47,8 +50,11 @@ class EngineInlet(StreamEnd, Inlet):
         super().close()
         if self._arrived is not None:
             self._staging.release(self._arrived)
-        for slot in self._granted:
-            self._staging.retire(slot, self._retire_s)
+
+    def fenced(self) -> None:
+        """Until now, a late write could have reached a slot that was granted."""
+        while self._granted:
+            self._staging.release(self._granted.pop())
 
     def _witness(self, target: Span | None, start: int, stop: int) -> int:
         return stop if self._bell_rang(_TURN_S) else start
@@ -73,11 +79,20 @@ class EngineInlet(StreamEnd, Inlet):
 
     def _grant(self) -> None:
         while self._ungranted and len(self._granted) < _SLOTS_AHEAD:
+            if self._granted and self._staging.free <= SLOTS // 2:
+                return  # the rest are for other peers' first slots
             if (slot := self._staging.acquire(0.0 if self._granted else _TURN_S)) is None:
+                self._check_starved()
                 return
+            self._starved_since = None
             self._granted.append(slot)
             self._ungranted -= 1
             self._sock.sendall(peer.GRANT.pack(slot), socket.MSG_NOSIGNAL)
+
+    def _check_starved(self) -> None:
+        self._starved_since = self._starved_since or time.monotonic()
+        if not self._granted and time.monotonic() - self._starved_since > self._stall_s:
+            raise KVBusError("all of the receiver's staging is held for peers that have stopped")
 
     def _bell_rang(self, timeout_s: float) -> bool:
         return bool(self._readable.poll(timeout_s * 1000) and self._receive(len(peer.BELL)))

@@ -33,7 +33,6 @@ class Home:
     places: list[tuple[int, int] | None]
     staging: Staging
     stall_s: float
-    fence_s: float | None
     closing: threading.Event
 
 
@@ -44,10 +43,13 @@ class Wire:
         self.home = home
         self.writer = writer
         self.destination = destination
+        self.unaccounted = False  # a write has not been seen to end
 
     def write(self, batch: Batch) -> None:
         deadline = time.monotonic() + self.home.stall_s
+        self.unaccounted = True
         self.writer.write(batch, lambda: time.monotonic() > deadline or self.home.closing.is_set())
+        self.unaccounted = False
 
     def write_staging(self, local_offset: int, remote_offset: int, size: int) -> None:
         regions = self.destination.regions
@@ -85,7 +87,6 @@ class EngineOutlet(StreamEnd, Outlet):
             for section in sections.all
         ]
         self._interrupted = False
-        self._unaccounted = False  # a write into the peer's pool has not been seen to end
 
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
         assert piece.target_pages is not None
@@ -103,14 +104,15 @@ class EngineOutlet(StreamEnd, Outlet):
         super().interrupt()
 
     def close(self) -> None:
-        """Engines go on writing after they report a failure, and can't be told to stop."""
+        """Engines go on writing after they report a failure, and can't be told to stop.
+
+        So the receiver's own fence_timeout must pass before it hears that nothing can land.
+        """
         super().close()
-        fence_s = self._home.fence_s
-        try:
-            if self._unaccounted and (fence_s is None or self._home.closing.wait(fence_s)):
-                raise StillWriting
-        finally:
-            self._on_close()
+        self._on_close()
+        fence_s = self._wire.destination.fence_s
+        if self._wire.unaccounted and (fence_s is None or self._home.closing.wait(fence_s)):
+            raise StillWriting
 
     def _write_in_place(self, piece: Piece, segments: Segments) -> None:
         move, runs = piece.move, segments.size.shape[1]
@@ -125,9 +127,7 @@ class EngineOutlet(StreamEnd, Outlet):
         )
         self._send_header(piece.ticket, move, peer.BLOCK_BYTES.pack(0))
         piece.await_lease()
-        self._unaccounted = True
         self._wire.write(batch)
-        self._unaccounted = False
         self._sock.sendall(peer.BELL, socket.MSG_NOSIGNAL)
 
     def _write_staged(self, piece: Piece, progress: Callable[[], None]) -> None:
@@ -142,7 +142,6 @@ class EngineOutlet(StreamEnd, Outlet):
             (granted,) = peer.GRANT.unpack(self._receive(peer.GRANT.size))
             if granted >= SLOTS:
                 raise peer.violation("a slot that does not exist")
-            piece.await_lease()
             slot = self._acquire()
             try:
                 packed, at = Span.window(staging.slot(slot), first), first
@@ -150,6 +149,7 @@ class EngineOutlet(StreamEnd, Outlet):
                     if at == readable:
                         source, _, readable = next(blocks)
                     copy.copy(packed, source, at, at := min(end, readable))
+                piece.await_lease()
                 self._wire.write_staging(slot * staging.slot_bytes, granted * theirs, end - first)
             finally:
                 staging.release(slot)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import mmap
 import threading
-import time
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +25,6 @@ class Staging:
         self.memory = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
         self.region = Region(self.memory.ctypes.data, size, "cpu")
         self._free = list(range(SLOTS))
-        self._retired: dict[int, float] = {}  # slots that may still be written, and until when
         self._probes = 0
         self._changed = threading.Condition()
 
@@ -36,7 +33,6 @@ class Staging:
 
     def acquire(self, timeout_s: float) -> int | None:
         with self._changed:
-            self._recover()
             return self._free.pop() if self._changed.wait_for(self._has_free, timeout_s) else None
 
     def release(self, number: int) -> None:
@@ -44,15 +40,9 @@ class Staging:
             self._free.append(number)
             self._changed.notify()
 
-    def retire(self, number: int, for_s: float | None) -> None:
-        """Fence a slot that was promised to a writer who is lost. None is for ever."""
-        with self._changed:
-            self._retired[number] = math.inf if for_s is None else time.monotonic() + for_s
-
-    def retired(self) -> int:
-        with self._changed:
-            self._recover()
-            return len(self._retired)
+    @property
+    def free(self) -> int:
+        return len(self._free)
 
     def probe_cell(self) -> int:
         """The offset of a cell that no recent probe has used."""
@@ -62,9 +52,3 @@ class Staging:
 
     def _has_free(self) -> bool:
         return bool(self._free)
-
-    def _recover(self) -> None:
-        now = time.monotonic()
-        for number in [number for number, until in self._retired.items() if until <= now]:
-            del self._retired[number]
-            self._free.append(number)

@@ -55,7 +55,7 @@ class EngineTransport(Transport):
         regions, places = _regions(context.pool)
         regions.append(staging.region)
         stall_s, fence_s = tcp.stall_s(context), context.fence_timeout_s
-        self._home = Home(regions, places, staging, stall_s, fence_s, threading.Event())
+        self._home = Home(regions, places, staging, stall_s, threading.Event())
         self._parked: dict[bytes, _Parked] = {}
         self._users = 0  # threads that may be inside the engine
         self._lock = threading.Lock()
@@ -68,7 +68,7 @@ class EngineTransport(Transport):
                 self._door = Door(listener, "engine", context, self._on_guest)
             else:
                 engine, slot_bytes = self._engine.descriptor(), staging.slot_bytes
-                destination = peer.Destination(engine, [*regions], places, slot_bytes)
+                destination = peer.Destination(engine, [*regions], places, slot_bytes, fence_s)
                 self._destination = msgspec.msgpack.encode(destination)
         except BaseException:
             self._engine.close()
@@ -82,17 +82,13 @@ class EngineTransport(Transport):
 
     def connect(self, link: Link) -> Inlet:
         home, context = self._home, self.context
-        if home.staging.retired() == SLOTS:
-            raise KVBusError("all of its staging is fenced off, for writers that were lost")
         sock = tcp.dial(context, link.peer_descriptor)
         try:
             self._ask_for_probe(sock, link.own_descriptor)
         except BaseException:
             sock.close()
             raise
-        # A lost sender may start a write until its lease ends, and wait for it until it stalls.
-        retire_s = home.fence_s and context.peer_timeout_s + home.stall_s + home.fence_s
-        return EngineInlet(sock, home.staging, retire_s)
+        return EngineInlet(sock, home.staging, home.stall_s)
 
     def accept(self, link: Link) -> Outlet:
         invitation = msgspec.msgpack.decode(link.own_descriptor, type=tcp.Doorway).invitation
@@ -117,10 +113,12 @@ class EngineTransport(Transport):
         deadline = time.monotonic() + _CLOSE_S
         while self._users and time.monotonic() < deadline:
             time.sleep(0.005)
-        if self._users or self._home.staging.retired():
+        if self._users:
             _abandoned.append(self)
-        if not self._users:
-            self._engine.close()
+            return
+        self._engine.close()
+        if self._home.staging.free < SLOTS:
+            _abandoned.append(self._home.staging)
 
     # ---- The probe ----
 
