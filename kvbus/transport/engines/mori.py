@@ -127,12 +127,12 @@ class MoriEngine(Engine):
         self._key = f"kvbus-{secrets.token_hex(8)}"  # a key that comes back finds dead queues
         self._peers: dict[str, _Peer] = {}
         self._lock = threading.Lock()
+        self._engine: Any = None  # before the statuses, so that it is collected first
         # MoRI's poller holds bare pointers to statuses. It still touches one just after success,
         # and may come back at any time to one that was given up on.
         self._succeeded: collections.deque[Any] = collections.deque(maxlen=1024)
         self._abandoned: list[Any] = []
         self._memories: list[Any] = []
-        self._engine: Any = None
         try:
             with _starting, _in_its_words("start"):
                 self._reserve_locked_memory()
