@@ -242,13 +242,21 @@ async def probe(access: Access) -> None:
 
 
 async def _discard(client: Client) -> None:
-    # Closing waits for the write buffer, which a frozen server never empties.
-    writer = getattr(client._transport, "_io_writer", None)
-    if writer is not None:
+    """End a client for certain. This reaches into nats-py, whose own `close` is not enough.
+
+    It waits for a write buffer that a frozen server never empties. On a socket that was reset it
+    raises halfway, and leaves its tasks behind.
+    """
+    if (writer := getattr(client._transport, "_io_writer", None)) is not None:
         writer.transport.abort()
-        client._transport = None  # or close() fails on it, and leaves its tasks running
+    client._transport = None
+    tasks = [client._reading_task, client._flusher_task, client._ping_interval_task]
+    tasks += [subscription._wait_for_msgs_task for subscription in client._subs.values()]
     with contextlib.suppress(Exception):
         await asyncio.wait_for(client.close(), CONNECT_S)
+    for task in filter(None, tasks):
+        task.cancel()
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
 
 
 def _explain(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import random
 import signal
@@ -273,3 +274,19 @@ def test_rooms_outlast_one_of_three_clustered_servers(server_binary):
         finish()
         succeeds(prefill, decode, 1)
         assert decode.health().counters["bus_reconnects"] == 1
+
+
+def test_a_connection_that_is_reset_leaves_no_task_and_no_traceback(own_nats, caplog):
+    with Fleet(own_nats.url) as fleet:
+        prefill = fleet.start("prefill", "p0", peer_timeout=60)
+        actor = prefill.managers[0]._actor
+        before = len(asyncio.all_tasks(actor._loop))
+        os.kill(own_nats.pid, signal.SIGSTOP)
+        until(lambda: psutil.Process(own_nats.pid).status() == psutil.STATUS_STOPPED)
+        prefill.managers[0].add_alias("unread")  # a server that dies with unread bytes resets
+        until(lambda: not actor._mailbox and not actor.driver._bus._queue)
+        own_nats.stop()
+        own_nats.start()
+        until(lambda: prefill.health().counters["bus_reconnects"])
+        until(lambda: gc.collect() >= 0 and len(asyncio.all_tasks(actor._loop)) == before + 1)
+    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []
