@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import math
 import mmap
@@ -18,6 +19,10 @@ from numpy.typing import NDArray
 from kvbus import limits
 from kvbus.errors import KVBusError, UsageError, describe
 from kvbus.layout import dtypes
+
+# Linux's numbers. Pythons built for an old libc, such as conda's, lack these and memfd_create.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1034, 2, 4
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ class Segment:
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
         # Unsealed, its creator could shrink it, and the next read here would be a SIGBUS.
-        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise KVBusError("the shared memory is not sealed against shrinking")
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         self.bytes: NDArray[np.uint8] = np.frombuffer(mmap.mmap(fd, 0, access=access), np.uint8)
@@ -122,13 +127,20 @@ class Segment:
     @classmethod
     def create(cls, label: str, size: int) -> Segment:
         try:
-            fd = os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            fd = _memfd_create(label)
             try:
                 os.ftruncate(fd, size)
-                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+                fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
             except (OSError, OverflowError):
                 os.close(fd)
                 raise
             return cls(fd, writable=True)
         except (OSError, OverflowError) as error:
             raise KVBusError(f"can't allocate {size} shared bytes: {describe(error)}") from error
+
+
+def _memfd_create(label: str) -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (fd := libc.memfd_create(label.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(fd)

@@ -161,7 +161,7 @@ class Settings:
         _ENGINE.mooncake_protocol, _one_of("rdma", "tcp"), "`rdma` or `tcp`."
     )
     ascend_op_type: str = _option(_ENGINE.ascend_op_type, _text, "Such as `sdma` or `host_rdma`.")
-    ascend_store_url: str | None = _option(None, _text, "The address of Ascend's config store.")
+    ascend_store_url: str | None = _option(None, _text, "Passed to MemFabric as its store URL.")
     ascend_parallel_layers: bool = _option(
         False, _switch, "Write layers in parallel, and not in one batch."
     )

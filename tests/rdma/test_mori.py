@@ -18,7 +18,7 @@ from kvbus.layout.model import KVLayout, Rank
 from kvbus.layout.pool import KVPool
 from kvbus.transport.conformance import TransportConformance
 from kvbus.transport.contract import EngineSettings, TransportContext
-from kvbus.transport.engines import mori
+from kvbus.transport.engines import mori, mori_setup
 from kvbus.transport.engines.devices import rdma_devices
 from kvbus.transport.engines.engine import Batch, Region
 from kvbus.transport.engines.mori import MoriEngine, MoriTransport
@@ -70,7 +70,7 @@ def port_down():
         yield
     finally:
         run("ip", "link", "set", "fabric", "up")
-        until(lambda: rdma_devices()[DEVICE] and mori._has_gid(DEVICE), "the port to come up")
+        until(lambda: rdma_devices()[DEVICE] and mori_setup.has_gid(DEVICE), "the port to come up")
 
 
 class TestConformance(TransportConformance):
@@ -278,7 +278,7 @@ def test_a_port_without_an_address_is_not_dialled_from(ends, monkeypatch, tmp_pa
     table = tmp_path / DEVICE / "ports/1/gids"
     table.mkdir(parents=True)
     (table / "0").write_text(":".join(["0000"] * 8))
-    monkeypatch.setattr(mori, "_SYSFS", tmp_path)
+    monkeypatch.setattr(mori_setup, "_SYSFS", tmp_path)
     with pytest.raises(KVBusError, match="no active port with an address"):
         sender.dial(receiver)
 
@@ -297,7 +297,7 @@ def test_a_device_that_is_not_on_pci_is_refused_by_name_and_otherwise_passed_ove
 
 
 def test_a_host_without_a_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(mori, "_SMI_LIBRARIES", ())
+    monkeypatch.setattr(mori_setup, "_SMI_LIBRARIES", ())
     refused("needs ROCm's librocm_smi64")
     monkeypatch.setenv("MORI_ROCM_SMI_PATH", "libm.so.6")
     refused("reports none")

@@ -31,7 +31,7 @@ class AscendEngine(Engine):
             return importlib.import_module("memfabric_hybrid")
         except (ImportError, OSError) as error:
             raise KVBusError(
-                f"MemFabric can't be imported ({describe(error)}): pip install 'kvbus[ascend]'"
+                f"MemFabric can't be imported ({describe(error)}): install kvbus's [ascend] extra"
             ) from None
 
     def __init__(self, context: TransportContext, regions: Sequence[Region]) -> None:

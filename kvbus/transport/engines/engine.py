@@ -46,7 +46,10 @@ class Writer(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Other writers to the same peer, now or later, must go on working."""
+        """Wait for a write that was given up on, where the engine can tell when it has ended.
+
+        Other writers to the same peer, now or later, must go on working.
+        """
 
 
 class Engine(ABC):

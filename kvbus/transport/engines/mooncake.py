@@ -44,8 +44,8 @@ class MooncakeEngine(Engine):
             return importlib.import_module("mooncake.engine")
         except (ImportError, OSError) as error:
             raise KVBusError(
-                f"Mooncake can't be imported ({describe(error)}): pip install 'kvbus[mooncake]', "
-                "or mooncake-transfer-engine-non-cuda on a host without CUDA"
+                f"Mooncake can't be imported ({describe(error)}): install kvbus's [mooncake] "
+                "extra, or mooncake-transfer-engine-non-cuda on a host without CUDA"
             ) from None
 
     def __init__(self, context: TransportContext, regions: Sequence[Region]) -> None:

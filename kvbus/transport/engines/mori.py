@@ -8,27 +8,23 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import hashlib
 import importlib
 import ipaddress
 import itertools
-import os
-import re
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, cast
 
 import msgspec
 import numpy as np
 
 from kvbus.errors import KVBusError, describe
-from kvbus.transport.contract import EngineSettings, Inlet, Link, TransportContext
+from kvbus.transport.contract import Inlet, Link, TransportContext
+from kvbus.transport.engines import mori_setup
 from kvbus.transport.engines.devices import lockable_bytes, rdma_devices
 from kvbus.transport.engines.engine import Batch, Engine, Region, Writer
 from kvbus.transport.engines.transport import EngineTransport
@@ -36,7 +32,6 @@ from kvbus.transport.engines.transport import EngineTransport
 # MoRI merges a call's adjacent segments, and refuses a result above the device's message size,
 # which is 8 MiB at least. A call's segments all start within one stride, and none is longer.
 _STRIDE = 4 << 20
-_QUEUE_DEPTH = 4096  # segments in flight to one peer
 _QUEUE_BYTES = 16 << 20  # locked memory to leave for queues
 _WAIT_MS = 20
 
@@ -45,10 +40,6 @@ _PROMPT_RETRIES = 4
 _LONGEST_PAUSE_S = 300.0
 _MOST_FAILURES = 256
 
-_SYSFS = Path("/sys/class/infiniband")
-_NICS = "MORI_RDMA_DEVICES"
-_SMI_LIBRARIES = ("librocm_smi64.so.1", "librocm_smi64.so", "/opt/rocm/lib/librocm_smi64.so.1")
-_PCI_ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _starting = threading.Lock()
 
 
@@ -111,18 +102,20 @@ class MoriEngine(Engine):
             return importlib.import_module("mori.io")
         except Exception as error:
             raise KVBusError(
-                f"MoRI can't be loaded ({describe(error)}); it needs ROCm, and "
-                "`pip install 'kvbus[mori]'`"
+                f"MoRI can't be loaded ({describe(error)}); it needs ROCm, and kvbus's [mori] extra"
             ) from None
 
     def __init__(self, context: TransportContext, regions: Sequence[Region]) -> None:
         self._library = library = self.load()
-        config = _config(library, context.engines)
-        self._nics = _usable_nics(context.engines.rdma_devices)
-        host, self._host = _bindable(context.host), _ipv4(context.advertise_host)
-        _check_gpu_present()
-        _check_regions(regions)
-        self._depth = _queue_depth()
+        config = mori_setup.backend_config(library, context.engines)
+        self._nics = mori_setup.usable_nics(context.engines.rdma_devices)
+        host, self._host = (
+            mori_setup.bindable(context.host),
+            mori_setup.ipv4(context.advertise_host),
+        )
+        mori_setup.check_gpu_present()
+        mori_setup.check_regions(regions)
+        self._depth = mori_setup.queue_depth()
         self._regions = tuple(regions)
         self._key = f"kvbus-{secrets.token_hex(8)}"  # a key that comes back finds dead queues
         self._peers: dict[str, _Peer] = {}
@@ -137,7 +130,7 @@ class MoriEngine(Engine):
             with _starting, _in_its_words("start"):
                 self._reserve_locked_memory()
                 self._engine = library.IOEngine(self._key, library.IOEngineConfig(host, 0))
-                with _only_nics(self._nics):
+                with mori_setup.only_nics(self._nics):
                     self._engine.create_backend(library.BackendType.RDMA, config)
                 for region in regions:
                     self._register(region)
@@ -181,7 +174,7 @@ class MoriEngine(Engine):
     def check_ports(self) -> None:
         """MoRI ends the process if it makes a queue pair on a port that has lost its address."""
         active = rdma_devices()
-        if down := [nic for nic in self._nics if not (active.get(nic) and _has_gid(nic))]:
+        if down := [nic for nic in self._nics if not (active.get(nic) and mori_setup.has_gid(nic))]:
             raise KVBusError(f"the RDMA device {down[0]} has no active port with an address")
 
     def _reserve_locked_memory(self) -> None:
@@ -356,145 +349,3 @@ def _in_its_words(action: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise KVBusError(f"MoRI could not {action}: {error}") from None
-
-
-# ---- What must hold before an engine starts ----
-
-
-def _config(library: Any, settings: EngineSettings) -> Any:
-    modes = {"polling": library.PollCqMode.POLLING, "event": library.PollCqMode.EVENT}
-    if settings.mori_poll_mode not in modes:
-        raise KVBusError(f"mori_poll_mode must be one of: {', '.join(modes)}")
-    for name in ("mori_qp_per_transfer", "mori_workers"):
-        if not 1 <= getattr(settings, name) <= 256:
-            raise KVBusError(f"{name} must be from 1 to 256")
-    if settings.mori_post_batch_size != -1 and not 0 < settings.mori_post_batch_size < 1 << 31:
-        raise KVBusError("mori_post_batch_size must be positive, or -1 to leave it to MoRI")
-    return library.RdmaBackendConfig(
-        qp_per_transfer=settings.mori_qp_per_transfer,
-        post_batch_size=settings.mori_post_batch_size,
-        num_worker_threads=settings.mori_workers,
-        poll_cq_mode=modes[settings.mori_poll_mode],
-        enable_notification=False,  # the receiver would keep an entry for each write, for ever
-    )
-
-
-def _queue_depth() -> int:
-    setting = os.environ.get("MORI_IO_QP_MAX_SEND_WR", "")
-    return min(int(setting), _QUEUE_DEPTH) if re.fullmatch("[1-9][0-9]*", setting) else _QUEUE_DEPTH
-
-
-def _usable_nics(named: Sequence[str]) -> list[str]:
-    """All that are named, here or in MoRI's own variable, or else those that are fit."""
-    present = rdma_devices()
-    if not present:
-        raise KVBusError("MoRI needs an RDMA device, and this host has none")
-    offered = list(present)
-    if not named:
-        setting = os.environ.get(_NICS, "")
-        named = setting.removeprefix("^").replace(",", " ").split()
-        if setting.startswith("^"):
-            offered, named = [nic for nic in present if nic not in named], []
-    flaws = {nic: _flaw(nic, present) for nic in named or offered}
-    usable = [nic for nic, flaw in flaws.items() if flaw is None]
-    if not usable or (named and len(usable) < len(flaws)):
-        why = "; ".join(f"{nic!r} {flaw}" for nic, flaw in flaws.items() if flaw)
-        raise KVBusError(f"MoRI can't use this RDMA device: {why or f'{_NICS} excludes them all'}")
-    return usable
-
-
-def _flaw(nic: str, present: dict[str, bool]) -> str | None:
-    if nic not in present:
-        return f"is not on this host, which has {', '.join(present)}"
-    if not present[nic]:
-        return "has no active port"
-    # MoRI climbs this path until it meets a PCI address, and doesn't stop at the root.
-    if not any(map(_PCI_ADDRESS.fullmatch, (_SYSFS / nic).resolve().parts)):
-        return "is not a PCI device"
-    for owner in Path("/sys/class/infiniband_verbs").glob("*/ibdev"):
-        node = f"/dev/infiniband/{owner.parent.name}"
-        if owner.read_text().strip() == nic and os.access(node, os.R_OK | os.W_OK):
-            return None
-    return "has no file in /dev/infiniband that this process may open"
-
-
-def _has_gid(nic: str) -> bool:
-    """A port turns active a moment before its addresses come back."""
-    chosen = os.environ.get("MORI_IB_GID_INDEX", "")
-    for index in [chosen] if chosen.isdigit() else map(str, itertools.count()):
-        entries = [port / "gids" / index for port in (_SYSFS / nic).glob("ports/*")]
-        if not any(entry.exists() for entry in entries):
-            break
-        for entry in entries:
-            with contextlib.suppress(OSError):
-                if entry.read_text().strip("0:\n"):
-                    return True
-    return False
-
-
-@contextlib.contextmanager
-def _only_nics(nics: list[str]) -> Iterator[None]:
-    """A variable is the only way to tell MoRI, which reads it while a backend is made."""
-    before = os.environ.get(_NICS)
-    if before is None and nics == list(rdma_devices()):
-        yield
-        return
-    os.environ[_NICS] = ",".join(nics)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_NICS]
-        else:
-            os.environ[_NICS] = before
-
-
-def _ipv4(host: str) -> str:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        if ":" not in host:
-            return socket.gethostbyname(host)
-    raise KVBusError(f"MoRI needs an IPv4 address, and {host!r} is not one and has none")
-
-
-def _bindable(host: str) -> str:
-    address = _ipv4(host)
-    try:
-        with socket.socket() as trial:
-            trial.bind((address, 0))
-    except OSError as error:
-        raise KVBusError(f"MoRI can't listen on {host}: {describe(error)}") from None
-    return address
-
-
-def _check_gpu_present() -> None:
-    """MoRI exits unless this library reports a GPU, even when all of the memory is the host's."""
-    for name in filter(None, (os.environ.get("MORI_ROCM_SMI_PATH"), *_SMI_LIBRARIES)):
-        with contextlib.suppress(OSError):
-            smi = ctypes.CDLL(name)
-            break
-    else:
-        raise KVBusError("MoRI needs ROCm's librocm_smi64; name it in MORI_ROCM_SMI_PATH")
-    count = ctypes.c_uint32()
-    with contextlib.suppress(AttributeError):
-        if smi.rsmi_init(ctypes.c_uint64(0)) == 0:
-            smi.rsmi_num_monitor_devices(ctypes.byref(count))
-            smi.rsmi_shut_down()
-    if not count.value:
-        raise KVBusError(f"MoRI needs an AMD GPU, and {name} reports none")
-
-
-def _check_regions(regions: Sequence[Region]) -> None:
-    """MoRI pins a region for writing at its first use, and aborts if it can't."""
-    writable: list[list[int]] = []
-    maps = Path("/proc/self/maps").read_bytes()
-    for first, last in re.findall(rb"(?m)^(\w+)-(\w+) rw", maps):
-        if writable and writable[-1][1] == int(first, 16):
-            writable[-1][1] = int(last, 16)
-        else:
-            writable.append([int(first, 16), int(last, 16)])
-    for address, size, device in regions:
-        if device.partition(":")[0] not in ("cpu", "cuda"):
-            raise KVBusError(f"MoRI moves host and AMD GPU memory, not that of {device}")
-        mapped = any(start <= address and address + size <= stop for start, stop in writable)
-        if size < 1 or (device == "cpu" and not mapped):
-            raise KVBusError(f"MoRI needs writable memory, and {size} bytes at {address:#x} aren't")

@@ -47,7 +47,7 @@ class NixlEngine(Engine):
                 if getattr(error, "name", None) != package:
                     reasons.append(f"{package}: {describe(error)}")
         reason = "; ".join(reasons) or "it is not installed"
-        raise KVBusError(f"NIXL can't be imported ({reason}): pip install 'kvbus[nixl]'")
+        raise KVBusError(f"NIXL can't be imported ({reason}): install kvbus's [nixl] extra")
 
     def __init__(self, context: TransportContext, regions: Sequence[Region]) -> None:
         self.library = self.load()
