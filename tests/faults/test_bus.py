@@ -280,7 +280,11 @@ def test_a_connection_that_is_reset_leaves_no_task_and_no_traceback(own_nats, ca
     with Fleet(own_nats.url) as fleet:
         prefill = fleet.start("prefill", "p0", peer_timeout=60)
         actor = prefill.managers[0]._actor
-        before = len(asyncio.all_tasks(actor._loop))
+
+        def readers():
+            gc.collect()  # which logs any task that was left behind
+            return sum("_wait_for_msgs" in repr(task) for task in asyncio.all_tasks(actor._loop))
+
         os.kill(own_nats.pid, signal.SIGSTOP)
         until(lambda: psutil.Process(own_nats.pid).status() == psutil.STATUS_STOPPED)
         prefill.managers[0].add_alias("unread")  # a server that dies with unread bytes resets
@@ -288,5 +292,5 @@ def test_a_connection_that_is_reset_leaves_no_task_and_no_traceback(own_nats, ca
         own_nats.stop()
         own_nats.start()
         until(lambda: prefill.health().counters["bus_reconnects"])
-        until(lambda: gc.collect() >= 0 and len(asyncio.all_tasks(actor._loop)) == before + 1)
+        until(lambda: readers() == len(actor.driver._bus._subjects))
     assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []

@@ -15,7 +15,8 @@ class Command(subprocess.Popen):
     def __init__(self, *arguments, env=(), stderr=subprocess.PIPE):
         self._mark = secrets.token_hex(8)  # inherited, so that orphans can be recognised
         super().__init__(
-            [sys.executable, "-m", "kvbus", *arguments],
+            # A shell's background job inherits SIGINT as ignored, and a user's terminal doesn't.
+            ["env", "--default-signal=INT", sys.executable, "-m", "kvbus", *arguments],
             env={**os.environ, **dict(env), "TEST_FAMILY": self._mark},
             stdout=subprocess.PIPE,
             stderr=stderr,
