@@ -33,6 +33,7 @@ XDG_CACHE_HOME=$work/cache small_bench git false
 
 echo "== A git URL with [serve]"
 git/bin/pip uninstall --quiet --yes kvbus
-git/bin/pip install --quiet torch==2.13.0 "kvbus[serve] @ git+file://$checkout"
+# Older pips take this form only if the URL names a host.
+git/bin/pip install --quiet torch==2.13.0 "kvbus[serve] @ git+file://localhost$checkout"
 small_bench git true
 git/bin/kvbus demo --verify --max-tokens 8
