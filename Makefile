@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch])
 
-.PHONY: demo test lint test-install test-rdma sim fuzz soak bench clean
+.PHONY: demo test lint test-install test-rdma test-engines sim fuzz soak bench clean
 
 demo: $(READY)
 	$(BIN)/kvbus demo $(ARGS)
@@ -23,6 +23,9 @@ test-install: $(READY)
 test-rdma:
 	tests/rdma/run $(ARGS)
 
+test-engines: $(READY)
+	tests/engines/run $(ARGS)
+
 sim: $(READY)
 	$(BIN)/python -m tests.sim --rooms 1000000
 
@@ -41,4 +44,4 @@ $(READY): pyproject.toml setup.py $(C_SOURCES)
 	touch $@
 
 clean:
-	rm -rf .venv .rdma build dist *.egg-info kvbus/transport/copy/*.so
+	rm -rf .venv .rdma .engines build dist *.egg-info kvbus/transport/copy/*.so

@@ -1,9 +1,12 @@
+import math
 import socket
 
 import pytest
 
 import kvbus
 from kvbus.services.settings import Settings
+
+LAYOUT = kvbus.KVLayout.mla(layers=1, latent_dim=8, dtype="float16", page_size=1)
 
 
 def test_an_argument_beats_a_variable_which_beats_the_default(monkeypatch):
@@ -54,3 +57,23 @@ def test_a_port_in_use_and_a_server_that_is_not_nats_are_named(fleet):
             fleet.start("prefill", "p0", port=port)
         with pytest.raises(kvbus.BusError, match="no answer in time"):
             fleet.start("prefill", "p0", nats=f"nats://127.0.0.1:{port}")
+
+
+def test_a_manager_shows_its_settings_without_the_secrets(fleet):
+    manager = fleet.manager("decode", "d0", kvbus.KVPool.allocate(LAYOUT, pages=1))
+    manager.weights_version = 3
+    assert (manager.settings["peer_timeout"], manager.settings["weights_version"]) == (5, "3")
+    assert not {"nats", "nats_token", "nats_password"} & manager.settings.keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds"),
+    [
+        ({}, 0),
+        ({"transports": ["direct", "tcp"]}, 26),
+        ({"transports": ["direct"], "fence_timeout": None}, math.inf),
+    ],
+)
+def test_only_one_sided_transports_need_a_fence(fleet, options, seconds):
+    pool = kvbus.KVPool.allocate(LAYOUT, pages=1)
+    assert fleet.manager("decode", "d0", pool, **options).max_fence_s == seconds

@@ -17,7 +17,8 @@ from rich.console import Console
 from kvbus.apps.local import nats_binary
 from kvbus.apps.local.nats_server import NatsServer
 from kvbus.services import startup
-from kvbus.services.settings import Settings, variable
+from kvbus.services.options import variable
+from kvbus.services.settings import Settings
 from kvbus.transport import registry
 
 # Users' text is never read as markup.

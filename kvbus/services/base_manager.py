@@ -77,6 +77,19 @@ class BaseManager(ABC):
     def weights_version(self, version: str | int | None) -> None:
         self._weights_version = limits.label("weights_version", version)
 
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The options in force, less those that may hold a secret."""
+        return {**self._settings.shown(), "weights_version": self._weights_version}
+
+    @property
+    def max_fence_s(self) -> float:
+        """How long a failed receiver holds its pages for a sender that has fallen silent.
+
+        It is 0 unless one of this rank's transports lets a peer write straight into the pool.
+        """
+        return 0.0
+
     def sender(
         self, room: int, *, timeout: float | None = None, tag: str | int | None = None
     ) -> KVSender:

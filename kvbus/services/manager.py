@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError, printable
 from kvbus.layout.pool import KVPool
 from kvbus.protocol.decode import DecodeNode
+from kvbus.protocol.pairing import BEATS_PER_TIMEOUT
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.prefill import PrefillNode
 from kvbus.protocol.receiver import ReceiverRoom
@@ -54,6 +56,13 @@ class KVManager(BaseManager):
         self._desk = _LiveDesk(self._actor, pool)
         self._actor.start()
         exits.watch(self._actor)
+
+    @property
+    def max_fence_s(self) -> float:
+        if not self._actor.driver.transports.any_one_sided:
+            return 0.0
+        silence_s = self._settings.peer_timeout * (1 + 1 / BEATS_PER_TIMEOUT)
+        return silence_s + (self._settings.fence_timeout or math.inf)
 
     def lookup(self, name: str) -> InstanceInfo | None:
         self._actor.post(self._actor.node.look_up, limits.name("name", name))

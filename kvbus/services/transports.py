@@ -49,6 +49,10 @@ class Transports:
         offers = tuple(Offer(name, transport.describe()) for name, transport in self._open.items())
         return offers, Offer("shm", self._aux.describe()) if self._aux else None
 
+    @property
+    def any_one_sided(self) -> bool:
+        return any(transport.one_sided for transport in self._open.values())
+
     def one_sided(self, name: str) -> bool:
         return self._open[name].one_sided
 
