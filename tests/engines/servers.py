@@ -19,12 +19,12 @@ NATS_SERVER = BUILT / "nats-server"
 START_S = 600
 
 
-def wait_until(condition, what, timeout=60):
+def wait_until(condition, what, timeout=60, every=0.05):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(0.05)
+        time.sleep(every)
     return result
 
 

@@ -1,0 +1,73 @@
+"""What vLLM's configuration means to kvbus, and what of it is refused."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any, Literal
+
+import vllm
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    MLAAttentionSpec,
+    iter_layer_specs,
+)
+
+from kvbus import UsageError
+
+TESTED_VERSION = "0.32.0"
+
+# Under vLLM's own logger, so that it has vLLM's handler, level and prefix.
+log = logging.getLogger("vllm.kvbus")
+
+# Prefill opens a room before decode hears of it, so a long silence means that it has gone.
+_DECODE_DEFAULTS = {"bootstrap_timeout": 15, "waiting_timeout": 60}
+
+
+def unsupported(what: str) -> UsageError:
+    return UsageError(f"KVBusConnector does not support {what}")
+
+
+def role_of(config: VllmConfig) -> Literal["prefill", "decode"]:
+    kv_role = config.kv_transfer_config.kv_role
+    if kv_role not in ("kv_producer", "kv_consumer"):
+        raise unsupported(f"kv_role={kv_role!r}; use kv_producer or kv_consumer")
+    return "prefill" if kv_role == "kv_producer" else "decode"
+
+
+def manager_options(config: VllmConfig) -> dict[str, Any]:
+    defaults = _DECODE_DEFAULTS if role_of(config) == "decode" else {}
+    unset = {
+        name: value
+        for name, value in defaults.items()
+        if not os.environ.get(f"KVBUS_{name.upper()}")
+    }
+    return {**unset, **config.kv_transfer_config.kv_connector_extra_config}
+
+
+def check(config: VllmConfig, cache: KVCacheConfig) -> None:
+    role_of(config)
+    if vllm.__version__.partition("+")[0] != TESTED_VERSION:
+        log.warning(
+            "KVBusConnector was tested with vLLM %s, and this is %s",
+            TESTED_VERSION,
+            vllm.__version__,
+        )
+    for option in ("decode_context_parallel_size", "prefill_context_parallel_size"):
+        if (size := getattr(config.parallel_config, option)) > 1:
+            raise unsupported(f"context parallelism ({option}={size})")
+    if config.model_config.enable_sleep_mode:
+        raise unsupported("sleep mode, which unmaps the KV cache while peers may use it")
+
+    specs = {
+        type(spec)
+        for group in cache.kv_cache_groups
+        for spec in iter_layer_specs(group.kv_cache_spec)
+    }
+    # Exact types: a subclass may drop blocks, or hold something other than a row for each token.
+    if others := sorted(spec.__name__ for spec in specs - {FullAttentionSpec, MLAAttentionSpec}):
+        raise unsupported(f"models whose cache has {' and '.join(others)} layers")
+    if (groups := len(cache.kv_cache_groups)) != 1:
+        raise unsupported(f"models with {groups} KV cache groups, such as hybrid ones")

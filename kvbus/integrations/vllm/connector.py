@@ -1,0 +1,104 @@
+"""vLLM's connector interface. vLLM makes one in its scheduler, and one in each worker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvbus.integrations.vllm import config
+from kvbus.integrations.vllm.cache import Cache
+from kvbus.integrations.vllm.orders import Orders
+from kvbus.integrations.vllm.scheduler import SchedulerSide
+from kvbus.integrations.vllm.worker import WorkerSide
+
+
+class KVBusConnector(KVConnectorBase_V1):
+    """Hands a prompt's KV cache from a `kv_producer` to a `kv_consumer` over kvbus."""
+
+    _cache_hit_source = CacheHitSource.P2P
+    _scheduler: SchedulerSide
+    _worker: WorkerSide
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        config.check(vllm_config, kv_cache_config)
+        if role is KVConnectorRole.SCHEDULER:
+            self._scheduler = SchedulerSide(vllm_config)
+
+    def shutdown(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.close()
+
+    # In the scheduler
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.admit(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        return tokens, bool(tokens)  # every load is asynchronous
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        return self._scheduler.take_orders()
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.loads_ended(connector_output.finished_recving or ())
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        params = self._scheduler.finished(request, block_ids)
+        return params is not None, params
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.has_orders()
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        cache = Cache(self._vllm_config, self._kv_cache_config, kv_caches)
+        self._worker = WorkerSide(self._vllm_config, cache)
+
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        # Here and not in `start_load_kv`, which comes after this step's forward pass.
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.carry_out(connector_metadata)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.results()
+
+    # Whole prompts move between steps, so the hooks inside a forward pass have nothing to do.
+
+    def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        pass

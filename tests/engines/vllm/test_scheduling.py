@@ -1,0 +1,239 @@
+"""The connector under vLLM's real scheduler: who holds which blocks, and until when."""
+
+import threading
+
+import pytest
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import RequestStatus
+
+from kvbus import KVReceiver
+from kvbus.integrations.vllm import worker
+from tests.engines.vllm.engine import Shape
+
+PROMPT = range(100, 183)
+BLOCKS = 6
+
+
+def waits_for_kv(request):
+    return request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Stands in for a GPU's event. Transfers opened while it is clear wait until it is set."""
+    done = threading.Event()
+    monkeypatch.setattr(worker, "_queued_kernels_done", lambda device: done.is_set)
+    return done
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 255])
+def test_prompts_around_a_block_boundary(engines, length):
+    pair = engines()
+    for _ in range(2):  # the second time, all that can be is in decode's prefix cache
+        assert pair.hand_off(range(length)) == ("length", 1)
+
+
+def test_a_cached_prefix_is_not_written_to(engines):
+    pair = engines()
+    pair.hand_off(PROMPT)
+    ticket = pair.ticket(PROMPT)
+    [held] = pair.prefill.scheduler.requests
+    prefix = pair.prefill.scheduler.kv_cache_manager.get_block_ids(held)[0][:-1]
+    for cache in pair.prefill.workers[0].caches.values():
+        cache[prefix] = -1
+    assert pair.finish(pair.decode.add(PROMPT, ticket)) == ["length"]
+
+
+def test_a_load_does_not_hold_up_other_requests(engines, kernels):
+    pair = engines()
+    loading = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+    plain = pair.decode.add(range(20), None, max_tokens=30)
+    pair.run_until(plain.is_finished, "the plain request")
+    assert waits_for_kv(loading)
+    assert (pair.prefill.blocks_in_use, pair.decode.blocks_in_use) == (BLOCKS, BLOCKS)
+    kernels.set()
+    assert pair.finish(loading) == ["length"]
+
+
+def test_held_blocks_survive_a_busy_prefill(engines):
+    pair = engines(Shape(blocks=24))
+    ticket = pair.ticket(PROMPT)
+    others = [pair.prefill.add(range(n, n + 90), None, max_tokens=60) for n in range(5)]
+    pair.run_until(lambda: all(other.is_finished() for other in others), "the other requests")
+    assert any(other.num_preemptions for other in others)
+    assert pair.finish(pair.decode.add(PROMPT, ticket)) == ["length"]
+    assert pair.decode.computed_tokens == 1
+
+
+def test_a_request_preempted_after_its_load_is_computed_again(engines):
+    pair = engines(decode=Shape(blocks=18))
+    prompts = [range(n, n + 100) for n in (0, 1)]
+    tickets = [pair.ticket(prompt) for prompt in prompts]
+    requests = [
+        pair.decode.add(*each, max_tokens=60) for each in zip(prompts, tickets, strict=True)
+    ]
+    assert pair.finish(*requests) == ["length", "length"]
+    assert any(request.num_preemptions for request in requests)
+
+
+def test_an_abort_during_the_load_frees_both_sides(engines, kernels, log):
+    pair = engines(Shape(tp=2), Shape(tp=2))
+    request = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+    pair.run_until(lambda: waits_for_kv(request), "the load to start")
+    pair.decode.abort(request)
+    assert pair.finish(request) == ["abort"]
+    assert "its request ended" in log.text
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+@pytest.mark.parametrize("aborted", [False, True])
+def test_blocks_stay_held_until_every_ranks_room_is_final(engines, monkeypatch, policy, aborted):
+    pair = engines(decode=Shape(tp=2), policy=policy)
+    ticket = pair.ticket(PROMPT)
+    quick, slow = (rank.connector._worker._manager for rank in pair.decode.workers)
+    monkeypatch.setattr(slow, "completed", list)  # as when a one-sided write has yet to drain
+    monkeypatch.setattr(KVReceiver, "init", lambda receiver, *_, **__: receiver.abort())
+    request = pair.decode.add(PROMPT, ticket)
+    pair.run_until(lambda: waits_for_kv(request), "the load to start")
+    if aborted:
+        pair.decode.abort(request)
+    pair.run_until(lambda: not (quick.health().open_rooms or pair.prefill.blocks_in_use), "the end")
+    for _ in range(3):
+        pair.decode.step()
+    assert (pair.decode.blocks_in_use, pair.decode.computed_tokens) == (BLOCKS, 0)
+    monkeypatch.undo()
+    expected = "abort" if aborted else {"fail": "error", "recompute": "length"}[policy]
+    assert pair.finish(request) == [expected]
+
+
+def test_an_abort_before_scheduling_frees_prefill(engines):
+    pair = engines(Shape(tp=2), Shape(pp=2))
+    request = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+    pair.decode.abort(request)
+    assert pair.finish(request) == ["abort"]
+
+
+def test_an_aborted_prefill_holds_nothing(engines):
+    pair = engines()
+    request = pair.prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=9)
+    pair.prefill.step()
+    assert pair.prefill.blocks_in_use == BLOCKS
+    pair.prefill.abort(request)
+    assert pair.prefill.blocks_in_use == 0
+
+
+@pytest.mark.parametrize(
+    ("policy", "ending"), [("fail", ("error", 0)), ("recompute", ("length", len(PROMPT)))]
+)
+def test_a_room_that_nobody_asks_for_expires(engines, log, policy, ending):
+    pair = engines(policy=policy, bootstrap_timeout=1)
+    ticket = pair.ticket(PROMPT)
+    assert pair.prefill.blocks_in_use == BLOCKS
+    pair.run_until(lambda: not pair.prefill.blocks_in_use, "the room to expire")
+    assert "(bootstrap_timeout)" in log.text
+    assert (*pair.finish(pair.decode.add(PROMPT, ticket)), pair.decode.computed_tokens) == ending
+
+
+def test_a_failed_load_is_not_cached(engines):
+    pair = engines(failure_probability=1)
+    assert pair.hand_off(PROMPT) == ("error", 0)
+    assert pair.finish(pair.decode.add(PROMPT, None)) == ["length"]
+    assert pair.decode.computed_tokens == len(PROMPT)
+
+
+def test_many_requests_with_failures_and_aborts(engines):
+    pair = engines(Shape(tp=2, blocks=200), Shape(pp=2), "recompute", failure_probability=0.1)
+    requests = []
+    for n in range(30):
+        prompt = range(n % 3, 20 + 3 * n)
+        requests.append(pair.decode.add(prompt, pair.ticket(prompt), max_tokens=4))
+        for _ in range(n % 4):
+            pair.decode.step()
+        if n % 3 == 2:
+            pair.decode.abort(requests[-1])
+    assert set(pair.finish(*requests)) == {"length", "abort"}
+
+
+def test_requests_that_share_a_ticket_load_it_once(engines):
+    pair = engines()
+    ticket = pair.ticket(PROMPT)
+    requests = [pair.decode.add(PROMPT, ticket) for _ in range(3)]
+    assert pair.finish(*requests) == ["length"] * 3
+    assert pair.decode.computed_tokens == 1 + 2 * (len(PROMPT) % 16)
+
+
+def test_prompt_logprobs_are_computed_on_decode_and_free_prefill(engines):
+    pair = engines()
+    request = pair.decode.add(PROMPT, pair.ticket(PROMPT), sampling={"prompt_logprobs": 1})
+    assert pair.finish(request) == ["length"]
+    assert pair.decode.computed_tokens == len(PROMPT)
+
+
+def lora(name, number=1):
+    return {"lora_request": LoRARequest(name, number, "unused")}
+
+
+def test_a_lora_is_known_by_its_name(engines):
+    pair = engines()
+    request = pair.decode.add(PROMPT, pair.ticket(PROMPT, **lora("sql", 1)), **lora("sql", 2))
+    assert pair.finish(request) == ["length"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fields"),
+    [(range(1, 1 + len(PROMPT)), {}), (PROMPT, lora("é" * 300)), (PROMPT, {"cache_salt": "x"})],
+    ids=["tokens", "LoRA", "salt"],
+)
+def test_a_ticket_for_another_prompt_fails(engines, log, tokens, fields):
+    pair = engines()
+    assert pair.finish(pair.decode.add(tokens, pair.ticket(PROMPT), **fields)) == ["error"]
+    assert "(mismatch)" in log.text
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"remote_engine_id": None}, "remote_engine_id must be a string, not None"),
+        ({"remote_engine_id": ""}, "prefill"),
+        ({"remote_engine_id": "p" * 1000}, "256"),
+        ({"remote_room": 12}, "remote_room must be 16 hexadecimal digits, not 12"),
+        ({"remote_room": "-" + "1" * 15}, "remote_room"),
+        ({"remote_room": "f" * 17}, "remote_room"),
+    ],
+)
+def test_a_malformed_ticket_fails_its_request_only(engines, log, change, named):
+    pair = engines(decode=Shape(tp=2))
+    params = {"do_remote_prefill": True, "remote_engine_id": "p", "remote_room": "0" * 16}
+    aborted = pair.decode.add(PROMPT, params | {"remote_room": "1" * 16} | change)
+    pair.decode.abort(aborted)
+    assert pair.finish(pair.decode.add(PROMPT, params | change)) == ["error"]
+    assert named in log.text.partition("can't load")[2]
+    assert pair.hand_off(PROMPT) == ("length", 1)
+
+
+@pytest.mark.parametrize("params", ["text", [1], 7, {}, {"unknown": 1}])
+def test_parameters_that_ask_for_nothing_are_ignored(engines, params):
+    pair = engines()
+    assert pair.finish(pair.decode.add(PROMPT, params)) == ["length"]
+
+
+def test_a_request_sent_to_the_wrong_side(engines, log):
+    pair = engines()
+    to_decode = pair.decode.add(PROMPT, {"do_remote_decode": True})
+    to_prefill = pair.prefill.add(PROMPT, {"do_remote_prefill": True})
+    assert pair.finish(to_decode, to_prefill) == ["length", "error"]
+    assert pair.decode.answers[to_decode.request_id].kv_transfer_params is None
+    assert "this is a kv_consumer" in log.text
+    assert "this is a kv_producer" in log.text
+
+
+def test_options_win_over_variables_and_those_over_defaults(engines, monkeypatch):
+    def timeouts(engine):
+        settings = engine.workers[0].connector._worker._manager.settings
+        return settings["bootstrap_timeout"], settings["waiting_timeout"]
+
+    pair = engines()
+    assert (timeouts(pair.prefill), timeouts(pair.decode)) == ((300, 300), (15, 60))
+    monkeypatch.setenv("KVBUS_BOOTSTRAP_TIMEOUT", "7")
+    monkeypatch.setenv("KVBUS_WAITING_TIMEOUT", "8")
+    assert timeouts(engines(waiting_timeout=9).decode) == (7, 9)

@@ -1,0 +1,100 @@
+"""Real vLLM servers, one rank each."""
+
+import json
+
+import pytest
+
+from tests.engines import prompts
+from tests.engines.cases import PairCases
+from tests.engines.servers import RequestFailed, running, wait_until
+from tests.engines.vllm.deployment import FOR_PREFILL, VllmPair, with_kvbus
+
+BLOCK = 32
+
+
+def length(pair, prompt):
+    return pair.prefill.post("/tokenize", {"prompt": prompt}).json()["count"]
+
+
+def complete_and_count(pair, prompt):
+    """The text, and how many tokens decode loaded for it."""
+    before = pair.decode.tokens_loaded()
+    text = pair.complete(prompt)
+    return text, pair.decode.tokens_loaded() - before
+
+
+@pytest.mark.short
+def test_decode_continues_from_the_loaded_kv(pair):
+    prompt = prompts.story(20, sentences=20)
+    text, loaded = complete_and_count(pair, prompt)
+    assert loaded == length(pair, prompt)
+    assert text == pair.prefill.complete(prompt)  # without parameters, it is a plain server
+    pair.wait_until_no_pages_are_held()
+
+
+class TestPair(PairCases):
+    pass
+
+
+def test_decode_loads_only_what_its_prefix_cache_lacks(pair, single):
+    first = prompts.story(21, sentences=12)
+    longer = f"{first} 21. {prompts.story(22, sentences=12)}"
+    cached = length(pair, first) // BLOCK * BLOCK
+    assert cached >= 2 * BLOCK
+    pair.complete(first, max_tokens=1)
+
+    total = length(pair, longer)
+    assert complete_and_count(pair, longer) == (single.complete(longer), total - cached)
+    # vLLM never counts the block with the last token as a hit.
+    assert complete_and_count(pair, longer) == (single.complete(longer), (total - 1) % BLOCK + 1)
+    pair.wait_until_no_pages_are_held()
+
+
+def test_a_streamed_chat(pair, single):
+    body = {"messages": [{"role": "user", "content": "Name three seas."}], "temperature": 0}
+    body["max_tokens"] = 16
+    path = "/v1/chat/completions"
+    ticket = pair.prefill.post(path, body | FOR_PREFILL).json()["kv_transfer_params"]
+    before = pair.decode.tokens_loaded()
+    stream = pair.decode.post(path, body | {"kv_transfer_params": ticket, "stream": True}).text()
+    events = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
+    text = "".join(event["choices"][0]["delta"].get("content", "") for event in events)
+    assert text == single.post(path, body).json()["choices"][0]["message"]["content"]
+    assert pair.decode.tokens_loaded() > before
+
+
+def test_a_request_that_decode_refuses_frees_prefills_blocks(pair):
+    prompt = prompts.story(23, sentences=4)
+    ticket = pair.ticket(prompt)
+    assert pair.pages_in_use()[0] > 0
+    with pytest.raises(RequestFailed, match="status 400"):
+        pair.decode.complete(prompt, max_tokens=5000, kv_transfer_params=ticket)
+    pair.wait_until_no_pages_are_held()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kv_transfer_params": {"do_remote_prefill": True}},
+        {"kv_transfer_params": {"do_remote_prefill": 1, "remote_engine_id": [], "remote_room": {}}},
+        {"vllm_xargs": {"kv_transfer_params": "not an object"}},
+    ],
+)
+def test_malformed_parameters_fail_that_request_only(pair, single, fields):
+    with pytest.raises(RequestFailed, match=r"status [45]00"):
+        pair.decode.complete(prompts.SHORT[0], **fields)
+    assert pair.complete(prompts.SHORT[0]) == single.complete(prompts.SHORT[0])
+
+
+def test_recompute_answers_when_prefill_has_let_the_blocks_expire(real_servers, nats, single):
+    options = {"bootstrap_timeout": 3}
+    prefill = with_kvbus("expiring", "kv_producer", nats, kv_connector_extra_config=options)
+    decode = with_kvbus("recomputing", "kv_consumer", nats, kv_load_failure_policy="recompute")
+    pair, prompt = VllmPair(prefill, decode), prompts.story(24, sentences=8)
+    with running(prefill, decode):
+        ticket = pair.ticket(prompt)
+        wait_until(lambda: "(bootstrap_timeout)" in prefill.log(), "the room to expire")
+        pair.wait_until_no_pages_are_held()
+        assert decode.complete(prompt, kv_transfer_params=ticket) == single.complete(prompt)
+        assert "the KV transfer of" in decode.log()
+        pair.wait_until_no_pages_are_held()
