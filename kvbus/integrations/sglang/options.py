@@ -1,0 +1,96 @@
+"""SGLang's flags and variables: those that become kvbus options, and those that are refused."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any
+
+import sglang
+from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
+    get_ib_devices_for_gpu,
+)
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving
+
+from kvbus import UsageError
+
+log = logging.getLogger("kvbus")
+
+TESTED_VERSION = "0.5.23"
+
+_OPTIONS = {
+    "bootstrap_timeout": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT,
+    "waiting_timeout": envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT,
+    "mori_qp_per_transfer": envs.SGLANG_MORI_QP_PER_TRANSFER,
+    "mori_post_batch_size": envs.SGLANG_MORI_POST_BATCH_SIZE,
+    "mori_workers": envs.SGLANG_MORI_NUM_WORKERS,
+}
+# These tune parts of SGLang's own MoRI backend that kvbus does not have.
+_WITHOUT_EFFECT = (
+    envs.SGLANG_MORI_SEND_AUX_RDMA,
+    envs.SGLANG_MORI_TRANSFER_SHARDS,
+    envs.SGLANG_MORI_WAIT_POLL_MS,
+)
+
+
+def check_support() -> None:
+    """Refuse what would give wrong answers, and warn of what is untested or ignored."""
+    if sglang.__version__ != TESTED_VERSION:
+        log.warning(
+            "kvbus was tested with SGLang %s, and this is %s", TESTED_VERSION, sglang.__version__
+        )
+    for variable in _WITHOUT_EFFECT:
+        if variable.is_set():
+            log.warning("%s has no effect on kvbus", variable.name)
+    parallel, disagg, memory = get_parallel(), get_disagg(), get_memory()
+    in_use = {
+        "context parallelism (--attn-cp-size)": parallel.attn_cp_size > 1,
+        "decode context parallelism (--dcp-size)": parallel.attn_dcp_size > 1,
+        "role switching (--enable-pd-role-switch)": disagg.enable_pd_role_switch,
+        "host destinations (--disaggregation-decode-host-receive-threshold)": (
+            disagg.disaggregation_decode_host_receive_threshold < 1
+        ),
+        "HiSparse (--enable-hisparse)": memory.enable_hisparse,
+        "unmapping the cache (--enable-memory-saver)": get_exec().features.enable_memory_saver,
+        "Mooncake's memory pools (SGLANG_MOONCAKE_CUSTOM_MEM_POOL)": (
+            envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get()
+        ),
+    }
+    if refused := [feature for feature, used in in_use.items() if used]:
+        raise UsageError(f"kvbus does not support {', or '.join(refused)}")
+
+
+def manager_options(args: Any) -> dict[str, Any]:
+    """What SGLang's own settings ask of a KVManager. A KVBUS_* variable wins over them."""
+    options = {name: variable.get() for name, variable in _OPTIONS.items() if variable.is_set()}
+    interval = envs.SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL
+    misses = envs.SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE
+    if interval.is_set() or misses.is_set():
+        options["peer_timeout"] = interval.get() * misses.get()
+    options["rdma_devices"] = get_ib_devices_for_gpu(args.ib_device, args.gpu_id)
+    local_only = get_serving().host in ("127.0.0.1", "::1", "localhost")
+    options["host"] = os.environ.get("SGLANG_HOST_IP") or (None if local_only else "auto")
+    chosen = {
+        name: value
+        for name, value in options.items()
+        if not os.environ.get(f"KVBUS_{name.upper()}")
+    }
+    # A router or SGLang's balancer may put a room on any DP rank, so decode always asks.
+    return {**chosen, "dp_follows_room": False}
+
+
+def check_deferred_release(max_fence_s: float) -> None:
+    """A direct write may land up to `max_fence_s` after a failure. Its pages must be held."""
+    switch = envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE
+    timeout = envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT
+    if not max_fence_s:
+        return
+    danger = f"a direct write may land up to {max_fence_s:g} s after its request has failed"
+    if not switch.get():
+        raise UsageError(f"{switch.name} must be on, because {danger}")
+    if timeout.get() <= max_fence_s:
+        raise UsageError(
+            f"{timeout.name} is {timeout.get():g} s, but {danger}. "
+            "Raise it, or lower KVBUS_FENCE_TIMEOUT"
+        )

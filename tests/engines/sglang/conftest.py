@@ -1,0 +1,41 @@
+import pytest
+
+from tests.engines.servers import running
+from tests.engines.sglang.servers import Engine, Pair, Site
+
+
+@pytest.fixture(scope="session")
+def site(nats, real_servers):
+    return Site(nats.url)
+
+
+@pytest.fixture(scope="session")
+def pair(site):
+    """A running pair: `pair.prefill.url`, `pair.decode.url` and `pair.bootstrap_port`."""
+    decode = site.decode(flags="--disaggregation-decode-enable-radix-cache")
+    pair = Pair(site, site.prefill(), decode)
+    with running(pair.prefill, pair.decode):
+        yield pair
+
+
+@pytest.fixture
+def zeroed_pair(pair):
+    with pair.site.switched_on("zero"):
+        yield pair
+
+
+@pytest.fixture(scope="session")
+def single(real_servers):
+    server = Engine("single")
+    with running(server):
+        yield server
+
+
+@pytest.fixture
+def lab(nats, tmp_path, monkeypatch):
+    from tests.engines.sglang.ranks import Lab  # importing SGLang takes seconds
+
+    monkeypatch.setenv("SGLANG_USE_CPU_ENGINE", "1")
+    monkeypatch.setenv("KVBUS_NATS", nats.url)
+    with Lab(tmp_path) as lab:
+        yield lab

@@ -1,0 +1,36 @@
+"""An SGLang plugin for tests. Files in the folder TEST_SWITCHES make a running server misbehave.
+
+`stall`: prefill holds back each chunk. `zero`: decode finds zeros where the KV has landed.
+"""
+
+import os
+from pathlib import Path
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+ROOMS = "kvbus.integrations.sglang.rooms"
+
+
+def register():
+    HookRegistry.register(f"{ROOMS}.Sender.send", stall, HookType.BEFORE)
+    HookRegistry.register(f"{ROOMS}.Receiver.send_metadata", note_pages, HookType.BEFORE)
+    HookRegistry.register(f"{ROOMS}.Receiver.clear", zero, HookType.BEFORE)
+
+
+def is_on(switch):
+    return Path(os.environ["TEST_SWITCHES"], switch).exists()
+
+
+def stall(sender, *args, **kwargs):
+    if is_on("stall"):
+        sender._early_send_wait_event = lambda: not is_on("stall")
+
+
+def note_pages(receiver, pages, *args, **kwargs):
+    receiver.pages = pages
+
+
+def zero(receiver):
+    if is_on("zero"):
+        for layer in receiver.kv_mgr.bus.pool.kv:
+            layer[receiver.pages] = 0

@@ -1,0 +1,149 @@
+"""SGLang's servers and its router, as commands and as HTTP clients."""
+
+import contextlib
+import json
+import random
+import re
+import tempfile
+from pathlib import Path
+
+from tests.engines import cases
+from tests.engines.servers import MODEL, Server, free_port, wait_until
+
+PAGE_SIZE = 16
+ON_A_CPU = f"""
+    --device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
+    --dtype float32 --disable-overlap-schedule --max-total-tokens 4096 --context-length 1024
+    --max-running-requests 4 --page-size {PAGE_SIZE} --chunked-prefill-size 128
+    --mem-fraction-static 0.5
+"""
+
+
+def new_room():
+    return random.randrange(1, 2**63)
+
+
+def greedy(prompt, max_tokens=16, **more):
+    given = {"text": prompt} if isinstance(prompt, str) else {"input_ids": prompt}
+    return {**given, "sampling_params": {"temperature": 0, "max_new_tokens": max_tokens}, **more}
+
+
+class Engine(Server):
+    def __init__(self, name, flags="", env=None, ranks=1):
+        port = free_port()
+        command = f"""
+            python -m sglang.launch_server --host 127.0.0.1 --port {port} {ON_A_CPU}
+            --sleep-on-idle --enable-metrics {flags} --model-path
+        """
+        env = {
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(rank % 2) for rank in range(ranks)),
+            **(env or {}),
+        }
+        super().__init__(f"sglang-{name}", [*command.split(), MODEL], port, env)
+
+    def generate(self, prompt, max_tokens=16, **more):
+        return self.post("/generate", greedy(prompt, max_tokens, **more)).json()
+
+    def complete(self, prompt, max_tokens=16):
+        return self.generate(prompt, max_tokens)["text"]
+
+    def tokens_in_use(self):
+        return sum(load["num_used_tokens"] for load in json.loads(self.get("/v1/loads"))["loads"])
+
+    def metric(self, name):
+        """Its sum over all labels."""
+        lines = re.findall(rf"^sglang:{name}\{{.*\}} (\S+)$", self.get("/metrics"), re.MULTILINE)
+        return sum(map(float, lines))
+
+
+class Site:
+    """Makes servers that can reach each other through one backend."""
+
+    def __init__(self, nats_url, backend="kvbus"):
+        self._backend = backend
+        self._switches = tempfile.TemporaryDirectory()
+        self._env = {"KVBUS_NATS": nats_url}
+        if backend == "kvbus":
+            plugin = str(Path(__file__).parent / "plugin")
+            self._env |= {"PYTHONPATH": plugin, "TEST_SWITCHES": self._switches.name}
+
+    def prefill(self, name="prefill", flags="", ranks=1):
+        port = free_port()
+        server = self._engine(
+            name, f"prefill --disaggregation-bootstrap-port {port} {flags}", ranks
+        )
+        server.bootstrap_port = port
+        return server
+
+    def decode(self, name="decode", flags="", ranks=1):
+        mode = f"decode --disaggregation-decode-retraction-backup cpu_tensor {flags}"
+        return self._engine(name, mode, ranks)
+
+    @contextlib.contextmanager
+    def switched_on(self, switch):
+        """See plugin/kvbus_test_switches.py."""
+        path = Path(self._switches.name, switch)
+        path.touch()
+        try:
+            yield
+        finally:
+            path.unlink()
+
+    def _engine(self, name, mode, ranks):
+        flags = f"--disaggregation-transfer-backend {self._backend} --disaggregation-mode {mode}"
+        return Engine(name, flags, self._env, ranks)
+
+
+class Pair(cases.Pair):
+    """Does a router's job: posts one body, with one room, to both servers."""
+
+    def __init__(self, site, prefill, decode):
+        super().__init__(prefill, decode)
+        self.site = site
+        self.bootstrap_port = prefill.bootstrap_port
+
+    def post(self, prompt, max_tokens=16, **more):
+        """Prefill's call and decode's."""
+        bootstrap = {
+            "bootstrap_host": "127.0.0.1",
+            "bootstrap_port": self.bootstrap_port,
+            "bootstrap_room": new_room(),
+        }
+        body = greedy(prompt, max_tokens, **bootstrap | more)
+        return self.prefill.post("/generate", body), self.decode.post("/generate", body)
+
+    def generate(self, prompt, max_tokens=16, **more):
+        on_prefill, on_decode = self.post(prompt, max_tokens, **more)
+        answer = on_decode.json()
+        on_prefill.text()
+        return answer
+
+    def complete(self, prompt, max_tokens=16):
+        return self.generate(prompt, max_tokens)["text"]
+
+    @contextlib.contextmanager
+    def stalled(self, prompt):
+        with self.both_stalled(prompt) as (_, on_decode):
+            yield on_decode
+
+    @contextlib.contextmanager
+    def both_stalled(self, prompt, **more):
+        self.wait_until_no_pages_are_held()
+        with self.site.switched_on("stall"):
+            calls = self.post(prompt, **more)
+            wait_until(lambda: all(self.pages_in_use()), "both servers to take pages")
+            yield calls
+
+    def pages_in_use(self):
+        return self.prefill.tokens_in_use(), self.decode.tokens_in_use()
+
+
+def router(pair, prefill_host="127.0.0.1"):
+    port, prefill_url = free_port(), pair.prefill.url.replace("127.0.0.1", prefill_host)
+    command = f"""
+        python -m sglang_router.launch_router --host 127.0.0.1 --port {port}
+        --prometheus-host 127.0.0.1 --prometheus-port {free_port()}
+        --pd-disaggregation --prefill {prefill_url} {pair.bootstrap_port} --decode {pair.decode.url}
+    """
+    return Server("sglang-router", command.split(), port, health="/readiness")

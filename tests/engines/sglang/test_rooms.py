@@ -1,0 +1,187 @@
+"""Requests that go wrong. Each fails alone, with its reason, and no call raises but the last."""
+
+import threading
+
+import numpy as np
+import pytest
+from sglang.srt.disaggregation.common.conn import KVTransferError
+
+from kvbus import KVPoll
+from tests.engines.servers import wait_until
+from tests.engines.sglang.ranks import Request, Side, reach
+
+
+@pytest.fixture
+def sides(lab):
+    return lab.start("prefill"), lab.start("decode")
+
+
+def assert_failed(reason, *handles):
+    reach(KVPoll.Failed, *handles)
+    for handle in handles:
+        with pytest.raises(KVTransferError, match=reason):
+            handle.failure_exception()
+        handle.clear()
+
+
+@pytest.mark.parametrize("room", [0, -5, 2**63, 2**64, "7"])
+def test_a_bad_room_fails_only_its_request(sides, room):
+    assert_failed("bootstrap_room must be from 1 to", *Request(*sides, room=room).handles)
+    Request(*sides, room=2**63 - 1).run()
+
+
+def test_a_duplicate_room_fails_and_leaves_the_first_alone(sides):
+    first = Request(*sides)
+    first.give_pages()
+    assert_failed("already open", *Request(*sides, room=first.room).handles)
+    first.send()
+    first.check()
+    Request(*sides, room=first.room).run()
+
+
+def test_an_impossible_address_fails_only_its_request(sides):
+    assert_failed("256", *Request(*sides, address="h" * 300 + ":1").handles)
+    Request(*sides).run()
+
+
+@pytest.mark.parametrize("aborter", [0, 1], ids=["prefill", "decode"])
+def test_an_abort_reaches_the_other_side(sides, aborter):
+    request = Request(*sides)
+    request.give_pages()
+    request.handles[aborter].abort()
+    assert request.handles[aborter].poll() == KVPoll.Failed
+    assert_failed("SGLang aborted the request", *request.handles)
+
+
+def test_an_abort_outranks_a_success_that_sglang_has_not_seen(sides):
+    request = Request(*sides)
+    request.give_pages()
+    request.send()
+    reach(KVPoll.Success, *request.handles)
+    for handle in request.handles:
+        handle.abort()
+    assert_failed("SGLang aborted the request", *request.handles)
+
+
+def test_one_ranks_failure_ends_the_room_on_all(lab):
+    request = Request(lab.start("prefill", Side(tp=2)), lab.start("decode", Side(tp=2)))
+    request.give_pages()
+    failed, sibling = request.senders.values()
+    failed.abort()
+    with pytest.raises(KVTransferError, match="on another rank") as raised:
+        sibling.failure_exception()
+    assert raised.value.is_from_another_rank
+    assert_failed("aborted room", *request.receivers.values())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "cached", "reason"),
+    [(20, 0, "num_tokens differs"), (60, 0, "num_tokens differs"), (8, 32, "prefix is longer")],
+)
+def test_prompts_of_different_lengths_fail(sides, tokens, cached, reason):
+    request = Request(*sides, tokens=37, cached=cached)
+    request.give_pages()
+    sender = request.handles[0]
+    reach(KVPoll.WaitingForInput, sender)
+    pages = (tokens - sender.pop_decode_prefix_len()) // 4
+    sender.init(pages, 1)
+    sender.send(np.arange(pages), [])
+    assert_failed(reason, *request.handles)
+
+
+def test_pages_that_sglang_sends_twice_fail(sides):
+    request = Request(*sides, tokens=16)
+    request.give_pages()
+    sender = request.handles[0]
+    sender.init(4, 1)
+    sender.send(np.arange(2), None)
+    sender.send(np.arange(4), [])
+    assert_failed("up to page 6 of 4", *request.handles)
+
+
+def test_a_prefix_that_ends_inside_a_page_fails(sides):
+    request = Request(*sides, cached=6)
+    request.give_pages()
+    assert_failed("6 tokens ends inside a page", *request.handles)
+
+
+def test_a_recompute_after_a_pause_fails_by_name(sides):
+    request = Request(*sides)
+    request.give_pages()
+    sides[1][0].manager.submit_prefill_recompute(request.handles[1], {})
+    assert_failed("recompute", *request.handles)
+
+
+def test_pages_are_not_read_before_the_early_send_event(sides):
+    request, written, asked = Request(*sides), threading.Event(), threading.Event()
+    request.give_pages()
+    request.handles[0]._early_send_wait_event = lambda: asked.set() or written.is_set()
+    request.send()
+    assert asked.wait(60)
+    assert request.handles[0].get_transfer_metric().transfer_total_bytes == 0
+    written.set()
+    request.check()
+
+
+def test_the_transfer_metric_leaves_out_the_cached_prefix(sides):
+    request = Request(*sides, tokens=40, cached=16)
+    request.run()
+    args, metric = sides[0][0].manager.kv_args, request.handles[0].get_transfer_metric()
+    assert metric.transfer_total_bytes == 6 * sum(args.kv_item_lens) + sum(args.aux_item_lens)
+    assert metric.transfer_latency_s > 0
+
+
+def test_sglangs_bootstrap_timeout_ends_a_request_with_no_peer(lab, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT", "1")
+    alone = Request(lab.start("prefill"), []), Request([], lab.start("decode"), address="absent:1")
+    assert_failed("after 1 s", *alone[0].handles, *alone[1].handles)
+
+
+def test_sglangs_waiting_timeout_ends_a_request_with_no_progress(lab, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", "1")
+    request = Request(lab.start("prefill"), lab.start("decode"))
+    request.give_pages()
+    assert_failed("after 1 s", *request.handles)
+
+
+def test_moris_transfer_timeout_ends_a_slow_transfer(lab, monkeypatch):
+    monkeypatch.setenv("SGLANG_MORI_TRANSFER_TIMEOUT_MS", "50")
+    request = Request(lab.start("prefill"), lab.start("decode"))
+    request.give_pages()
+    request.handles[0]._early_send_wait_event = threading.Event()
+    request.send()
+    assert_failed("SGLANG_MORI_TRANSFER_TIMEOUT_MS", *request.handles)
+
+
+def test_prefill_answers_to_the_routers_name_for_it(lab):
+    prefill, decode = lab.start("prefill", Side(tp=2, pp=2)), lab.start("decode")
+    Request(prefill, decode, address="prefill.example:8998").run()
+    request = Request(prefill, [], address="::1:8998")  # how SGLang spells it on each side
+    request.receivers = Request([], decode, room=request.room, address="[::1]:8998").receivers
+    request.run()
+
+
+def test_prefill_does_not_take_another_instances_name(lab, sides, monkeypatch):
+    monkeypatch.setattr("kvbus.integrations.sglang.names.OBJECTION_S", 2)  # for a busy machine
+    other, taken = lab.start("prefill"), sides[0][0].manager.bus.name
+    assert_failed(f"but that is '{taken}'", *Request(other, [], address=taken).handles)
+    Request(*sides).run()
+    Request(other, sides[1]).run()
+
+
+def test_with_aliases_given_prefill_answers_to_no_others(lab, monkeypatch):
+    monkeypatch.setenv("KVBUS_BOOTSTRAP_TIMEOUT", "2")
+    decode = lab.start("decode")
+    monkeypatch.setenv("KVBUS_ALIASES", "listed:1")
+    prefill = lab.start("prefill")
+    unlisted = Request(prefill, decode, address="unlisted:1")
+    Request(prefill, decode, address="listed:1").run()
+    assert_failed("no prefill instance answers to 'unlisted:1'", unlisted.handles[1])
+
+
+def test_a_request_that_sglang_drops_is_aborted(sides):
+    request = Request(*sides)
+    request.give_pages()
+    request.senders.clear()
+    assert_failed("dropped", *request.handles)
+    wait_until(lambda: not sides[0][0].manager.bus.health().open_rooms, "the room to close")

@@ -1,0 +1,120 @@
+"""The plugin, and what SGLang's flags and variables do at start-up."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import sglang
+from sglang.srt.disaggregation import utils
+
+from kvbus import BusError, UsageError
+from tests.engines.servers import free_port
+from tests.engines.sglang.ranks import Side
+
+
+def settings(lab, flags="", **shape):
+    return [rank.manager.bus.settings for rank in lab.start("prefill", Side(flags=flags, **shape))]
+
+
+def test_other_backends_are_as_they_were():
+    names = [backend.value for backend in utils.TransferBackend]
+    assert names == ["mooncake", "mori", "nixl", "ascend", "fake"]
+    mooncake = utils.TransferBackend.MOONCAKE
+    assert utils.get_kv_class(mooncake, utils.KVClassType.MANAGER).__name__ == "MooncakeKVManager"
+    assert utils.get_kv_class(mooncake, utils.KVClassType.KVARGS).__name__ == "KVArgs"
+
+
+def test_loading_the_entry_point_imports_neither_the_backend_nor_torch():
+    code = "import sys, kvbus.integrations.sglang; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "kvbus.integrations.sglang.backend"}.intersection(modules)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "option", "expected"),
+    [
+        ("SGLANG_MORI_QP_PER_TRANSFER", "3", "mori_qp_per_transfer", 3),
+        ("SGLANG_MORI_POST_BATCH_SIZE", "64", "mori_post_batch_size", 64),
+        ("SGLANG_MORI_NUM_WORKERS", "5", "mori_workers", 5),
+        ("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL", "4", "peer_timeout", 8),
+        ("SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE", "3", "peer_timeout", 15),
+        ("SGLANG_HOST_IP", "127.0.0.2", "host", "127.0.0.2"),
+    ],
+)
+def test_a_variable_becomes_an_option(lab, monkeypatch, variable, value, option, expected):
+    monkeypatch.setenv(variable, value)
+    assert settings(lab)[0][option] == expected
+
+
+def test_a_kvbus_variable_wins_over_sglangs(lab, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", "7")
+    monkeypatch.setenv("KVBUS_WAITING_TIMEOUT", "9")
+    assert settings(lab)[0]["waiting_timeout"] == 9
+
+
+@pytest.mark.parametrize(
+    ("flag", "nics"),
+    [("a,b", [("a", "b"), ("a", "b")]), ('{"0":"a","1":"b,c"}', [("a",), ("b", "c")])],
+)
+def test_the_ib_device_flag_picks_each_gpus_nics(lab, flag, nics):
+    ranks = settings(lab, f"--disaggregation-ib-device {flag}", tp=2)
+    assert [rank["rdma_devices"][None] for rank in ranks] == nics
+
+
+def test_kvbus_listens_beyond_loopback_only_if_sglang_does(lab, monkeypatch):
+    monkeypatch.delenv("SGLANG_HOST_IP")
+    assert settings(lab)[0]["host"] == "127.0.0.1"
+    (rank,) = lab.start("prefill", Side(flags="--host 0.0.0.0"))
+    assert rank.manager.bus.settings["host"] == "auto"
+    assert rank.manager.bus.name.startswith(f"{socket.gethostname()}:")
+
+
+@pytest.mark.parametrize(
+    ("role", "side", "name"),
+    [
+        ("prefill", Side(tp=2, flags="--attn-cp-size 2"), "context parallelism"),
+        ("prefill", Side(tp=2, flags="--dcp-size 2"), "--dcp-size"),
+        ("decode", Side(flags="--enable-pd-role-switch"), "role switching"),
+        ("decode", Side(flags="--disaggregation-decode-host-receive-threshold .5"), "host dest"),
+        ("prefill", Side(flags="--enable-memory-saver"), "--enable-memory-saver"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unsupported_flag_is_refused_by_name(lab, role, side, name):
+    with pytest.raises(UsageError, match=f"kvbus does not support .*{name}"):
+        lab.start(role, side)
+
+
+def test_mooncakes_memory_pools_are_refused_by_name(lab, monkeypatch):
+    monkeypatch.setenv("SGLANG_MOONCAKE_CUSTOM_MEM_POOL", "other")
+    with pytest.raises(UsageError, match="SGLANG_MOONCAKE_CUSTOM_MEM_POOL"):
+        lab.start("prefill")
+
+
+def test_sglang_itself_refuses_its_staging_buffer(lab, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISAGG_STAGING_BUFFER", "1")
+    with pytest.raises(ValueError, match=r"SGLANG_DISAGG_STAGING_BUFFER requires .* 'kvbus'"):
+        lab.start("prefill")
+
+
+def test_an_untested_version_and_an_idle_variable_are_warned_of(lab, monkeypatch, caplog):
+    def warnings():
+        return [r.message for r in caplog.records if (r.name, r.levelname) == ("kvbus", "WARNING")]
+
+    lab.start("prefill")
+    assert warnings() == []
+    monkeypatch.setattr(sglang, "__version__", "9.9")
+    monkeypatch.setenv("SGLANG_MORI_TRANSFER_SHARDS", "2")
+    lab.start("prefill")
+    assert warnings() == [
+        "kvbus was tested with SGLang 0.5.23, and this is 9.9",
+        "SGLANG_MORI_TRANSFER_SHARDS has no effect on kvbus",
+    ]
+
+
+def test_a_missing_nats_server_stops_the_start(lab, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("KVBUS_NATS", f"nats://127.0.0.1:{port}")
+    with pytest.raises(BusError, match=str(port)):
+        lab.start("prefill")
