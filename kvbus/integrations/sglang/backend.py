@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from sglang.srt.disaggregation.base.conn import BaseKVBootstrapServer, BaseKVManager
+from sglang.srt.disaggregation.base.conn import BaseKVBootstrapServer, BaseKVManager, KVArgs
 from sglang.srt.disaggregation.utils import KVClassType
 from sglang.srt.environ import envs
 
@@ -17,6 +17,24 @@ from kvbus.integrations.sglang import names, options, pools
 from kvbus.integrations.sglang.rooms import Receiver, Sender
 
 log = logging.getLogger("kvbus")
+
+
+class Args(KVArgs):
+    """SGLang's list of what to transfer, and the caches that it was made from."""
+
+    def __init__(self) -> None:
+        options.check_support()  # before SGLang sets up a feature that is to be refused
+
+    def remember_caches(
+        self,
+        token_to_kv_pool: Any,
+        draft_token_to_kv_pool: Any = None,
+        total_kv_layers: int | None = None,
+        req_to_token_pool: Any = None,
+    ) -> None:
+        self.cache = token_to_kv_pool
+        self.draft_cache = draft_token_to_kv_pool
+        self.request_table = req_to_token_pool
 
 
 class _AnyPrefill:
@@ -34,12 +52,11 @@ class Manager(BaseKVManager):
 
     def __init__(
         self,
-        args: pools.Args,
+        args: Args,
         disaggregation_mode: Any,
         server_args: Any,
         is_mla_backend: bool | None = False,
     ) -> None:
-        options.check_support()
         role, pool = disaggregation_mode.value, pools.describe(args)
         self.kv_args = args
         self.enable_deferred_decode_kv_release = (
@@ -87,7 +104,7 @@ class BootstrapServer(BaseKVBootstrapServer):
 
 
 CLASSES = {
-    KVClassType.KVARGS: pools.Args,
+    KVClassType.KVARGS: Args,
     KVClassType.MANAGER: Manager,
     KVClassType.SENDER: Sender,
     KVClassType.RECEIVER: Receiver,

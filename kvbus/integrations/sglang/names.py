@@ -33,17 +33,15 @@ class Names:
 
     def __init__(self, manager: KVManager) -> None:
         self._manager = manager
-        self._fixed = bool(manager.settings["aliases"])
-        self._known = {manager.name, *manager.settings["aliases"]}
+        self._learns = not manager.settings["aliases"]
+        self._known = {manager.name}
 
     def expect(self, bootstrap_addr: str, sender: KVSender) -> None:
         """Let decode find `sender` by this address, or else abort it."""
         host, _, port = bootstrap_addr.rpartition(":")  # on prefill, IPv6 comes without brackets
         name = NetworkAddress(host, int(port)).to_host_port_str()
-        if name in self._known:
+        if name in self._known or not self._learns:
             return
-        if self._fixed:
-            raise UsageError(f"the request calls this server {name!r}, which KVBUS_ALIASES lacks")
         # Two instances that share a name both stop serving, so ask before taking it. That can't
         # wait for a poll: SGLang polls a bootstrapping request on the first PP stage alone.
         self._manager.lookup(name)

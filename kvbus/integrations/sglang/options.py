@@ -71,13 +71,11 @@ def manager_options(args: Any) -> dict[str, Any]:
     options["rdma_devices"] = get_ib_devices_for_gpu(args.ib_device, args.gpu_id)
     local_only = get_serving().host in ("127.0.0.1", "::1", "localhost")
     options["host"] = os.environ.get("SGLANG_HOST_IP") or (None if local_only else "auto")
-    chosen = {
-        name: value
-        for name, value in options.items()
-        if not os.environ.get(f"KVBUS_{name.upper()}")
-    }
+    for name in list(options):
+        if os.environ.get(f"KVBUS_{name.upper()}"):
+            del options[name]
     # A router or SGLang's balancer may put a room on any DP rank, so decode always asks.
-    return {**chosen, "dp_follows_room": False}
+    return {**options, "dp_follows_room": False}
 
 
 def check_deferred_release(max_fence_s: float) -> None:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress, product
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from sglang.srt.disaggregation.base.conn import KVArgs, StateType
+from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.mem_cache.memory_pool import (
     DSATokenToKVPool,
@@ -22,24 +22,12 @@ from sglang.srt.runtime_context import get_parallel, process_model_config
 
 from kvbus import Buffer, KVLayout, KVPool, Rank, UsageError
 
+if TYPE_CHECKING:
+    from kvbus.integrations.sglang.backend import Args
+
 _PLAIN_CACHES = (MHATokenToKVPool, MLATokenToKVPool, DSATokenToKVPool)
 _HYBRID_CACHES = (HybridLinearKVPool, SWAKVPool)
 _STATES = (StateType.MAMBA, StateType.SWA, StateType.DSA)
-
-
-class Args(KVArgs):
-    """SGLang's list of what to transfer, and the caches that it was made from."""
-
-    def remember_caches(
-        self,
-        token_to_kv_pool: Any,
-        draft_token_to_kv_pool: Any = None,
-        total_kv_layers: int | None = None,
-        req_to_token_pool: Any = None,
-    ) -> None:
-        self.cache = token_to_kv_pool
-        self.draft_cache = draft_token_to_kv_pool
-        self.request_table = req_to_token_pool
 
 
 def describe(args: Args) -> KVPool:
@@ -138,9 +126,8 @@ class _Buffers:
         self, cache: Any, layers: Sequence[int], model_heads: int | None, state: str | None = None
     ) -> Iterator[Buffer]:
         latent = isinstance(cache, MLATokenToKVPool)
-        heads, total_heads = (
-            (1, 1) if latent else (cache.head_num, _total_heads(cache, model_heads))
-        )
+        heads = 1 if latent else cache.head_num
+        total_heads = 1 if latent else _total_heads(cache, model_heads)
         # Only "nhd" keeps a page's tokens apart. The others shuffle each head's part of a page.
         form = "nhd" if latent else cache.kv_cache_layout
         opaque = form != "nhd"

@@ -30,8 +30,8 @@ _ROOMS = range(1, 2**63)
 
 class _Room(Generic[Handle]):
     def __init__(self, mgr: Manager, bootstrap_room: int) -> None:
-        self.kv_mgr = mgr
-        self.bootstrap_room = bootstrap_room
+        self.kv_mgr: Manager = mgr
+        self.bootstrap_room: int = bootstrap_room
         self._page_size = mgr.bus.pool.layout.page_size
         self._handle: Handle | None = None  # stays None if the room can't be opened
         self._reason: str | None = None  # outranks a Success that SGLang has not yet seen

@@ -1,3 +1,6 @@
+import logging
+from pathlib import Path
+
 import pytest
 
 from tests.engines.servers import running
@@ -32,9 +35,12 @@ def single(real_servers):
 
 
 @pytest.fixture
-def lab(nats, tmp_path, monkeypatch):
+def lab(nats, tmp_path, monkeypatch, caplog):
     from tests.engines.sglang.ranks import Lab  # importing SGLang takes seconds
 
+    # SGLang replaces the root logger's handlers, and pytest's with them.
+    monkeypatch.setattr(logging.getLogger("kvbus"), "handlers", [caplog.handler])
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "support" / "plugins")
     monkeypatch.setenv("SGLANG_USE_CPU_ENGINE", "1")
     monkeypatch.setenv("KVBUS_NATS", nats.url)
     with Lab(tmp_path) as lab:

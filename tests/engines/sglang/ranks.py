@@ -1,4 +1,4 @@
-"""Ranks without servers: SGLang's own flags, caches and KVArgs, around the adapter and real NATS."""
+"""Ranks without servers: SGLang's own flags, caches and KVArgs, the adapter, and real NATS."""
 
 import contextlib
 import json
@@ -74,9 +74,8 @@ class Rank:
             enable_staging=False,
         )
         prefills = server_args.disaggregation_mode == "prefill"
-        self.manager = (
-            PrefillBootstrapQueue if prefills else DecodePreallocQueue
-        )._init_kv_manager(queue)
+        kind = PrefillBootstrapQueue if prefills else DecodePreallocQueue
+        self.manager = kind._init_kv_manager(queue)
 
     def open(self, address, room):
         prefills = self.manager.bus.role == "prefill"

@@ -1,6 +1,7 @@
 """SGLang's servers and its router, as commands and as HTTP clients."""
 
 import contextlib
+import importlib.util
 import json
 import random
 import re
@@ -28,6 +29,12 @@ def greedy(prompt, max_tokens=16, **more):
     return {**given, "sampling_params": {"temperature": 0, "max_new_tokens": max_tokens}, **more}
 
 
+def _other_models():
+    """A scheduler imports each of SGLang's models unless told not to, which takes seconds."""
+    folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    return ",".join(path.stem for path in folder.glob("*.py") if path.stem != "llama")
+
+
 class Engine(Server):
     def __init__(self, name, flags="", env=None, ranks=1):
         port = free_port()
@@ -37,6 +44,7 @@ class Engine(Server):
         """
         env = {
             "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_DISABLED_MODEL_ARCHS": _other_models(),
             "SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(rank % 2) for rank in range(ranks)),
             **(env or {}),
         }
@@ -51,28 +59,27 @@ class Engine(Server):
     def tokens_in_use(self):
         return sum(load["num_used_tokens"] for load in json.loads(self.get("/v1/loads"))["loads"])
 
-    def metric(self, name):
-        """Its sum over all labels."""
-        lines = re.findall(rf"^sglang:{name}\{{.*\}} (\S+)$", self.get("/metrics"), re.MULTILINE)
-        return sum(map(float, lines))
+    def metric(self, name, label=""):
+        """The sum of its series that have `label`."""
+        pattern = rf"^sglang:{name}\{{.*{label}.*\}} (\S+)$"
+        return sum(map(float, re.findall(pattern, self.get("/metrics"), re.MULTILINE)))
 
 
 class Site:
     """Makes servers that can reach each other through one backend."""
 
-    def __init__(self, nats_url, backend="kvbus"):
+    def __init__(self, nats_url, backend="kvbus", **env):
         self._backend = backend
         self._switches = tempfile.TemporaryDirectory()
-        self._env = {"KVBUS_NATS": nats_url}
+        self._env = {"KVBUS_NATS": nats_url, **env}
         if backend == "kvbus":
             plugin = str(Path(__file__).parent / "plugin")
             self._env |= {"PYTHONPATH": plugin, "TEST_SWITCHES": self._switches.name}
 
     def prefill(self, name="prefill", flags="", ranks=1):
         port = free_port()
-        server = self._engine(
-            name, f"prefill --disaggregation-bootstrap-port {port} {flags}", ranks
-        )
+        mode = f"prefill --disaggregation-bootstrap-port {port} {flags}"
+        server = self._engine(name, mode, ranks)
         server.bootstrap_port = port
         return server
 
@@ -126,6 +133,8 @@ class Pair(cases.Pair):
     def stalled(self, prompt):
         with self.both_stalled(prompt) as (_, on_decode):
             yield on_decode
+            # Only now may the KV flow. Any sooner, the request could end without being aborted.
+            wait_until(lambda: not self.decode.tokens_in_use(), "decode to give up")
 
     @contextlib.contextmanager
     def both_stalled(self, prompt, **more):

@@ -99,7 +99,7 @@ def test_an_unknown_state_is_refused_at_start_up(lab):
         return caches.sparse(*given, **more)
 
     with pytest.raises(UsageError, match="'dsa_tail' state"):
-        lab.start("prefill", Side(compressed, page_size=64))
+        lab.start("prefill", Side(compressed, page_size=256))
 
 
 def test_a_buffer_that_kvbus_would_leave_behind_is_refused_at_start_up(lab):

@@ -60,13 +60,13 @@ def mid_write(start, monkeypatch):
 
     def mid_write():
         request, queue = start()
+        direct.at_gate.clear()
+        direct.gate.clear()
         request.send()
         assert direct.at_gate.wait(60)
         return request, queue
 
     monkeypatch.setenv("KVBUS_TRANSPORTS", "direct")
-    direct.at_gate.clear()
-    direct.gate.clear()
     yield mid_write
     direct.gate.set()
 

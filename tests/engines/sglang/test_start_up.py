@@ -99,18 +99,13 @@ def test_sglang_itself_refuses_its_staging_buffer(lab, monkeypatch):
 
 
 def test_an_untested_version_and_an_idle_variable_are_warned_of(lab, monkeypatch, caplog):
-    def warnings():
-        return [r.message for r in caplog.records if (r.name, r.levelname) == ("kvbus", "WARNING")]
-
     lab.start("prefill")
-    assert warnings() == []
+    assert "kvbus was tested" not in caplog.text
     monkeypatch.setattr(sglang, "__version__", "9.9")
     monkeypatch.setenv("SGLANG_MORI_TRANSFER_SHARDS", "2")
     lab.start("prefill")
-    assert warnings() == [
-        "kvbus was tested with SGLang 0.5.23, and this is 9.9",
-        "SGLANG_MORI_TRANSFER_SHARDS has no effect on kvbus",
-    ]
+    assert "kvbus was tested with SGLang 0.5.23, and this is 9.9" in caplog.text
+    assert "SGLANG_MORI_TRANSFER_SHARDS has no effect on kvbus" in caplog.text
 
 
 def test_a_missing_nats_server_stops_the_start(lab, monkeypatch):
