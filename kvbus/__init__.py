@@ -1,6 +1,6 @@
 """The KV-cache hand-off for prefill/decode-disaggregated LLM serving."""
 
-from kvbus import fake
+from kvbus import control, fake
 from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, UsageError
 from kvbus.layout.buffer import Buffer
 from kvbus.layout.model import KVLayout, Rank
@@ -38,6 +38,7 @@ __all__ = [
     "TransferError",
     "TransferStats",
     "UsageError",
+    "control",
     "fake",
     "page_count",
     "page_indices",

@@ -11,8 +11,11 @@ import random
 from collections import deque
 from typing import Any, Literal
 
+from prometheus_client import REGISTRY, CollectorRegistry
+
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
+from kvbus.messages.commands import Command
 from kvbus.protocol.inputs import Chunk, Target
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
@@ -20,6 +23,7 @@ from kvbus.protocol.states import KVPoll
 from kvbus.services import handles
 from kvbus.services.base_manager import BaseManager, Health
 from kvbus.services.desk import Handle, RoomDesk
+from kvbus.services.switchboard import Handler
 
 __all__ = ["KVManager", "KVReceiver", "KVSender"]
 
@@ -120,12 +124,15 @@ class KVManager(BaseManager):
             ranks=frozenset({(0, 0, 0)}),
         )
 
+    def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
+        """It has no metrics, so that warm-up requests don't count."""
+
     def drain(self) -> None:
         self._refusal = TransferError(ErrorCode.CLOSED, f"{self._rank_name} is shutting down")
 
     def health(self) -> Health:
         reason = self._refusal.message if self._refusal else None
-        return Health(reason=reason, open_rooms=len(self._desk.unfinished))
+        return Health(reason=reason, open_rooms=len(self._desk.unfinished), alive=not self._closed)
 
     def close(self, timeout: float | None = None) -> list[int]:
         self._closed = True
@@ -142,6 +149,9 @@ class KVManager(BaseManager):
         return self._open(KVReceiver, request)
 
     def _answer_to(self, alias: str) -> None:
+        pass
+
+    def _handle(self, kind: type[Command], handler: Handler) -> None:
         pass
 
     def _open(self, kind: type[Handle], request: Request) -> Handle:

@@ -27,6 +27,10 @@ LIMITS = {
     "REASON_CHARS": "Characters in an abort's reason",
     "MESSAGE_BYTES": "Bytes in a message",
     "CHANNEL_BACKLOG_BYTES": "Bytes of messages waiting for one peer",
+    "COMMAND_BYTES": "Bytes in an operator's command, or in a rank's answer",
+    "WAITING_COMMANDS": "Commands waiting on a rank",
+    "REMEMBERED_ROOMS": "Ended rooms that a rank remembers for `kvbus why`",
+    "REPORTING_RANKS": "Ranks in a metrics service",
     "ROOM_ID": "A room id",
 }
 

@@ -156,7 +156,7 @@ def test_asking_for_tls_sends_nothing_to_a_plain_server(own_nats, tmp_path, aske
 
 @pytest.fixture
 def shipped(server_binary, monkeypatch):
-    for user in ("rank", "metrics", "operator"):
+    for user in ("rank", "metrics", "gateway", "operator"):
         monkeypatch.setenv(f"KVBUS_{user.upper()}_PASSWORD", f"{user}pass")
     with NatsServer(server_binary, SHIPPED.read_text()) as server, Fleet(server.url) as fleet:
         yield fleet
@@ -172,7 +172,7 @@ def test_the_shipped_configuration_lets_ranks_do_all_that_they_need(shipped):
     assert decode.health().ready
 
 
-@pytest.mark.parametrize("user", ["metrics", "operator"])
+@pytest.mark.parametrize("user", ["metrics", "gateway", "operator"])
 def test_the_other_users_cannot_pose_as_ranks(shipped, user):
     with pytest.raises(kvbus.BusError, match=r"NATS refused.*permissions violation"):
         shipped.start("prefill", "p0", nats_user=user, nats_password=f"{user}pass")

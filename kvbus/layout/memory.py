@@ -121,8 +121,13 @@ class Segment:
         if not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise KVBusError("the shared memory is not sealed against shrinking")
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        self.bytes: NDArray[np.uint8] = np.frombuffer(mmap.mmap(fd, 0, access=access), np.uint8)
+        self._mapping = mmap.mmap(fd, 0, access=access)
+        self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
         self.address: int = self.bytes.ctypes.data
+
+    def release(self) -> None:
+        """Give the pages back to the system. Every mapping stays valid, and reads zeros."""
+        self._mapping.madvise(mmap.MADV_REMOVE)
 
     @classmethod
     def create(cls, label: str, size: int) -> Segment:

@@ -49,6 +49,11 @@ class Position(msgspec.Struct, frozen=True):
         return self.dp_size, self.pp_size, self.tp_size
 
     @property
+    def index(self) -> int:
+        """Its number among all the ranks of its instance."""
+        return (self.dp * self.pp_size + self.pp) * self.tp_size + self.tp
+
+    @property
     def seats(self) -> list[Seat]:
         """Every seat of this rank's DP group."""
         return [(pp, tp) for pp in range(self.pp_size) for tp in range(self.tp_size)]

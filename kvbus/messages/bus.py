@@ -10,6 +10,8 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import nats.errors
@@ -24,6 +26,8 @@ CONNECT_S = 2.0
 RECONNECT_PAUSE_S = 0.1
 _MAX_QUEUED_BYTES = 64 << 20
 _TROUBLE = (OSError, asyncio.TimeoutError, nats.errors.Error)
+
+Listener = Callable[[bytes], None]
 
 
 class BusEvents(Protocol):
@@ -46,7 +50,7 @@ class Bus:
         self._patience_s = patience_s
         self._events = events
         self._client: Client | None = None
-        self._subjects: set[str] = set()
+        self._subjects: dict[str, Listener | None] = {}
         self._queue: deque[tuple[str, bytes | None]] = deque()  # None: a subscription changed
         self._queued_bytes = 0
         self._work = asyncio.Event()
@@ -64,12 +68,13 @@ class Bus:
         self._queued_bytes += len(data)
         self._enqueue(subject, data)
 
-    def subscribe(self, subject: str) -> None:
-        self._subjects.add(subject)
+    def subscribe(self, subject: str, listener: Listener | None = None) -> None:
+        """Its messages go to `listener`, or else to `bus_message`."""
+        self._subjects[subject] = listener
         self._enqueue(subject, None)
 
     def unsubscribe(self, subject: str) -> None:
-        self._subjects.discard(subject)
+        self._subjects.pop(subject, None)
         self._enqueue(subject, None)
 
     async def connect(self) -> None:
@@ -84,7 +89,8 @@ class Bus:
 
     async def request(self, subject: str, data: bytes, timeout_s: float) -> bytes | None:
         """The first answer, or None if nobody listens. Raises TimeoutError on silence."""
-        assert self._client is not None
+        if self._client is None:
+            raise BusError(f"lost NATS at {self._access}")
         try:
             return (await self._client.request(subject, data, timeout_s)).data
         except nats.errors.NoRespondersError:
@@ -208,7 +214,8 @@ class Bus:
                 self._queued_bytes -= len(data)
                 await client.publish(subject, data)
             elif subject in self._subjects and subject not in subscriptions:
-                subscriptions[subject] = await client.subscribe(subject, cb=self._deliver)
+                deliver = partial(self._deliver, self._subjects[subject])
+                subscriptions[subject] = await client.subscribe(subject, cb=deliver)
             elif subject in subscriptions and subject not in self._subjects:
                 await subscriptions.pop(subject).unsubscribe()
             queue.popleft()
@@ -222,23 +229,11 @@ class Bus:
         finally:
             hung_up.cancel()
 
-    async def _deliver(self, message: Msg) -> None:
-        self._events.bus_message(message.data, message.reply)
-
-
-class _Unheard:
-    def bus_message(self, data: bytes, reply_to: str) -> None: ...
-    def bus_lost(self, reason: str) -> None: ...
-    def bus_back(self) -> None: ...
-    def bus_denied(self, reason: str) -> None: ...
-    def bus_dropped(self) -> None: ...
-
-
-async def probe(access: Access) -> None:
-    """Connect, and hang up."""
-    bus = Bus(access, "kvbus", "kvbus.probe", CONNECT_S, _Unheard())
-    await bus.connect()
-    await bus.close()
+    async def _deliver(self, listener: Listener | None, message: Msg) -> None:
+        if listener:
+            listener(message.data)
+        else:
+            self._events.bus_message(message.data, message.reply)
 
 
 async def _discard(client: Client) -> None:

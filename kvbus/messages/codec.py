@@ -34,7 +34,7 @@ def encode_packet(sender: int, body: Body) -> bytes:
 
 
 def decode_packet(data: bytes) -> Packet:
-    packet = _decode(_packets, data)
+    packet = decode_with(_packets, data)
     if packet.version != VERSION:
         raise Malformed(f"wire version {packet.version}, where this rank speaks {VERSION}")
     return packet
@@ -50,20 +50,20 @@ def encode_batch(messages: Sequence[msgspec.Raw]) -> bytes:
 
 def decode_batch(data: bytes) -> list[msgspec.Raw]:
     """Split a batch without reading its messages, so that an unknown one costs only itself."""
-    return _decode(_batches, data)
+    return decode_with(_batches, data)
 
 
 def decode_message(data: msgspec.Raw) -> Message | None:
     """None for a kind of message that a later release added."""
     try:
-        return _decode(_messages, data)
+        return decode_with(_messages, data)
     except Malformed:
-        if _decode(_tags, data).type in _KNOWN:
+        if decode_with(_tags, data).type in _KNOWN:
             raise
         return None
 
 
-def _decode(decoder: msgspec.msgpack.Decoder[T], data: bytes | msgspec.Raw) -> T:
+def decode_with(decoder: msgspec.msgpack.Decoder[T], data: bytes | msgspec.Raw) -> T:
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError, OverflowError) as error:

@@ -36,3 +36,18 @@ class Subjects:
     def seat(self, role: str, instance: str, position: Position) -> str:
         place = f"{position.dp}-{position.pp}-{position.tp}"
         return f"{self._root}.seat.{role}.{token(instance)}.{place}"
+
+    def metrics(self, incarnation: int | None = None) -> str:
+        """Where one rank reports, or a wildcard for all."""
+        return f"{self._root}.metrics.{'*' if incarnation is None else f'{incarnation:016x}'}"
+
+    def control(self, instance: str | None) -> str:
+        """Heard by every rank of an instance, or of the cluster."""
+        return f"{self._root}.control.{'all' if instance is None else 'named.' + token(instance)}"
+
+    def operator(self, station: int) -> str:
+        """Where the answers to one station's orders go."""
+        return f"{self._root}.operator.{station:016x}"
+
+    def workers(self) -> str:
+        return f"{self._root}.workers"

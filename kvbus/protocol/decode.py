@@ -42,6 +42,14 @@ class DecodeNode(Node):
             room.fail(TransferError(ErrorCode.LIMIT, reason))
         return room
 
+    def flush(self) -> None:
+        """Idle pairings too, so that the next room probes the transports anew."""
+        for pairing in list(self.pairings.values()):
+            assert isinstance(pairing, PrefillPeer)
+            if pairing.idle:
+                pairing.end(TransferError(ErrorCode.CLOSED, f"an operator flushed {self.name}"))
+        super().flush()
+
     @property
     def flushed(self) -> bool:
         recently = self.timers.now - FAREWELL_S

@@ -46,6 +46,8 @@ class Node(ABC):
         self.open_rooms: dict[Room, None] = {}  # opened by the caller, and not yet final
         self.draining = False
         self.stopped = False
+        self.holds: set[str] = set()  # why an operator wants no new rooms; unlike a drain, they end
+        self.chunk_delay_s = 0.0
         self._names: dict[str, None] = {}
         self._seat = self.subjects.seat(self.ROLE, config.instance, config.pool.position)
         self._pulse_s = config.peer_timeout_s / BEATS_PER_TIMEOUT
@@ -115,6 +117,16 @@ class Node(ABC):
         """Take no new rooms, and let a successor have the name."""
         self.draining = True
 
+    def flush(self) -> None:
+        """Forget what is cheap to learn again."""
+        for listing in list(self.listings.values()):
+            if not listing.in_use:
+                listing.close()
+
+    def find_rooms(self, room_id: int | None) -> list[Room]:
+        """The rooms with this id that have not ended for the caller, or all of those."""
+        return [room for room in self.open_rooms if room_id in (None, room.id)]
+
     def fail_rooms(self, error: TransferError, *, only_without_input: bool = False) -> None:
         for room in list(self.open_rooms):
             if not (only_without_input and room.has_input):
@@ -150,6 +162,13 @@ class Node(ABC):
         for name in self._contested():
             reason = f"{self.name} and another live process both answer to {name!r}; stop one"
             return TransferError(ErrorCode.NAME_CONFLICT, reason)
+        return None
+
+    @property
+    def hold(self) -> TransferError | None:
+        """Why the caller may open no room. Peers hear of it room by room."""
+        if holds := self.holds and sorted(self.holds.copy()):
+            return TransferError(ErrorCode.CLOSED, f"{self.name} {' and '.join(holds)}")
         return None
 
     # ---- For pairings and rooms ----

@@ -15,7 +15,7 @@ from kvbus.messages import wire
 from kvbus.protocol.decode_peer import DecodePeer
 from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config, Driver
-from kvbus.protocol.room import Request, Watcher
+from kvbus.protocol.room import Request, Room, Watcher
 from kvbus.protocol.roster import Roster, RosterKey, roster_key
 from kvbus.protocol.sender import SenderRoom
 
@@ -76,6 +76,12 @@ class PrefillNode(Node):
             if room.request is None:
                 room.fail(self.refusal)
         self._tell_peers(self.leaving())
+
+    def find_rooms(self, room_id: int | None) -> list[Room]:
+        """Those too that only decode has opened so far."""
+        ids = self.rooms if room_id is None else [room_id]
+        unclaimed = [use for key in ids for use in self.rooms.get(key, ()) if use.request is None]
+        return [*super().find_rooms(room_id), *unclaimed]
 
     def leaving(self) -> wire.Leaving:
         claimed = (key for key, uses in self.rooms.items() if any(use.request for use in uses))

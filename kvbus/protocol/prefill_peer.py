@@ -63,6 +63,10 @@ class PrefillPeer(Pairing):
         return self.alive and self._link_error is None
 
     @property
+    def idle(self) -> bool:
+        return not self.rooms and self.channel.idle and not self._group.waiting
+
+    @property
     def refusal(self) -> TransferError | None:
         return self.plan.refusal.error() if self.plan and self.plan.refusal else None
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kvbus.errors import TransferError
 from kvbus.layout.moves import mismatch, pages_for
-from kvbus.layout.spec import AUX, Seat
+from kvbus.layout.spec import AUX, KV, Seat
 from kvbus.messages.wire import Failure, Open, Progress, Status, TransferInfo
 from kvbus.protocol.inputs import Target
 from kvbus.protocol.room import Request, Room, Watcher, join_names
@@ -46,6 +46,10 @@ class ReceiverRoom(Room):
     def has_input(self) -> bool:
         return self._target is not None
 
+    @property
+    def pages(self) -> int:
+        return len(target.lists.get(KV, ())) if (target := self._target) else 0
+
     def start(self, request: Request, watcher: Watcher, upstream: Upstream | None) -> None:
         self.upstream = upstream
         self._watch(request, watcher)
@@ -55,6 +59,7 @@ class ReceiverRoom(Room):
     def init(self, target: Target) -> None:
         if self.live:
             self._target = target
+            self.tally.input_at = self._node.timers.now
             self.tally.num_tokens, self.tally.prefix_tokens = (
                 target.tokens.stop,
                 target.tokens.start,
@@ -137,6 +142,12 @@ class ReceiverRoom(Room):
         """A lost one-sided peer has drained, or its fence has run out."""
         self._sources[peer].exposed = False
         self._advance()
+
+    def held_up_by(self) -> str | None:
+        if self.state not in (State.SEALING, State.FENCING):
+            return super().held_up_by()
+        writers = [p.name for p, s in self._sources.items() if s.exposed or s.writer_inside]
+        return f"its pages are held, because {', '.join(writers)} may still be writing"
 
     def waits_for(self) -> str:
         if self.upstream:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from kvbus.errors import ErrorCode, TransferError
@@ -32,15 +32,26 @@ class Tally:
     nbytes: int = 0
     num_tokens: int | None = None
     prefix_tokens: int | None = None
+    asked_at: float | None = None  # a sender's: when its first receiver was heard of
     opened_at: float | None = None
+    input_at: float | None = None
     gathered_at: float | None = None
     ended_at: float | None = None
     wire_s: float = 0.0
+    wire_from: float | None = None
     wire_until: float = 0.0
+    steps: list[tuple[float, State]] = field(default_factory=list)
+
+    def waits(self, now: float) -> tuple[float, float]:
+        """Seconds spent Bootstrapping, and seconds after that with no byte moving."""
+        end = self.ended_at or now
+        opened, gathered = self.opened_at or end, self.gathered_at or end
+        return gathered - opened, max(0.0, end - gathered - self.wire_s)
 
     def count(self, nbytes: int, started: float, ended: float) -> None:
         """Add a piece. Time that several links spent together counts once."""
         self.nbytes += nbytes
+        self.wire_from = self.wire_from or started
         self.wire_s += max(0.0, ended - max(started, self.wire_until))
         self.wire_until = max(self.wire_until, ended)
 
@@ -91,6 +102,10 @@ class Room(ABC):
     def progress(self) -> None:
         self._progress_at = self._node.timers.now
 
+    def held_up_by(self) -> str | None:
+        """What keeps it from a final state."""
+        return self.waits_for() if self.live else None
+
     @abstractmethod
     def waits_for(self) -> str:
         """What keeps a live room from going on."""
@@ -100,6 +115,7 @@ class Room(ABC):
         """Stop the data, and tell the other side."""
 
     def _watch(self, request: Request, watcher: Watcher) -> None:
+        watcher.tally.asked_at, watcher.tally.steps = self.tally.asked_at, self.tally.steps
         self.request, self._watcher, self.tally = request, watcher, watcher.tally
         self.tally.opened_at = self._node.timers.now
         self._node.open_rooms[self] = None
@@ -107,12 +123,13 @@ class Room(ABC):
         self._publish()
         if self.live:
             self._node.timers.set(self._check_deadline, self._patience_s())
-        if refusal := self._node.refusal:
+        if refusal := self._node.refusal or self._node.hold:
             self.fail(refusal)
 
     def _step(self, event: Event) -> None:
         self.state = self.TABLE[self.state][event]
         self.progress()
+        self.tally.steps.append((self._progress_at, self.state))
         if event is Event.GATHERED:
             self.tally.gathered_at = self._progress_at
             self._node.timers.set(self._check_deadline, self._patience_s())

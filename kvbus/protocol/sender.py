@@ -34,6 +34,7 @@ class SenderRoom(Room):
         self._declared: tuple[int | None, Lists] | None = None
         self._chunks: deque[Chunk] = deque()
         self._covered = 0
+        self._slowed_until = 0.0
         self._forgotten = False
         node.rooms.setdefault(room_id, []).append(self)
 
@@ -55,6 +56,7 @@ class SenderRoom(Room):
 
     def send(self, chunk: Chunk) -> None:
         if self.live:
+            self.tally.input_at = self.tally.input_at or self._node.timers.now
             self._chunks.append(chunk)
             self.advance()
 
@@ -71,6 +73,7 @@ class SenderRoom(Room):
             self._leave_roster()
             self.roster = roster
             roster.rooms[self] = None
+        self.tally.asked_at = self.tally.asked_at or self._node.timers.now
         leg = self.legs[peer.seat] = Leg(self, peer, opening)
         if self.error:
             leg.fail(self.error)
@@ -123,10 +126,14 @@ class SenderRoom(Room):
         self._node.release_failure(self.forget)
 
     def waits_for(self) -> str:
+        if self.request is None:
+            return "prefill's scheduler did not open a sender"
         if self.state is State.GATHERING:
             return self._who_is_missing()
         if self._declared is None:
             return "the sender's init() was not called"
+        if self._node.timers.now < self._slowed_until:
+            return "an operator has slowed this rank down"
         if self._chunks:
             return "a chunk's `ready` event did not fire"
         if late := [leg.peer.name for leg in self.legs.values() if leg.pending_bytes]:
@@ -165,9 +172,10 @@ class SenderRoom(Room):
             self._step(Event.INPUT)
             self._inject_failure()
         while self._chunks:
-            if not self._is_ready(self._chunks[0]):
+            if self._is_slowed() or not self._is_ready(self._chunks[0]):
                 self._node.timers.ensure(self.advance, READY_POLL_S)
                 return
+            self._slowed_until = 0.0
             self._dispatch(self._chunks.popleft(), declared_tokens, aux)
 
     def _agree(self, num_tokens: int | None, has_aux: bool) -> int:
@@ -177,6 +185,13 @@ class SenderRoom(Room):
         for leg in self.legs.values():
             leg.check_counts(num_tokens, has_aux)
         return num_tokens
+
+    def _is_slowed(self) -> bool:
+        if not (delay_s := self._node.chunk_delay_s):
+            return False
+        now = self._node.timers.now
+        self._slowed_until = self._slowed_until or now + delay_s
+        return now < self._slowed_until
 
     def _is_ready(self, chunk: Chunk) -> bool:
         try:

@@ -12,22 +12,29 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from kvbus.errors import BusError, ErrorCode, TransferError, describe, printable
+from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, describe, printable
 from kvbus.layout.pool import KVPool
 from kvbus.messages.bus import Bus
+from kvbus.messages.fleet import RankId
 from kvbus.messages.subjects import Subjects
 from kvbus.protocol.node import Node
 from kvbus.protocol.pairing import rank_name
 from kvbus.services import startup
 from kvbus.services.driver import LiveDriver
+from kvbus.services.recorder import Recorder
+from kvbus.services.reporter import Reporter
 from kvbus.services.settings import Settings
+from kvbus.services.switchboard import Switchboard
 from kvbus.services.transports import Transports
+from kvbus.services.vitals import Vitals
 
 log = logging.getLogger("kvbus")
+
+T = TypeVar("T")
 
 # After the drain, each of these gets so long: peers' acknowledgements, link threads, the bus.
 PARTING_S = 1.0
@@ -39,10 +46,15 @@ TURN_EVENTS = 1024
 class Actor:
     node: Node
     driver: LiveDriver
+    recorder: Recorder
+    reporter: Reporter
 
     def __init__(self, kind: type[Node], instance: str, pool: KVPool, settings: Settings) -> None:
         self.name = rank_name(kind.ROLE, instance, pool.spec.position)
+        self.rank = RankId(kind.ROLE, instance, pool.spec.position, secrets.randbits(64))
         self.settings = settings
+        self.vitals = Vitals(self)
+        self.switchboard = Switchboard(self)
         self.bus_trouble: str | None = None
         self.complaint: tuple[str, float] | None = None  # a passing trouble, and when it was seen
         self.counters: Counter[str] = Counter()
@@ -83,6 +95,15 @@ class Actor:
             self._call_soon(self._turn)
         elif self._loop.is_closed():
             self._mailbox.clear()
+
+    def ask(self, call: Callable[..., T], *args: Any) -> T:
+        """Run `call` on the actor, and wait for its result."""
+        result: Future[T] = Future()
+        self.post(lambda: result.set_result(call(*args)))
+        while not wait([result], PARTING_S).done:
+            if not self.thread.is_alive():
+                raise KVBusError(f"{self.name} has stopped")
+        return result.result()
 
     def stop(self, drain_s: float) -> None:
         self._drain_until = min(self._drain_until, time.monotonic() + drain_s)
@@ -131,6 +152,12 @@ class Actor:
 
     # ---- On the actor's thread ----
 
+    def adopt(self, settings: Settings) -> None:
+        """Take the settings that may change while the rank runs."""
+        self.settings = settings
+        self.node.config = startup.config(self._instance, self._pool, settings, self._max_payload)
+        self.reporter.report()
+
     def _wake(self) -> None:
         if not self._woken:
             self._woken = True
@@ -147,6 +174,7 @@ class Actor:
             while self._arrivals:
                 node.receive(*self._arrivals.popleft())
             node.end_turn()
+            self.recorder.settle()
         except Exception as error:
             self.die(error)
             return
@@ -178,7 +206,7 @@ class Actor:
             self.on_stopped()
 
     async def _live(self) -> None:
-        settings, incarnation = self.settings, secrets.randbits(64)
+        settings, incarnation = self.settings, self.rank.incarnation
         access, subjects = settings.access(), Subjects(settings.cluster)
         context = startup.transport_context(
             self._pool, settings, sends=self._kind.ROLE == "prefill"
@@ -204,10 +232,14 @@ class Actor:
                 self.complain,
                 self.die,
             )
-            config = startup.config(self._instance, self._pool, settings, bus.max_payload)
+            self.recorder = Recorder(settings.cluster, self.rank, transports.names)
+            self._max_payload = bus.max_payload
+            config = startup.config(self._instance, self._pool, settings, self._max_payload)
             self.node = self._kind(
                 config, incarnation, self.driver, random.Random(), time.monotonic()
             )
+            self.reporter = Reporter(self, bus, context.host)
+            stack.callback(self.reporter.close)
             carrier = asyncio.ensure_future(bus.run())
             carrier.add_done_callback(self._carrier_done)
             stack.callback(carrier.cancel)
@@ -216,11 +248,15 @@ class Actor:
             await self._leave.wait()
             await self._drain()
             self._halt()
+            self.reporter.report(last=True)
             await bus.flush(PARTING_S)
+            self.recorder.tracer.finish(PARTING_S)
 
     async def _join(self, bus: Bus) -> None:
         self.post(self.node.start, self.settings.aliases)
         self._turn()
+        self.switchboard.listen(bus)
+        self.reporter.report()
         await bus.flush(PARTING_S)  # any refusal of a subject has arrived after this
         if self.complaint:
             raise BusError(self.complaint[0])

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
+from prometheus_client import REGISTRY, CollectorRegistry
+
 from kvbus import limits
 from kvbus.errors import UsageError
 from kvbus.layout.pool import KVPool
+from kvbus.messages.commands import BUILT_IN, Command, name_of
 from kvbus.protocol.pairing import rank_name
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
@@ -19,6 +23,7 @@ from kvbus.services.handles import KVReceiver, KVSender
 from kvbus.services.settings import Settings
 
 Self = TypeVar("Self", bound="BaseManager")
+Kind = TypeVar("Kind", bound=Command)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +37,14 @@ class LinkInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Health:
-    """A rank's condition. `reason` says why it is not ready, and `counters` only ever rise."""
+    """A rank's condition. `reason` says why it is not ready, and `counters` only ever rise.
+
+    `alive` is false once the rank has closed, or has stopped on an internal error.
+    """
 
     reason: str | None
     open_rooms: int
+    alive: bool = True
     fencing_rooms: int = 0
     peers: int = 0
     links: tuple[LinkInfo, ...] = ()
@@ -125,6 +134,25 @@ class BaseManager(ABC):
             self._aliases.add(alias)
             self._answer_to(alias)
 
+    def on_command(self, kind: type[Kind], handler: Callable[[Kind, float], object]) -> None:
+        """Answer operators' commands of this kind; for a built-in one, beside what kvbus does.
+
+        `handler(command, deadline)` runs on a thread of kvbus, with `deadline` on the clock of
+        `time.monotonic`. It returns a message, a value, or a concurrent future of one. If it
+        raises, the command fails with that text.
+        """
+        if not (isinstance(kind, type) and issubclass(kind, Command)):
+            raise UsageError(f"kind must be a subclass of kvbus.control.Command, not {kind!r}")
+        if kind not in BUILT_IN and name_of(kind) in map(name_of, BUILT_IN):
+            raise UsageError(f"{name_of(kind)!r} is the name of a built-in command")
+        if not callable(handler) or inspect.iscoroutinefunction(handler):
+            raise UsageError(f"handler must be a plain function, not {handler!r}")
+        self._handle(kind, handler)
+
+    @abstractmethod
+    def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
+        """Add this rank's metrics to a prometheus_client registry, until it closes."""
+
     @abstractmethod
     def drain(self) -> None:
         """Fail rooms opened from now on, let open ones finish, and let a successor start."""
@@ -165,6 +193,9 @@ class BaseManager(ABC):
 
     @abstractmethod
     def _answer_to(self, alias: str) -> None: ...
+
+    @abstractmethod
+    def _handle(self, kind: type[Command], handler: Callable[[Any, float], object]) -> None: ...
 
     def _request(self, role: str, call: str, room: Any, timeout: Any, tag: Any) -> Request:
         if self.role != role:

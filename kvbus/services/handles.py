@@ -58,6 +58,7 @@ class Cell:
         self.poll = KVPoll.Bootstrapping
         self.error: TransferError | None = None
         self.tally = Tally()
+        self.caller_span: Any = None
         self._callbacks: list[Callable[[Cell], None]] = [on_final]
         self._lock = threading.RLock()
 
@@ -123,17 +124,16 @@ class _Handle:
     @property
     def stats(self) -> TransferStats:
         tally = self._cell.tally
-        end = tally.ended_at or time.monotonic()
-        opened, gathered = tally.opened_at or end, tally.gathered_at or end
+        bootstrap_s, waiting_s = tally.waits(time.monotonic())
         return TransferStats(
             transport=tally.transport,
             aux_path=tally.aux_path,
             bytes=tally.nbytes,
             num_tokens=tally.num_tokens,
             prefix_tokens=tally.prefix_tokens,
-            bootstrap_s=gathered - opened,
+            bootstrap_s=bootstrap_s,
             wire_s=tally.wire_s,
-            waiting_s=max(0.0, end - gathered - tally.wire_s),
+            waiting_s=waiting_s,
         )
 
     def poll(self) -> KVPoll:

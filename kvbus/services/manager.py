@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from prometheus_client import REGISTRY, CollectorRegistry
+
 from kvbus import limits
-from kvbus.errors import ErrorCode, TransferError, printable
+from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
+from kvbus.messages.commands import Command
+from kvbus.observability import exposition, tracing
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT
 from kvbus.protocol.ports import InstanceInfo
@@ -20,19 +23,13 @@ from kvbus.protocol.room import Request, Room
 from kvbus.protocol.states import KVPoll
 from kvbus.services import exits
 from kvbus.services.actor import PARTING_S, Actor
-from kvbus.services.base_manager import BaseManager, Health, LinkInfo
+from kvbus.services.base_manager import BaseManager, Health
+from kvbus.services.controls import Controls
 from kvbus.services.desk import RoomDesk
 from kvbus.services.handles import Cell, KVReceiver, KVSender
+from kvbus.services.switchboard import Handler
 
 log = logging.getLogger("kvbus")
-
-COUNTERS = (
-    "bus_reconnects",
-    "dropped_messages",
-    "rejected_connections",
-    "rejected_messages",
-    "repeated_messages",
-)
 
 # Pools that a peer may still write to. Freeing one would hand its memory to someone else.
 _never_freed: list[KVPool] = []
@@ -54,8 +51,13 @@ class KVManager(BaseManager):
         kind = PrefillNode if role == "prefill" else DecodeNode
         self._actor = Actor(kind, name, pool, self._settings)
         self._desk = _LiveDesk(self._actor, pool)
+        self._controls = Controls(self, self._actor)
         self._actor.start()
         exits.watch(self._actor)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return {**self._actor.settings.shown(), "weights_version": self.weights_version}
 
     @property
     def max_fence_s(self) -> float:
@@ -72,44 +74,19 @@ class KVManager(BaseManager):
         self._actor.post(self._actor.node.drain)
 
     def health(self) -> Health:
-        actor, node = self._actor, self._actor.node
-        fencing_since = list(node.fencing_rooms.values()) if isinstance(node, DecodeNode) else []
-        counters = {name: node.counters[name] + actor.counters[name] for name in COUNTERS}
-        return Health(
-            reason=self._why_not_ready(fencing_since),
-            open_rooms=len(self._desk.unfinished),
-            fencing_rooms=len(fencing_since),
-            peers=len(node.pairings),
-            links=tuple(
-                LinkInfo(
-                    peer=p.name, transport=plan.transport, passed_over=printable(plan.passed_over)
-                )
-                for p in list(node.pairings.values())
-                if (plan := p.plan) and plan.transport
-            ),
-            counters={**counters, "transport_fallbacks": actor.driver.fallbacks},
-        )
+        return self._actor.vitals.health(len(self._desk.unfinished))
+
+    def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
+        exposition.join(registry, self._actor.vitals.report)
 
     def close(self, timeout: float | None = None) -> list[int]:
-        drain_s = self._settings.drain_timeout if timeout is None else timeout
+        drain_s = self._actor.settings.drain_timeout if timeout is None else timeout
         drain_s = drain_s and limits.seconds("timeout", drain_s)
         self._closed = True
+        self._controls.close()
         self._actor.stop(drain_s)
         self._actor.thread.join(drain_s + 6 * PARTING_S)
         return sorted(cell.room_id for cell in self._desk.unfinished.copy())
-
-    def _why_not_ready(self, fencing_since: list[float]) -> str | None:
-        actor, node = self._actor, self._actor.node
-        recently = time.monotonic() - self._settings.peer_timeout
-        if error := actor.end_error or node.refusal:
-            return error.message
-        if stuck := sum(since < recently for since in fencing_since):
-            return f"the pages of {stuck} failed rooms are held, because writes may still land"
-        if actor.complaint and actor.complaint[1] > recently:
-            return actor.complaint[0]
-        if actor.bus_trouble or not node.hears_itself:
-            return actor.bus_trouble or "NATS does not return this rank's own messages"
-        return None
 
     def _open_sender(self, request: Request) -> KVSender:
         sender, cell = self._desk.open(KVSender, request.room)
@@ -125,6 +102,9 @@ class KVManager(BaseManager):
         self._desk.start(cell, lambda: node.open(request, cell, prefill, dp))
         return receiver
 
+    def _handle(self, kind: type[Command], handler: Handler) -> None:
+        self._controls.add(kind, handler)
+
     def _answer_to(self, alias: str) -> None:
         self._actor.post(self._actor.node.answer_to, alias)
 
@@ -138,12 +118,17 @@ class _LiveDesk(RoomDesk):
         actor.on_stopped = self._end_the_rest
 
     def start(self, cell: Cell, open_room: Callable[[], Room]) -> None:
+        cell.caller_span = tracing.current_span()
         self._actor.post(lambda: setattr(cell, "room", open_room()))
         if self._stopped:
             cell.update(KVPoll.Failed, self._end_error())
 
     def tell(self, cell: Cell, method: str, *args: Any) -> None:
         self._actor.post(_call, cell, method, args)
+
+    def _finished(self, cell: Cell) -> None:
+        self._actor.recorder.ended(cell)
+        super()._finished(cell)
 
     def _end_the_rest(self) -> None:
         """The actor has gone, perhaps on a bug. No handle may be left waiting for it."""

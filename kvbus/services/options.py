@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 from kvbus import limits
-from kvbus.errors import UsageError
+from kvbus.errors import UsageError, hint
 
 Parser = Callable[[str, Any], Any]
 Self = TypeVar("Self", bound="Options")
@@ -44,22 +43,17 @@ class Options:
                 values[name] = parse(*stored[name])
         return cls(**values)
 
+    @classmethod
+    def parse(cls, name: str, value: Any) -> Any:
+        return cls.__dataclass_fields__[name].metadata["parse"](name, value)
+
     def shown(self) -> dict[str, Any]:
         """Every value that can't hold a secret."""
         return {option.name: getattr(self, option.name) for option in fields(self) if option.repr}
 
-    def arguments(self) -> dict[str, Any]:
-        """What `resolve` turns back into these values."""
-        return {option.name: getattr(self, option.name) for option in fields(self)}
-
 
 def variable(option: str) -> str:
     return f"KVBUS_{option.upper()}"
-
-
-def hint(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), 1)
-    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def text(what: str, value: Any) -> str:
@@ -76,7 +70,7 @@ def urls(what: str, value: Any) -> str:
 def names(what: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",")]
-    if not isinstance(value, Iterable):
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):
         raise UsageError(f"{what} must be a list of names, not {value!r}")
     return tuple(dict.fromkeys(limits.name(f"a name in {what}", name) for name in value))
 

@@ -9,9 +9,10 @@ from kvbus.errors import BusError, UsageError
 from kvbus.layout.pool import KVPool
 from kvbus.layout.regions import Region
 from kvbus.messages import codec, wire
-from kvbus.messages.bus import Bus, probe
+from kvbus.messages.bus import Bus
+from kvbus.messages.station import Station
 from kvbus.protocol.ports import Config
-from kvbus.services.settings import Settings
+from kvbus.services.settings import BusSettings, Settings
 from kvbus.transport import TransportContext
 
 # A holder that stays silent this long is frozen, or its host is gone, and loses its seat.
@@ -56,9 +57,14 @@ def config(instance: str, pool: KVPool, settings: Settings, max_payload: int) ->
     )
 
 
-def check_bus(settings: Settings) -> None:
-    """Raise BusError now if ranks with these settings could not connect later."""
-    asyncio.run(probe(settings.access()))
+def check_bus(settings: BusSettings) -> None:
+    """Raise BusError now if programs with these settings could not connect later."""
+
+    async def probe() -> None:
+        async with Station(settings.access(), settings.cluster, "probe"):
+            pass
+
+    asyncio.run(probe())
 
 
 async def claim(bus: Bus, seat: str, incarnation: int, name: str) -> None:

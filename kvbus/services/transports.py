@@ -50,6 +50,10 @@ class Transports:
         return offers, Offer("shm", self._aux.describe()) if self._aux else None
 
     @property
+    def names(self) -> list[str]:
+        return list(self._open)
+
+    @property
     def any_one_sided(self) -> bool:
         return any(transport.one_sided for transport in self._open.values())
 

@@ -1,0 +1,94 @@
+"""One order on its way: repeated until every rank has answered, or its time is up."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+
+from msgspec.structs import replace
+
+from kvbus.control import results
+from kvbus.errors import BusError
+from kvbus.messages import fleet, parts
+from kvbus.messages.fleet import Answer, Part
+from kvbus.messages.station import Station
+
+_REPEAT_S = 0.25
+_REPEAT_BYTES_PER_S = 16 << 20
+# Longer than a rank takes to come back after NATS restarts.
+_NOBODY_S = 1.0
+
+
+class Flight:
+    def __init__(self, station: Station, number: int, instance: str | None) -> None:
+        self.answers: dict[int, Answer] = {}  # by incarnation
+        self.heard_at: dict[int, float] = {}
+        self._station = station
+        self._number = number
+        self._to_all = instance is None
+        self._subject = station.subjects.control(instance)
+        self._joiner = parts.Joiner()
+        self._news = asyncio.Event()
+        self._part_at = 0.0
+
+    def hear(self, part: Part) -> None:
+        if part.count > 1:
+            self._part_at = time.monotonic()
+        known = self.answers.get(part.sender)
+        if (known is None or known.ok is None) and (whole := self._joiner.add(part)):
+            self.answers[part.sender] = fleet.decode(Answer, whole)
+            self.heard_at[part.sender] = time.monotonic()
+            self._news.set()
+
+    async def fly(self, order: bytes, deadline: float) -> None:
+        """An order for all ranks takes all of its time, because nobody knows how many there are."""
+        started = time.monotonic()
+        pause_s = _REPEAT_S + len(order) / _REPEAT_BYTES_PER_S
+        while not self._complete and (left_s := deadline - time.monotonic()) > 0:
+            if self._station.denial:
+                raise BusError(self._station.denial)
+            if time.monotonic() - started > _NOBODY_S and await self._nobody_listens():
+                return
+            if time.monotonic() - self._part_at > _REPEAT_S:  # else a long answer is coming in
+                self._send(order, deadline - time.monotonic())
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._completion(), min(pause_s, left_s))
+        if not self.answers and self._station.trouble:
+            raise BusError(self._station.trouble)
+
+    @property
+    def _all_have_it(self) -> bool:
+        ranks = [answer.rank for answer in self.answers.values()]
+        return bool(ranks) and not self._to_all and not results.missing(ranks)
+
+    @property
+    def _complete(self) -> bool:
+        return all(answer.ok is not None for answer in self.answers.values()) and self._all_have_it
+
+    async def _completion(self) -> None:
+        while not self._complete:
+            self._news.clear()
+            await self._news.wait()
+
+    def _send(self, order: bytes, left_s: float) -> None:
+        bus = self._station.bus
+        if self._station.trouble:
+            return
+        done = [rank for rank, answer in self.answers.items() if answer.ok is not None]
+        answered = tuple(done[: bus.max_payload // 32])
+        # Ranks get a little less time, so that their own reason for being late arrives.
+        left_s = max(0.0, left_s - min(0.5, left_s / 5))
+        for part in parts.cut(self._station.id, self._number, order, bus.max_payload):
+            part = replace(part, seconds_left=left_s, answered=answered)
+            bus.publish(self._subject, fleet.encode(part))
+            if self._all_have_it:  # one part is enough to ask for a lost answer
+                break
+
+    async def _nobody_listens(self) -> bool:
+        if self.answers or self._to_all:
+            return False
+        try:
+            return await self._station.bus.request(self._subject, b"", _REPEAT_S) is None
+        except (TimeoutError, BusError):
+            return False

@@ -1,0 +1,92 @@
+"""Each rank's story of a room, woven into one."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from kvbus.control import results
+from kvbus.control.flight import Flight
+from kvbus.errors import printable
+from kvbus.observability.story import Story
+
+
+class Event(NamedTuple):
+    seconds_ago: float
+    rank: str
+    what: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeline:
+    """A room's events on all ranks, oldest first. `verdict` is the sentence to read first.
+
+    Attributes:
+        state: "unknown" if no rank that answered has heard of the room.
+        code: The error's code, if it failed.
+        silent: Ranks that did not answer, of the instances that did.
+    """
+
+    room: int
+    state: Literal["unknown", "waiting", "failed", "succeeded"]
+    verdict: str
+    code: str | None
+    events: tuple[Event, ...]
+    silent: tuple[str, ...]
+
+
+def weave(room: int, flight: Flight) -> Timeline:
+    now = time.monotonic()
+    events: list[Event] = []
+    latest: list[tuple[str, Story]] = []  # an id may have been used before
+    for incarnation, answer in flight.answers.items():
+        rank, since_s = results.name(answer.rank), now - flight.heard_at[incarnation]
+        stories = _stories(answer.value)
+        events += [
+            Event(ago_s + since_s, rank, printable(what))
+            for story in stories
+            for ago_s, what in story.events
+        ]
+        latest += [(rank, story) for story in stories[-1:]]
+    # A failure began at the rank that ended first.
+    latest.sort(key=lambda told: (-told[1].events[-1][0] if told[1].events else 0, told[0]))
+    failure = next((story.failure.error() for _, story in latest if story.failure), None)
+    waits = sorted(f"{rank} waits: {story.waits_for}" for rank, story in latest if story.waits_for)
+
+    state: Literal["unknown", "waiting", "failed", "succeeded"]
+    if failure:
+        state, verdict = "failed", "; ".join([f"failed ({failure.code}): {failure}", *waits])
+    elif waits:
+        state, verdict = "waiting", "; ".join(waits)
+    elif latest:
+        state, verdict = "succeeded", _success(latest)
+    else:
+        state = "unknown"
+        verdict = f"none of the {len(flight.answers)} ranks that answered knows room {room}"
+    return Timeline(
+        room=room,
+        state=state,
+        verdict=printable(verdict),
+        code=failure.code if failure else None,
+        events=tuple(sorted(events, key=lambda event: -event.seconds_ago)),
+        silent=results.merge(flight.answers.values(), "").silent,
+    )
+
+
+def _stories(value: object) -> list[Story]:
+    try:
+        return msgspec.convert(value, list[Story])
+    except msgspec.ValidationError:  # a receipt, or a refusal
+        return []
+
+
+def _success(latest: list[tuple[str, Story]]) -> str:
+    sides = [
+        sum(story.nbytes for rank, story in latest if rank.startswith(role))
+        for role in ("prefill", "decode")
+    ]
+    transports = sorted({story.transport for _, story in latest if story.transport})
+    return f"succeeded: {max(sides):,} bytes over {', '.join(transports) or 'the bus alone'}"

@@ -1,0 +1,49 @@
+"""Work that may block, done in order and away from the thread that asks for it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+log = logging.getLogger("kvbus")
+
+
+class Errands:
+    """Its thread exists only while there is work, and never holds up the interpreter's exit."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name = name
+        self._limit = limit
+        self._queue: deque[Callable[[], object]] = deque()
+        self._changed = threading.Condition()
+
+    def add(self, errand: Callable[[], object]) -> bool:
+        """False if too many are waiting already."""
+        with self._changed:
+            if len(self._queue) >= self._limit:
+                return False
+            if not self._queue:
+                threading.Thread(target=self._run, name=f"kvbus-{self._name}", daemon=True).start()
+            self._queue.append(errand)
+            return True
+
+    def finish(self, timeout_s: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queue, timeout_s)
+
+    def _run(self) -> None:
+        with self._changed:
+            errand = self._queue[0]
+        while True:
+            try:
+                errand()
+            except Exception:
+                log.exception("an errand of %s failed", self._name)
+            with self._changed:
+                self._queue.popleft()
+                if not self._queue:
+                    self._changed.notify_all()
+                    return
+                errand = self._queue[0]

@@ -1,0 +1,97 @@
+"""Messages between ranks and those who watch or steer them. They evolve by wire.py's rules."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from kvbus.layout.spec import Count, Name, Position
+from kvbus.messages.codec import decode_with
+from kvbus.messages.wire import Id, Role, Seconds
+
+T = TypeVar("T")
+
+
+class _Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class RankId(_Message, frozen=True):
+    role: Role
+    instance: Name
+    position: Position
+    incarnation: Id
+
+
+class Series(_Message, frozen=True, array_like=True):
+    """One series. A histogram's `value` is its sum, and `buckets` are its counts, not summed up."""
+
+    metric: Name
+    labels: tuple[Name, ...]
+    value: float
+    buckets: tuple[Count, ...] = ()
+
+
+class Report(_Message, frozen=True):
+    """A rank's metrics, all counted from its start, so that any report replaces the last."""
+
+    rank: RankId
+    number: Count
+    interval_s: Seconds
+    series: Annotated[tuple[Series, ...], msgspec.Meta(max_length=1024)]
+    last: bool = False
+
+
+class Part(_Message, frozen=True):
+    """A slice of an Order or an Answer."""
+
+    sender: Id
+    flight: Id  # the operator's number for the command
+    index: Count
+    count: Count
+    data: bytes
+    seconds_left: Seconds = 0.0
+    answered: tuple[Id, ...] = ()  # incarnations that need not answer again
+
+
+class Order(_Message, frozen=True):
+    """A command for every rank that hears it. It is repeated until each has answered."""
+
+    command: Name
+    arguments: dict[str, Any] = {}
+    as_text: bool = False  # the arguments were typed, and the rank knows what they should be
+
+
+class Answer(_Message, frozen=True):
+    """A rank's outcome of an Order, or with `ok` unset only a receipt."""
+
+    rank: RankId
+    ok: bool | None = None
+    message: str = ""
+    value: Any = None
+
+
+class Worker(_Message, frozen=True):
+    """A serving worker tells gateways where it is, and how busy."""
+
+    id: Id
+    role: Role
+    name: Name
+    model: str
+    url: str
+    secret: str
+    accepting: bool
+    running: Count
+    weights_version: Name | None = None
+    leaving: bool = False
+
+    def __repr__(self) -> str:
+        return f"Worker({self.name!r})"
+
+
+encode = msgspec.msgpack.encode
+
+
+def decode(kind: type[T], data: bytes) -> T:
+    return decode_with(msgspec.msgpack.Decoder(kind), data)

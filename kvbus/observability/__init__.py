@@ -1,0 +1,1 @@
+"""Metrics, timelines, traces, profiles and logs."""

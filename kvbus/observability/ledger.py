@@ -1,0 +1,89 @@
+"""A rank's counters and histograms."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.messages.fleet import Series
+from kvbus.observability import catalog
+from kvbus.protocol.room import Tally
+
+OUTCOMES = ("success", "failed", "aborted")
+NO_TRANSPORT = "none"
+
+_CODES = {code.value for code in ErrorCode}
+_PHASES = {
+    ErrorCode.BOOTSTRAP_TIMEOUT.value: "bootstrap",
+    ErrorCode.WAITING_TIMEOUT.value: "waiting",
+}
+
+
+def outcome_of(error: TransferError | None) -> str:
+    return "success" if error is None else "aborted" if error.code == "aborted" else "failed"
+
+
+class _Histogram:
+    def __init__(self, metric: str) -> None:
+        self._metric = metric
+        self._bounds = catalog.METRICS[metric].bounds
+        self._counts = [0] * (len(self._bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def series(self) -> Series:
+        return Series(self._metric, (), self._sum, tuple(self._counts))
+
+
+class Ledger:
+    """Every counter starts at 0, because Prometheus can't see the step that creates a series."""
+
+    def __init__(self, transports: Iterable[str]) -> None:
+        self._transfers = Counter(
+            {(outcome, name): 0 for name in (*transports, NO_TRANSPORT) for outcome in OUTCOMES}
+        )
+        self._bytes = Counter(dict.fromkeys(transports, 0))
+        self._failures = Counter(dict.fromkeys(sorted(_CODES), 0))
+        self._bootstrap = _Histogram(catalog.BOOTSTRAP)
+        self._queue = _Histogram(catalog.QUEUE)
+        self._wire = _Histogram(catalog.WIRE)
+        self._size = _Histogram(catalog.SIZE)
+        self._rate = _Histogram(catalog.RATE)
+
+    def count(self, tally: Tally, error: TransferError | None, now: float) -> None:
+        transport = tally.transport or NO_TRANSPORT
+        self._transfers[outcome_of(error), transport] += 1
+        if error:
+            self._failures[error.code if error.code in _CODES else "other"] += 1
+            return
+        self._bytes[transport] += tally.nbytes
+        bootstrap_s, waiting_s = tally.waits(now)
+        self._bootstrap.observe(bootstrap_s)
+        self._queue.observe(waiting_s)
+        self._wire.observe(tally.wire_s)
+        self._size.observe(tally.nbytes)
+        if tally.wire_s:
+            self._rate.observe(tally.nbytes / tally.wire_s)
+
+    def totals(self) -> dict[str, int]:
+        totals = dict.fromkeys(OUTCOMES, 0)
+        for (outcome, _), count in self._transfers.items():
+            totals[outcome] += count
+        return {**totals, "bytes": sum(self._bytes.values())}
+
+    def series(self) -> Iterator[Series]:
+        for labels, count in self._transfers.items():
+            yield Series(catalog.TRANSFERS, labels, count)
+        for transport, count in self._bytes.items():
+            yield Series(catalog.BYTES, (transport,), count)
+        for code, count in self._failures.items():
+            yield Series(catalog.FAILURES, (code,), count)
+        for code, phase in _PHASES.items():
+            yield Series(catalog.TIMEOUTS, (phase,), self._failures[code])
+        for histogram in (self._bootstrap, self._queue, self._wire, self._size, self._rate):
+            yield histogram.series()

@@ -1,0 +1,61 @@
+"""What one rank has seen of one room, in words."""
+
+from __future__ import annotations
+
+import msgspec
+
+from kvbus.errors import TransferError
+from kvbus.messages.wire import Failure, Role
+from kvbus.protocol.room import Tally
+from kvbus.protocol.states import State
+
+_STEPS: dict[Role, dict[State, str]] = {
+    "prefill": {
+        State.WAITING: "every receiver has given its pages",
+        State.MOVING: "began to send",
+        State.CONFIRMING: "queued the last chunk",
+        State.SUCCEEDED: "Success",
+        State.FAILED: "Failed",
+    },
+    "decode": {
+        State.WAITING: "paired with its senders",
+        State.MOVING: "gave its pages to its senders",
+        State.FENCING: "failed, and holds its pages until no write can land",
+        State.SUCCEEDED: "Success",
+        State.FAILED: "Failed",
+    },
+}
+
+
+class Story(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Events are (seconds ago, what), because two hosts' clocks can't be compared."""
+
+    events: list[tuple[float, str]]
+    nbytes: int = 0
+    transport: str | None = None
+    failure: Failure | None = None
+    waits_for: str | None = None
+
+
+def events(role: Role, tally: Tally) -> list[tuple[float, str]]:
+    sends = role == "prefill"
+    moments = [
+        (tally.asked_at, "heard that decode has opened the room"),
+        (tally.opened_at, "opened the room"),
+        (tally.input_at, "send() was first called" if sends else "init() was called"),
+        *((at, _STEPS[role].get(state)) for at, state in tally.steps),
+        (tally.wire_from, None if sends else "the first bytes arrived"),
+    ]
+    return sorted(((at, what) for at, what in moments if at and what), key=lambda event: event[0])
+
+
+def tell(
+    role: Role, tally: Tally, error: TransferError | None, waits_for: str | None, now: float
+) -> Story:
+    return Story(
+        [(now - at, what) for at, what in events(role, tally)],
+        tally.nbytes,
+        tally.transport,
+        Failure.of(error) if error else None,
+        waits_for,
+    )

@@ -1,0 +1,83 @@
+"""A span for each room on each rank, if the program has set up OpenTelemetry.
+
+Every rank derives the trace's id from the room's, so no context has to cross the wire, and ranks
+that never speak to each other still meet in one trace.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import time
+from functools import partial
+from typing import Any
+
+from kvbus.errands import Errands
+from kvbus.errors import TransferError
+from kvbus.messages.fleet import RankId
+from kvbus.observability import story
+from kvbus.observability.ledger import outcome_of
+from kvbus.protocol.room import Tally
+
+_WAITING_SPANS = 4096
+
+
+def current_span() -> Any:
+    """The context of the caller's own span, for a room's span to link to."""
+    api = sys.modules.get("opentelemetry.trace")
+    return api and api.get_current_span().get_span_context()
+
+
+class Tracer:
+    def __init__(self, cluster: str, rank: RankId) -> None:
+        self._cluster = cluster
+        self._rank = rank
+        self._errands = Errands("traces", _WAITING_SPANS)  # an exporter may block
+
+    def trace(self, room: int, tally: Tally, error: TransferError | None, caller: Any) -> None:
+        api = sys.modules.get("opentelemetry.trace")
+        if api and not isinstance(api.get_tracer_provider(), api.ProxyTracerProvider):
+            self._errands.add(partial(self._emit, api, room, tally, error, caller))
+
+    def finish(self, timeout_s: float) -> None:
+        self._errands.finish(timeout_s)
+
+    def _emit(
+        self, api: Any, room: int, tally: Tally, error: TransferError | None, caller: Any
+    ) -> None:
+        now, now_ns = time.monotonic(), time.time_ns()
+
+        def nanoseconds(at: float | None) -> int:
+            return now_ns - int((now - (at or now)) * 1e9)
+
+        rank = self._rank
+        name = "kvbus send" if rank.role == "prefill" else "kvbus receive"
+        span = api.get_tracer("kvbus").start_span(
+            name,
+            api.set_span_in_context(api.NonRecordingSpan(self._root(api, room, name))),
+            api.SpanKind.PRODUCER if rank.role == "prefill" else api.SpanKind.CONSUMER,
+            {
+                "kvbus.room": str(room),
+                "kvbus.instance": rank.instance,
+                "kvbus.rank": (rank.position.dp, rank.position.pp, rank.position.tp),
+                "kvbus.outcome": outcome_of(error),
+                "kvbus.transport": tally.transport or "",
+                "kvbus.bytes": tally.nbytes,
+            },
+            [api.Link(caller)] if caller and caller.is_valid else [],
+            nanoseconds(tally.opened_at),
+        )
+        for at, what in story.events(rank.role, tally):
+            span.add_event(what, timestamp=nanoseconds(at))
+        if error:
+            span.set_attribute("kvbus.code", error.code)
+            span.set_status(api.StatusCode.ERROR, error.message)
+        span.end(nanoseconds(tally.ended_at))
+
+    def _root(self, api: Any, room: int, name: str) -> Any:
+        digest = hashlib.blake2b(f"{room} {self._cluster}".encode(), digest_size=24).digest()
+        trace_id, span_id = int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:], "big")
+        # Asked as for a root span, a ratio sampler decides by the id, and so alike on all ranks.
+        sampler = getattr(api.get_tracer_provider(), "sampler", None)
+        sampled = not sampler or sampler.should_sample(None, trace_id, name).decision.is_sampled()
+        return api.SpanContext(trace_id, span_id, True, api.TraceFlags(int(sampled)))

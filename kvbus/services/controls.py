@@ -1,0 +1,186 @@
+"""What every rank does for the built-in commands. An engine's handlers add to it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from kvbus import limits
+from kvbus.errors import ErrorCode, KVBusError, TransferError, UsageError, hint
+from kvbus.messages import commands
+from kvbus.messages.commands import Command, name_of
+from kvbus.observability import story
+from kvbus.observability.profile import Profile
+from kvbus.services.settings import Settings
+from kvbus.services.switchboard import Handler, call
+
+if TYPE_CHECKING:
+    from kvbus.services.actor import Actor
+    from kvbus.services.base_manager import BaseManager
+
+_DRAINED = "was drained by an operator"
+_RELEASED = "has released its memory"
+
+
+class Controls:
+    """Its handlers run on the switchboard's threads, and touch the node only through the actor."""
+
+    def __init__(self, manager: BaseManager, actor: Actor) -> None:
+        self._manager = manager
+        self._actor = actor
+        self._engines: dict[type[Command], Handler] = {}
+        self._profile: Profile | None = None
+        for kind in commands.BUILT_IN:
+            actor.switchboard.connect(kind, getattr(self, name_of(kind).replace("-", "_")))
+
+    def add(self, kind: type[Command], handler: Handler) -> None:
+        if kind in commands.BUILT_IN:
+            self._engines[kind] = handler
+        else:
+            self._actor.switchboard.connect(kind, handler)
+
+    def close(self) -> None:
+        if self._profile:
+            self._profile.stop()
+
+    # ---- Queries ----
+
+    def loads(self, query: commands.Loads, deadline: float) -> dict[str, Any] | None:
+        position = self._actor.rank.position
+        if query.dp_rank is not None:
+            limits.integer("dp_rank", query.dp_rank, 0, position.dp_size - 1)
+            if query.dp_rank != position.dp:
+                return None
+        sections = {**(self._engine(query, deadline) or {}), **self._actor.vitals.loads()}
+        return _pick("section", query.sections, sections)
+
+    def get(self, query: commands.Get, deadline: float) -> dict[str, Any]:
+        settings = {**(self._engine(query, deadline) or {}), **self._manager.settings}
+        return _pick("setting", query.names, settings)
+
+    def why(self, query: commands.Why, deadline: float) -> list[story.Story]:
+        return self._actor.ask(self._stories, query.room)
+
+    # ---- Commands ----
+
+    def set(self, command: commands.Set, deadline: float) -> str:
+        given = {k: v for k, v in msgspec.structs.asdict(command).items() if v is not None}
+        if not given:
+            raise UsageError(f"set needs one of {', '.join(command.__struct_fields__)}")
+        values = {name: Settings.parse(name, value) for name, value in given.items()}
+        self._engine(command, deadline)
+        if "weights_version" in values:
+            self._manager.weights_version = values["weights_version"]
+        self._actor.ask(self._actor.adopt, replace(self._actor.settings, **values))
+        return ", ".join(f"{name} is now {value!r}" for name, value in values.items())
+
+    def drain(self, command: commands.Drain, deadline: float) -> str:
+        self._hold(_DRAINED, True)
+        self._engine(command, deadline)
+        self._wait_for_rooms(deadline)
+        return "drained"
+
+    def resume(self, command: commands.Resume, deadline: float) -> str:
+        self._engine(command, deadline)
+        self._hold(_DRAINED, False)
+        if _RELEASED in self._actor.node.holds:
+            raise KVBusError("it is no longer drained, but its memory is still released")
+        return "resumed"
+
+    def abort(self, command: commands.Abort, deadline: float) -> object:
+        count = self._actor.ask(self._abort_rooms, command)
+        return self._engine(command, deadline) or f"aborted {count} rooms"
+
+    def flush(self, command: commands.Flush, deadline: float) -> object:
+        self._actor.recorder.settle()
+        self._actor.recorder.history.clear()
+        self._actor.ask(self._actor.node.flush)
+        return self._engine(command, deadline) or "flushed"
+
+    def slow_down(self, command: commands.SlowDown, deadline: float) -> str:
+        self._actor.ask(setattr, self._actor.node, "chunk_delay_s", command.seconds)
+        self._engine(command, deadline)
+        return f"slowed by {command.seconds:g} s" if command.seconds else "at full speed"
+
+    def start_profile(self, command: commands.StartProfile, deadline: float) -> str:
+        if self._profile and self._profile.running:
+            raise UsageError("a profile is already running")
+        self._engine(command, deadline)
+        self._profile = Profile(command.seconds)
+        return f"profiling for at most {command.seconds:g} s"
+
+    def stop_profile(self, command: commands.StopProfile, deadline: float) -> dict[str, int]:
+        profile, self._profile = self._profile, None
+        if profile is None:
+            raise UsageError("no profile was started")
+        stacks = profile.stop()
+        self._engine(command, deadline)
+        return stacks
+
+    def release_memory(self, command: commands.ReleaseMemory, deadline: float) -> object:
+        if type(command) not in self._engines:
+            raise UsageError("its engine has no handler for it, and may still need the pages")
+        if self._actor.driver.transports.any_one_sided:
+            raise UsageError("the pool is registered with an RDMA engine, which pins it")
+        was_released = _RELEASED in self._actor.node.holds
+        self._hold(_RELEASED, True)
+        try:
+            self._wait_for_rooms(deadline)
+            said = self._engine(command, deadline)
+        except Exception:
+            self._hold(_RELEASED, was_released)
+            raise
+        if segment := self._manager.pool.segment:
+            segment.release()
+        return said or "released"
+
+    def resume_memory(self, command: commands.ResumeMemory, deadline: float) -> object:
+        if _RELEASED not in self._actor.node.holds:
+            return "its memory was not released"
+        said = self._engine(command, deadline)
+        self._hold(_RELEASED, False)
+        return said or "resumed"
+
+    # ---- Steps ----
+
+    def _engine(self, command: Command, deadline: float) -> Any:
+        handler = self._engines.get(type(command))
+        return handler and call(handler, command, deadline)
+
+    def _hold(self, reason: str, on: bool) -> None:
+        holds = self._actor.node.holds
+        self._actor.ask(holds.add if on else holds.discard, reason)
+
+    def _wait_for_rooms(self, deadline: float) -> None:
+        while rooms := list(self._actor.node.open_rooms):
+            if time.monotonic() > deadline or self._actor.end_error:
+                raise KVBusError(f"{len(rooms)} rooms are still open; the oldest is {rooms[0].id}")
+            time.sleep(0.01)
+
+    # ---- On the actor ----
+
+    def _abort_rooms(self, command: commands.Abort) -> int:
+        why = f": {command.reason[: limits.REASON_CHARS]}" if command.reason else ""
+        rooms = [room for room in self._actor.node.find_rooms(command.room) if room.live]
+        for room in rooms:
+            reason = f"an operator aborted room {room.id} on {self._actor.name}{why}"
+            room.fail(TransferError(ErrorCode.ABORTED, reason))
+        return len(rooms)
+
+    def _stories(self, room_id: int) -> list[story.Story]:
+        actor, now = self._actor, time.monotonic()
+        actor.recorder.settle()
+        uses = [(e.tally, e.error, None) for e in list(actor.recorder.history) if e.room == room_id]
+        live = [(r.tally, r.error, r.held_up_by()) for r in actor.node.find_rooms(room_id)]
+        return [story.tell(actor.rank.role, *use, now) for use in (*uses, *live)]
+
+
+def _pick(what: str, names: tuple[str, ...], values: Mapping[str, Any]) -> dict[str, Any]:
+    for name in names:
+        if name not in values:
+            raise UsageError(f"there is no {what} {name!r}{hint(name, values)}")
+    return {name: values[name] for name in names or values}

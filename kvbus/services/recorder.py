@@ -1,0 +1,77 @@
+"""Accounts for each room that ends: in the metrics, the history, the log and a trace."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvbus import limits
+from kvbus.errors import TransferError
+from kvbus.messages.fleet import RankId, Series
+from kvbus.observability.ledger import Ledger, outcome_of
+from kvbus.observability.tracing import Tracer
+from kvbus.protocol.pairing import rank_name
+from kvbus.protocol.room import Tally
+from kvbus.protocol.states import KVPoll
+from kvbus.services.handles import Cell
+
+log = logging.getLogger("kvbus.rooms")
+
+
+class Ended(NamedTuple):
+    room: int
+    tally: Tally
+    error: TransferError | None
+
+
+class Recorder:
+    """It goes by what the caller was told, which is an abort even if the bytes had just arrived."""
+
+    def __init__(self, cluster: str, rank: RankId, transports: Iterable[str]) -> None:
+        self.history: deque[Ended] = deque(maxlen=limits.REMEMBERED_ROOMS)
+        self.tracer = Tracer(cluster, rank)
+        self._name = rank_name(rank.role, rank.instance, rank.position)
+        self._ledger = Ledger(list(transports))
+        self._unsettled: deque[Cell] = deque()
+        self._lock = threading.Lock()
+        self.ended = self._unsettled.append  # from any thread
+
+    def settle(self) -> None:
+        if not self._unsettled:
+            return
+        with self._lock:
+            now = time.monotonic()
+            while self._unsettled:
+                self._record(self._unsettled.popleft(), now)
+
+    def series(self) -> list[Series]:
+        self.settle()
+        with self._lock:
+            return list(self._ledger.series())
+
+    def totals(self) -> dict[str, int]:
+        self.settle()
+        with self._lock:
+            return self._ledger.totals()
+
+    def _record(self, cell: Cell, now: float) -> None:
+        room, tally = cell.room_id, cell.tally
+        error = cell.error if cell.poll is KVPoll.Failed else None
+        self._ledger.count(tally, error, now)
+        self.history.append(Ended(room, tally, error))
+        self.tracer.trace(room, tally, error, cell.caller_span)
+        if log.isEnabledFor(level := logging.INFO if error else logging.DEBUG):
+            facts = {
+                "room": room,
+                "rank": self._name,
+                "outcome": outcome_of(error),
+                "code": error and error.code,
+                "transport": tally.transport,
+                "bytes": tally.nbytes,
+                "seconds": round(now - (tally.opened_at or now), 6),
+            }
+            log.log(level, "room %d ended: %s", room, error or "Success", extra=facts)
