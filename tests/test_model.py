@@ -6,6 +6,7 @@ import pytest
 
 import kvbus
 from kvbus.apps.local.child import Child
+from kvbus.apps.workers.single import SingleWorker
 from kvbus.cli import demo
 from tests.support.command import kvbus as run
 from tests.support.command import refused
@@ -33,24 +34,25 @@ def test_the_demo_matches_plain_generate(transport, options):
 
 
 def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
-    from kvbus.apps.workers import worker
-
-    sizes = {"model": demo.MODEL, "page_size": 16, "pool_tokens": 64, "options": fleet.options}
-    kind = "kvbus.apps.workers.worker:DecodeWorker"
-    with Child("d0", kind, {"name": "d0", **sizes}) as decode:
-        prefill = worker.PrefillWorker("p0", **sizes)
+    options = {"model": demo.MODEL, "pool_tokens": 64, "chunk_tokens": 16, **fleet.options}
+    with Child("d0", demo._WORKER, {"role": "decode", "name": "d0", "options": options}) as decode:
+        prefill = SingleWorker("prefill", "p0", options)
         fleet.callback(prefill.close)
         decode.ready()
-        tokens = prefill.encode(demo.PROMPT, 8)
-        reference = prefill.reference(tokens, 8)
+        reference = prefill.reference(demo.PROMPT, 8)
 
         def answer(room):
-            decode.begin("decode", "p0", room, len(tokens), 8)
-            prefill.prefill(room, tokens)
-            return [token for token, _ in decode.items()]
+            lines = prefill.prefill(room, demo.PROMPT, 8)
+            decode.begin("decode", room, "p0", next(lines).num_tokens, 8)
+            list(lines)
+            return [piece["token"] for piece in decode.items()]
+
+        def store_zeros(cache, pool, *_):
+            for kv in pool.kv:
+                kv.fill(0)
 
         assert answer(1) == reference
-        monkeypatch.setattr(worker, "store", lambda _, pool, *__: [kv.fill(0) for kv in pool.kv])
+        monkeypatch.setattr(prefill.worker.model, "store", store_zeros)
         zeroed = answer(2)
     assert zeroed[0] == reference[0]  # the first token comes by aux
     with pytest.raises(kvbus.KVBusError, match="differs from plain generate"):

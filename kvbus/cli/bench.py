@@ -18,6 +18,7 @@ from kvbus.apps.bench.chaos import Soak
 from kvbus.cli import common
 from kvbus.cli.common import Json, NatsServerPath, notes, out, size
 from kvbus.errors import KVBusError, UsageError
+from kvbus.services.settings import Settings
 from kvbus.transport import copy, registry
 
 
@@ -25,7 +26,7 @@ def _count(meaning: str) -> Any:
     return typer.Option(min=1, help=meaning)
 
 
-@common.with_manager_flags
+@common.with_flags(Settings)
 def bench(
     *,
     case: Annotated[

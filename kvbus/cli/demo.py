@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import secrets
 from typing import Annotated, Any
 
@@ -10,15 +9,17 @@ import typer
 from rich.table import Table
 
 from kvbus.apps.local.child import Child
-from kvbus.cli.common import NatsServerPath, checked, notes, on_a_bus, out, size, with_manager_flags
+from kvbus.apps.serving.settings import MODEL
+from kvbus.apps.workers.model import check_installed
+from kvbus.cli.common import NatsServerPath, checked, notes, on_a_bus, out, size, with_flags
 from kvbus.errors import KVBusError, UsageError, printable
+from kvbus.services.settings import Settings
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in two sentences why the sky is blue."
-_WORKERS = "kvbus.apps.workers.worker"
+_WORKER = "kvbus.apps.workers.single:SingleWorker"
 
 
-@with_manager_flags
+@with_flags(Settings)
 def demo(
     *,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = PROMPT,
@@ -39,24 +40,22 @@ def demo(
     run = secrets.token_hex(4)
     with on_a_bus(options, nats_server) as options:
 
-        def worker(kind: str, page_size: int) -> Child:
-            name = f"demo-{kind.lower()}-{run}"
-            arguments = {"name": name, "model": model, "options": options}
-            sizes = {"page_size": page_size, "pool_tokens": pool_tokens}
-            return Child(name, f"{_WORKERS}:{kind}Worker", {**arguments, **sizes})
+        def worker(role: str, page_size: int) -> Child:
+            name = f"demo-{role}-{run}"
+            own = {"model": model, "page_size": page_size, "pool_tokens": pool_tokens}
+            return Child(name, _WORKER, {"role": role, "name": name, "options": options | own})
 
         with (
-            worker("Prefill", prefill_page_size) as prefill,
-            worker("Decode", decode_page_size) as decode,
+            worker("prefill", prefill_page_size) as prefill,
+            worker("decode", decode_page_size) as decode,
         ):
             with notes.status("Loading the model in two workers"):
                 prefill.ready()
-                tokens = prefill.call("encode", prompt, max_tokens)
                 decode.ready()
-            answer = _answer(prefill, decode, tokens, max_tokens)
+            answer = _answer(prefill, decode, prompt, max_tokens)
             if verify:
                 with notes.status("Running plain generate()"):
-                    _compare(answer, prefill.call("reference", tokens, max_tokens))
+                    _compare(answer, prefill.call("reference", prompt, max_tokens))
 
 
 def _check_inputs(prompt: str, model: str) -> None:
@@ -65,28 +64,24 @@ def _check_inputs(prompt: str, model: str) -> None:
             raise UsageError(f"the {what} is empty")
         if text.encode(errors="replace").decode() != text:
             raise UsageError(f"the {what} is not valid UTF-8")
-    for module in ("torch", "transformers"):
-        if importlib.util.find_spec(module) is None:
-            raise KVBusError(
-                f"the demo needs {module}, from kvbus's [serve] extra: "
-                "run pip install '.[serve]' in a clone of kvbus"
-            )
+    check_installed(model)
 
 
-def _answer(prefill: Child, decode: Child, tokens: list[int], max_tokens: int) -> list[int]:
+def _answer(prefill: Child, decode: Child, prompt: str, max_tokens: int) -> list[int]:
     room, answer = secrets.randbits(64), []
-    decode.begin("decode", prefill.name, room, len(tokens), max_tokens)
-    stats = prefill.call("prefill", room, tokens)
-    for token, text in decode.items():
-        answer.append(token)
-        typer.echo("".join(c if c in "\n\t" else printable(c) for c in text), nl=False)
+    num_tokens = prefill.call("prefill", room, prompt, max_tokens)["num_tokens"]
+    decode.begin("decode", room, prefill.name, num_tokens, max_tokens)
+    [stats] = [sent["stats"] for sent in prefill.items()]
+    for piece in decode.items():
+        answer.append(piece["token"])
+        typer.echo("".join(c if c in "\n\t" else printable(c) for c in piece["text"]), nl=False)
     typer.echo("\n")
 
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_row("processes", f"prefill {prefill.pid}, decode {decode.pid}")
     table.add_row("transport", f"{stats['transport']}, first token by {stats['aux_path']}")
-    table.add_row("bytes", f"{stats['bytes']:,} ({size(stats['bytes'])}), {len(tokens)} tokens")
+    table.add_row("bytes", f"{stats['bytes']:,} ({size(stats['bytes'])}), {num_tokens} tokens")
     table.add_row("hand-off", f"{stats['handoff_s'] * 1e3:.1f} ms, from send to Success")
     table.add_row("rate", f"{stats['bytes'] / stats['wire_s'] / 1e9:.2f} GB/s on the wire")
     out.print(table)

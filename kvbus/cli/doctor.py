@@ -10,7 +10,7 @@ import typer
 from rich.table import Table
 
 from kvbus.apps.local.child import Child
-from kvbus.cli.common import Json, checked, out, size, with_manager_flags
+from kvbus.cli.common import Json, checked, out, size, with_flags
 from kvbus.errors import KVBusError, printable
 from kvbus.services import startup
 from kvbus.services.settings import Settings
@@ -27,7 +27,7 @@ class Finding(NamedTuple):
     needed: bool = False
 
 
-@with_manager_flags
+@with_flags(Settings)
 def doctor(*, as_json: Json = False, options: dict[str, Any]) -> None:
     """Check the bus, the copy loop, each transport and the host's RDMA set-up.
 

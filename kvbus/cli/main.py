@@ -10,11 +10,16 @@ from typing import Annotated
 import typer
 
 import kvbus
-from kvbus.cli import bench, demo, doctor, plan
+from kvbus.cli import bench, ctl, demo, doctor, look, plan, serve, up
 from kvbus.errors import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
+app.command()(up.up)
+app.add_typer(serve.app, name="serve")
+app.command()(look.ps)
+app.command()(look.why)
+app.command(epilog=ctl.COMMANDS)(ctl.ctl)
 app.command()(bench.bench)
 app.command()(plan.plan)
 app.command()(doctor.doctor)

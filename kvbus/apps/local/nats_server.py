@@ -1,10 +1,9 @@
-"""An embedded nats-server on a free loopback port, which never outlives this process."""
+"""An embedded nats-server on a loopback port, which never outlives this process."""
 
 from __future__ import annotations
 
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 from kvbus.apps.local import leash
+from kvbus.apps.local.ports import reserve
 from kvbus.errors import KVBusError
 
 START_S = 20.0
@@ -23,17 +23,14 @@ class NatsServer:
     `config` replaces that with the caller's own nats-server configuration.
     """
 
-    def __init__(self, binary: Path, config: str | None = None) -> None:
+    def __init__(self, binary: Path, config: str | None = None, port: int = 0) -> None:
         login = ""
         if config is None:
             token = secrets.token_hex(16)
             config, login = f'authorization {{ token: "t{token}" }}', f"t{token}@"
         self._binary = binary
         self._config = config
-        # Bound but not listening, this keeps the port from others while the server is stopped.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
+        self._reservation = reserve("127.0.0.1", port, "the embedded NATS")
         self.port: int = self._reservation.getsockname()[1]
         self.start()
         self.url = f"nats://{login}127.0.0.1:{self.port}"

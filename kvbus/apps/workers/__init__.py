@@ -1,1 +1,1 @@
-"""Reference prefill and decode workers for a Hugging Face model. They need [serve]."""
+"""Reference prefill and decode workers. Start with worker.py."""

@@ -4,37 +4,47 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub.utils
+import jinja2
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
+from kvbus import limits
+from kvbus.apps.serving.jobs import Turn
 from kvbus.errors import KVBusError, UsageError
 from kvbus.layout.model import KVLayout
 from kvbus.layout.moves import Pages
 from kvbus.layout.pool import KVPool
 
 
-class Model:
-    """Runs in float32 on the CPU, and always picks the likeliest token."""
+class Transformer:
+    """Runs in float32 on the CPU."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.tokenizer, self._network = _load(name)
-        self.context_tokens: int | None = getattr(
-            self._network.config, "max_position_embeddings", None
+        self._network = _load(name, _network)
+        self._tokenizer: Any = _load(name, transformers.AutoTokenizer.from_pretrained)
+        config = self._network.config
+        self.context_tokens = (
+            getattr(config, "max_position_embeddings", 0) or limits.TOKENS_PER_ROOM
         )
+        self.vocabulary: int = self._network.get_input_embeddings().num_embeddings
         takes = inspect.signature(self._network.forward).parameters  # transformers renamed it
         self._cache_argument = "cache" if "cache" in takes else "past_key_values"
         stops = self._network.generation_config.eos_token_id
-        self.stop_tokens = set(stops) if isinstance(stops, list) else {stops}
+        self.stop_tokens: Container[int] = set(stops) if isinstance(stops, list) else {stops}
 
     def layout(self, page_size: int) -> KVLayout:
         """Read off a real cache, because configurations name these sizes in many ways."""
         try:
-            tensors = _tensors(self.step([0], None)[1])
+            self.step(cache := self.new_cache(0), [0])
+            tensors = _tensors(cache)
             ((_, heads, _, head_dim),) = {tensor.shape for tensor in tensors}
         except (AttributeError, TypeError, ValueError, IndexError):
             raise UsageError(
@@ -51,19 +61,46 @@ class Model:
         )
 
     def encode(self, prompt: str) -> list[int]:
-        if self.tokenizer.chat_template is None:
-            return list(self.tokenizer(prompt)["input_ids"])
-        chat = [{"role": "user", "content": prompt}]
-        encoded = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        return list(self._tokenizer(prompt)["input_ids"])
+
+    def encode_chat(self, messages: Sequence[Turn]) -> list[int]:
+        if self._tokenizer.chat_template is None:
+            return self.encode("\n".join(turn.content for turn in messages))
+        chat = [{"role": turn.role, "content": turn.content} for turn in messages]
+        try:
+            encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            raise UsageError(f"the model's chat template refuses these messages: {error}") from None
         return list(encoded["input_ids"])
 
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def new_cache(self, room: int) -> Any:
+        return transformers.DynamicCache()
+
     @torch.inference_mode()
-    def step(self, tokens: list[int], cache: Any) -> tuple[int, Any]:
-        """Run `tokens` after `cache`. Returns the next token and the longer cache."""
-        cache = transformers.DynamicCache() if cache is None else cache
+    def step(self, cache: Any, tokens: list[int]) -> NDArray[np.float32]:
         given = {self._cache_argument: cache}
         output = self._network(torch.tensor([tokens]), use_cache=True, logits_to_keep=1, **given)
-        return int(output.logits[0, -1].argmax()), cache
+        return np.asarray(output.logits[0, -1])
+
+    def store(self, cache: Any, pool: KVPool, rows: Pages, start: int) -> None:
+        for paged, computed in zip(pool.tensors(), _tensors(cache), strict=True):
+            paged.flatten(0, 1)[torch.from_numpy(rows)] = computed[0, :, start:].transpose(0, 1)
+
+    def load(self, cache: Any, pool: KVPool, rows: Pages) -> None:
+        picked = [paged.flatten(0, 1)[torch.from_numpy(rows)] for paged in pool.tensors()]
+        tensors = [tensor.transpose(0, 1)[None].contiguous() for tensor in picked]
+        layers = len(tensors) // 2
+        for layer in range(layers):
+            cache.update(tensors[layer], tensors[layers + layer], layer)
+
+    def weights(self) -> Mapping[str, NDArray[np.float32]]:
+        return _weights(self._network)
+
+    def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
+        return _weights(_load(folder, _network))
 
     def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
         """Plain `generate()`, with no kvbus involved."""
@@ -78,24 +115,8 @@ class Model:
         return list(output[0, len(tokens) :].tolist())
 
 
-def store(cache: Any, pool: KVPool, pages: Pages, num_tokens: int) -> None:
-    slots = _slots(pool, pages, num_tokens)
-    for paged, computed in zip(pool.tensors(), _tensors(cache), strict=True):
-        paged.flatten(0, 1)[slots] = computed[0].transpose(0, 1)
-
-
-def load(pool: KVPool, pages: Pages, num_tokens: int) -> Any:
-    slots = _slots(pool, pages, num_tokens)
-    tensors = [paged.flatten(0, 1)[slots].transpose(0, 1)[None] for paged in pool.tensors()]
-    cache, layers = transformers.DynamicCache(), len(tensors) // 2
-    for layer in range(layers):
-        cache.update(tensors[layer].contiguous(), tensors[layers + layer].contiguous(), layer)
-    return cache
-
-
-def _slots(pool: KVPool, pages: Pages, num_tokens: int) -> torch.Tensor:
-    size = pool.layout.page_size
-    return (torch.from_numpy(pages)[:, None] * size + torch.arange(size)).flatten()[:num_tokens]
+def _weights(network: Any) -> dict[str, NDArray[np.float32]]:
+    return {name: weight.detach().numpy() for name, weight in network.named_parameters()}
 
 
 def _tensors(cache: Any) -> list[torch.Tensor]:
@@ -103,7 +124,17 @@ def _tensors(cache: Any) -> list[torch.Tensor]:
     return [layer.keys for layer in cache.layers] + [layer.values for layer in cache.layers]
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def _network(name: str) -> Any:
+    library: Any = transformers
+    network, report = library.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    if report["missing_keys"]:  # transformers would draw them at random
+        raise ValueError(f"it has no weight {min(report['missing_keys'])!r}")
+    return network.eval()
+
+
+def _load(name: str, loader: Callable[[str], Any]) -> Any:
     library: Any = transformers
     hub: Any = huggingface_hub.utils
     library.logging.set_verbosity_error()
@@ -112,8 +143,7 @@ def _load(name: str) -> tuple[Any, Any]:
     if sys.stderr.isatty():
         hub.enable_progress_bars()  # for downloads only
     try:
-        network = library.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return library.AutoTokenizer.from_pretrained(name), network.eval()
+        return loader(name)
     except Exception as error:  # the hub, the file formats and the model classes each have theirs
         cause = str(error).strip().split("\n")[0].rstrip(".")
         where = "from that folder" if Path(name).is_dir() else "as a hub name or a folder"

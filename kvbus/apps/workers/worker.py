@@ -1,122 +1,196 @@
-"""The two halves of a request. An engine's own integration has this shape."""
+"""The two halves of a request. An engine's own integration has this shape.
+
+Each request is a coroutine. The model runs on one thread, where requests take turns step by step.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any, ClassVar, Literal
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 import kvbus
-from kvbus.apps.workers.model import Model, load, store
+from kvbus.apps.serving.jobs import Accepted, DecodeJob, Piece, PrefillJob, Refusal, Sent
+from kvbus.apps.serving.settings import WorkerSettings
+from kvbus.apps.workers import model
+from kvbus.apps.workers.answer import Answer
 from kvbus.layout.moves import Pages
 
+T = TypeVar("T")
+Handle = TypeVar("Handle", kvbus.KVSender, kvbus.KVReceiver)
 
-class _Worker:
-    ROLE: ClassVar[Literal["prefill", "decode"]]
 
+@dataclass
+class Request:
+    room: int
+    handle: kvbus.KVSender | kvbus.KVReceiver | None = None
+    stopped: Refusal | None = None
+
+    def stop(self, reason: str, code: str = "aborted") -> None:
+        self.stopped = Refusal(503, code, reason)
+        if self.handle:
+            self.handle.abort(reason)
+
+    def check(self) -> None:
+        if self.stopped:
+            raise self.stopped
+        if self.handle and (error := self.handle.error):
+            raise Refusal(503, error.code, error.message)
+
+
+class Worker:
     def __init__(
-        self, name: str, model: str, page_size: int, pool_tokens: int, options: dict[str, Any]
+        self, role: Literal["prefill", "decode"], name: str, settings: WorkerSettings
     ) -> None:
-        self.model = Model(model)
+        self.settings = settings
+        self.model = model.load(settings.model)
         self.pool = kvbus.KVPool.allocate(
-            self.model.layout(page_size),
-            pages=kvbus.page_count(pool_tokens, page_size),
+            self.model.layout(settings.page_size),
+            pages=kvbus.page_count(settings.pool_tokens, settings.page_size),
+            aux_slots=settings.max_requests,
             aux_bytes=kvbus.FirstToken.nbytes(),
         )
         self.pages = kvbus.PageAllocator(self.pool.pages)
         self.slots = kvbus.AuxSlots(self.pool)
-        self.manager = kvbus.KVManager(self.ROLE, name, self.pool, **options)
+        self.manager = kvbus.KVManager(role, name, self.pool, **settings.manager_options())
+        self.requests: dict[int, Request] = {}
+        self.pause: str | None = None  # why it takes no new requests
+        self.step_delay_s = 0.0
+        # One thread, so a cancelled request's last step ends before its pages are written again.
+        self.model_thread = ThreadPoolExecutor(1, "model")
+        self._fences: set[asyncio.Future[kvbus.KVPoll]] = set()
 
-    def close(self) -> None:
-        self.manager.close(0)
+    async def prefill(self, job: PrefillJob) -> AsyncGenerator[Accepted | Sent]:
+        with self._admit(job.room) as request:
+            tokens, max_tokens = await self._compute(request, self._tokenize, job)
+            with self._room(request, len(tokens), self.manager.sender) as (sender, pages, slot):
+                sender.init(len(tokens), aux_index=slot)
+                yield Accepted(len(tokens), max_tokens)
+
+                cache, rows = self.model.new_cache(job.room), self._rows(pages, len(tokens))
+                size = self.settings.page_size
+                step = kvbus.page_count(self.settings.chunk_tokens, size)
+                for first in range(0, len(pages), step):
+                    chunk = slice(first * size, (first + step) * size)
+                    logits = await self._step(request, cache, tokens[chunk])
+                    await self._compute(
+                        request, self.model.store, cache, self.pool, rows[chunk], chunk.start
+                    )
+                    if chunk.stop >= len(tokens):  # aux is read with the last chunk
+                        token = model.sample(logits, job.sampling, len(tokens))
+                        self.slots.write(slot, kvbus.FirstToken(room=job.room, output_id=token))
+                    sender.send(pages[first : first + step])  # moves while the next is computed
+
+                computed = time.perf_counter()
+                await sender
+                request.check()
+            yield Sent({**asdict(sender.stats), "handoff_s": time.perf_counter() - computed})
+
+    async def decode(self, job: DecodeJob) -> AsyncGenerator[Piece]:
+        def open_receiver(room: int) -> kvbus.KVReceiver:
+            return self.manager.receiver(job.prefill, room)
+
+        with self._admit(job.room) as request:
+            cache = self.model.new_cache(job.room)
+            with self._room(request, job.num_tokens, open_receiver) as (receiver, pages, slot):
+                receiver.init(pages, job.num_tokens, aux_index=slot)
+                await receiver
+                rows = self._rows(pages, job.num_tokens)
+                await self._compute(request, self.model.load, cache, self.pool, rows)
+                token = self.slots.read(slot, job.room).output_id
+
+            answer = Answer(self.model, job)
+            while not (piece := answer.add(token)).finish:
+                yield piece
+                logits = await self._step(request, cache, [token])
+                token = model.sample(logits, job.sampling, job.num_tokens + len(answer.tokens))
+            yield piece
 
     @contextlib.contextmanager
-    def _memory_for(
-        self, handle: kvbus.KVSender | kvbus.KVReceiver, num_tokens: int
-    ) -> Iterator[tuple[Pages, int]]:
-        """Pages and an aux slot, which are freed only once the room is final."""
-        page_size = self.pool.layout.page_size
-        pages = self.pages.allocate(kvbus.page_count(num_tokens, page_size))
-        if pages is None:
-            reason = (
-                f"the prompt has {num_tokens} tokens, "
-                f"and the {self.ROLE} pool holds {self.pool.pages * page_size}"
-            )
-            handle.abort(reason)
-            raise kvbus.UsageError(reason)
-        slot = self.slots.allocate()
-        assert slot is not None, "one request at a time can't use up the slots"
+    def _admit(self, room: int) -> Iterator[Request]:
+        if reason := self.pause or self.manager.health().reason:
+            raise Refusal(503, "unavailable", reason)
+        if len(self.requests) >= self.settings.max_requests:
+            raise self._overloaded(f"it is at its limit of {self.settings.max_requests} requests")
+        if self.requests.setdefault(room, request := Request(room)) is not request:
+            raise Refusal(409, "room_in_use", f"room {room} is already running")
         try:
-            yield pages, slot
+            yield request
         finally:
-            handle.clear()
-            handle.wait()
+            del self.requests[room]
+
+    @contextlib.contextmanager
+    def _room(
+        self, request: Request, num_tokens: int, open_room: Callable[[int], Handle]
+    ) -> Iterator[tuple[Handle, Pages, int]]:
+        """An open room with pages and an aux slot, which are freed only once it is final.
+
+        It refuses rather than waits for pages: two sides that each wait can wait for each other.
+        """
+        count = kvbus.page_count(num_tokens, self.settings.page_size)
+        if count > self.pool.pages:
+            held = self.pool.pages * self.settings.page_size
+            reason = f"the prompt has {num_tokens} tokens, and the pool holds {held}"
+            raise Refusal(400, "context_length_exceeded", reason)
+        if count > self.pages.available or not self.slots.available:
+            raise self._overloaded("its pool is full")
+        request.handle = handle = open_room(request.room)
+        pages, slot = self.pages.allocate(count), self.slots.allocate()
+        assert pages is not None
+        assert slot is not None
+
+        def free(_: object = None) -> None:
             self.pages.free(pages)
             self.slots.free(slot)
 
+        try:
+            yield handle, pages, slot
+        finally:
+            handle.abort("its request was given up")
+            handle.clear()
+            if handle.poll() in (kvbus.KVPoll.Success, kvbus.KVPoll.Failed):
+                free()
+            else:
+                self._fences.add(fence := asyncio.ensure_future(handle))
+                fence.add_done_callback(self._fences.discard)
+                fence.add_done_callback(free)
 
-class PrefillWorker(_Worker):
-    ROLE = "prefill"
+    async def _step(self, request: Request, cache: Any, tokens: list[int]) -> Any:
+        if self.step_delay_s:
+            await asyncio.sleep(self.step_delay_s)
+        return await self._compute(request, self.model.step, cache, tokens)
 
-    def encode(self, prompt: str, max_tokens: int) -> list[int]:
-        tokens, context = self.model.encode(prompt), self.model.context_tokens
+    async def _compute(self, request: Request, work: Callable[..., T], *args: Any) -> T:
+        request.check()
+        return await asyncio.wrap_future(self.model_thread.submit(work, *args))
+
+    def _tokenize(self, job: PrefillJob) -> tuple[list[int], int]:
+        if job.messages:
+            tokens = self.model.encode_chat(job.messages)
+        else:
+            tokens = self.model.encode(job.prompt) if isinstance(job.prompt, str) else job.prompt
         if not tokens:
             raise kvbus.UsageError("the prompt has no tokens")
-        if len(tokens) > (held := self.pool.pages * self.pool.layout.page_size):
-            raise kvbus.UsageError(
-                f"the prompt has {len(tokens)} tokens, and the pool holds {held}"
+        if not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
+            raise kvbus.UsageError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
+        left = self.model.context_tokens - len(tokens)
+        if (job.max_tokens or 1) > left:
+            reason = (
+                f"the prompt's {len(tokens)} tokens and an answer of {job.max_tokens or 1} "
+                f"don't fit in the model's context of {self.model.context_tokens}"
             )
-        if context and len(tokens) + max_tokens > context:
-            raise kvbus.UsageError(
-                f"the prompt's {len(tokens)} tokens and an answer of {max_tokens} "
-                f"don't fit in the model's context of {context}"
-            )
-        return tokens
+            raise Refusal(400, "context_length_exceeded", reason)
+        return tokens, job.max_tokens or left
 
-    def prefill(self, room: int, tokens: list[int]) -> dict[str, Any]:
-        """Compute the prompt's cache and hand it off. Returns the hand-off's figures."""
-        sender = self.manager.sender(room)
-        with self._memory_for(sender, len(tokens)) as (pages, slot):
-            sender.init(len(tokens), aux_index=slot)
-            first, cache = self.model.step(tokens, None)
-            store(cache, self.pool, pages, len(tokens))
-            self.slots.write(slot, kvbus.FirstToken(room=room, output_id=first))
-            started = time.perf_counter()
-            sender.send(pages)
-            if sender.wait() is not kvbus.KVPoll.Success:
-                sender.failure_exception()
-            return {**asdict(sender.stats), "handoff_s": time.perf_counter() - started}
+    def _rows(self, pages: Pages, num_tokens: int) -> Pages:
+        size = self.settings.page_size
+        return (pages[:, None] * size + np.arange(size)).ravel()[:num_tokens]
 
-    def reference(self, tokens: list[int], max_tokens: int) -> list[int]:
-        return self.model.generate(tokens, max_tokens)
-
-
-class DecodeWorker(_Worker):
-    ROLE = "decode"
-
-    def decode(
-        self, prefill: str, room: int, num_tokens: int, max_tokens: int
-    ) -> Iterator[tuple[int, str]]:
-        """Yield each token of the answer with its text. Of the prompt it knows only the length."""
-        receiver = self.manager.receiver(prefill, room)
-        with self._memory_for(receiver, num_tokens) as (pages, slot):
-            receiver.init(pages, num_tokens, aux_index=slot)
-            if receiver.wait() is not kvbus.KVPoll.Success:
-                receiver.failure_exception()
-            answer = [self.slots.read(slot, room).output_id]
-            cache = load(self.pool, pages, num_tokens)
-
-        shown = ""
-        while True:
-            last = answer[-1] in self.model.stop_tokens or len(answer) == max_tokens
-            text = self.model.tokenizer.decode(answer, skip_special_tokens=True)
-            if not last:
-                text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character: wait for more
-            yield answer[-1], text[len(shown) :]
-            if last:
-                return
-            shown = text
-            token, cache = self.model.step(answer[-1:], cache)
-            answer.append(token)
+    def _overloaded(self, why: str) -> Refusal:
+        return Refusal(429, "overloaded", f"{self.manager.name} is overloaded: {why}")

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible front for prefill and decode servers."""

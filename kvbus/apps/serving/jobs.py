@@ -1,0 +1,87 @@
+"""What a gateway asks of a worker over HTTP, and the lines of JSON that come back."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import msgspec
+
+from kvbus.errors import KVBusError
+from kvbus.messages.wire import Id
+
+# A worker with nothing to say sends an empty line this often, which shows that it is alive.
+HEARTBEAT_S = 0.5
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Refusal(KVBusError):
+    """Why a request can't be served, with the HTTP status that says so."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: Id = 0
+
+
+class Turn(msgspec.Struct, frozen=True):
+    role: str
+    content: str
+
+
+class PrefillJob(msgspec.Struct, frozen=True):
+    """The prompt is `messages` if there are any. Without `max_tokens`, the context is the limit."""
+
+    room: Id
+    prompt: str | list[int] = ""
+    messages: tuple[Turn, ...] = ()
+    max_tokens: Positive | None = None
+    sampling: Sampling = Sampling()
+
+
+class DecodeJob(msgspec.Struct, frozen=True):
+    """Of the prompt, decode learns only the length."""
+
+    room: Id
+    prefill: str
+    num_tokens: Positive
+    max_tokens: Positive
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+
+
+class Accepted(msgspec.Struct, frozen=True, tag=True):
+    """Prefill's first line."""
+
+    num_tokens: int
+    max_tokens: int
+
+
+class Sent(msgspec.Struct, frozen=True, tag=True):
+    """Prefill's last line, with the hand-off's figures."""
+
+    stats: dict[str, Any]
+
+
+class Piece(msgspec.Struct, frozen=True, tag=True):
+    """One token of the answer. The last has a `finish`: "stop" or "length"."""
+
+    token: int
+    text: str
+    finish: str | None = None
+
+
+class Refused(msgspec.Struct, frozen=True, tag=True):
+    status: int
+    code: str
+    message: str
+
+
+Line = Accepted | Sent | Piece | Refused

@@ -1,0 +1,79 @@
+"""What a worker needs of a model."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvbus
+from kvbus.apps.serving.jobs import Sampling, Turn
+from kvbus.apps.serving.settings import SYNTHETIC
+from kvbus.apps.workers.synthetic import Synthetic
+from kvbus.layout.moves import Pages
+
+Weights = Mapping[str, NDArray[np.float32]]
+
+
+class Model(Protocol):
+    """A `cache` is one request's KV, in whatever form the model likes."""
+
+    name: str
+    context_tokens: int
+    vocabulary: int
+    stop_tokens: Container[int]
+
+    def layout(self, page_size: int) -> kvbus.KVLayout: ...
+    def encode(self, prompt: str) -> list[int]: ...
+    def encode_chat(self, messages: Sequence[Turn]) -> list[int]: ...
+    def decode(self, tokens: list[int]) -> str: ...
+    def new_cache(self, room: int) -> Any: ...
+
+    def step(self, cache: Any, tokens: list[int]) -> NDArray[np.float32]:
+        """Add `tokens` to the cache, and return the logits of the next one."""
+
+    def store(self, cache: Any, pool: kvbus.KVPool, rows: Pages, start: int) -> None:
+        """Copy the cache's tokens from `start` on into these token rows of the pool."""
+
+    def load(self, cache: Any, pool: kvbus.KVPool, rows: Pages) -> None: ...
+
+    def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
+        """The likeliest answer, by another way than `step`, to check workers against."""
+
+    def weights(self) -> Weights:
+        """Views that can be written."""
+
+    def read_weights(self, folder: str) -> Weights: ...
+
+
+def check_installed(name: str) -> None:
+    for module in () if name == SYNTHETIC else ("torch", "transformers"):
+        if importlib.util.find_spec(module) is None:
+            raise kvbus.KVBusError(
+                f"a real model needs {module}, from kvbus's [serve] extra: "
+                "run pip install '.[serve]' in a clone of kvbus"
+            )
+
+
+def load(name: str) -> Model:
+    check_installed(name)
+    if name == SYNTHETIC:
+        return Synthetic()
+    from kvbus.apps.workers.transformer import Transformer
+
+    return Transformer(name)
+
+
+def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
+    """The draw depends on the seed and the position alone, so either side could make it."""
+    if sampling.temperature < 1e-5:
+        return int(logits.argmax())
+    order = np.argsort(-logits, kind="stable")
+    odds = np.exp((logits[order] - logits[order[0]]).astype(np.float64) / sampling.temperature)
+    summed = np.cumsum(odds)
+    kept = min(np.searchsorted(summed, sampling.top_p * summed[-1]), len(summed) - 1)
+    draw = np.random.default_rng([sampling.seed, position]).random() * summed[kept]
+    return int(order[np.searchsorted(summed, draw)])

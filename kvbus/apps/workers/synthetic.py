@@ -1,0 +1,108 @@
+"""A model that needs no torch and no download, and answers by repeating the prompt.
+
+Its tokens are bytes. Each token's KV spells out the token, and the rest of it is a pattern of the
+room, the position and the weights. Decode reads the prompt back from the KV, and checks every byte.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvbus
+from kvbus.apps.serving.jobs import Turn
+from kvbus.errors import describe
+from kvbus.layout.moves import Pages
+
+_END = 256
+_LAYERS, _HEADS, _HEAD_DIM = 4, 2, 16
+_WORDS = _HEADS * _HEAD_DIM
+
+
+@dataclass
+class _Cache:
+    room: int
+    tokens: list[int] = field(default_factory=list)
+    prompt_tokens: int | None = None  # known once the prompt is whole
+
+
+class Synthetic:
+    name = "synthetic"
+    context_tokens = 1 << 17
+    vocabulary = _END + 1
+    stop_tokens: Container[int] = (_END,)
+
+    def __init__(self) -> None:
+        self._embedding = np.random.default_rng(0).random((self.vocabulary, _WORDS), np.float32)
+
+    def layout(self, page_size: int) -> kvbus.KVLayout:
+        sizes = {"layers": _LAYERS, "kv_heads": _HEADS, "head_dim": _HEAD_DIM}
+        return kvbus.KVLayout.attention(
+            **sizes, dtype="float32", page_size=page_size, model=self.name
+        )
+
+    def encode(self, prompt: str) -> list[int]:
+        return list(prompt.encode())
+
+    def encode_chat(self, messages: Sequence[Turn]) -> list[int]:
+        return self.encode("\n".join(turn.content for turn in messages))
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(token for token in tokens if token != _END).decode(errors="replace")
+
+    def new_cache(self, room: int) -> _Cache:
+        return _Cache(room)
+
+    def step(self, cache: _Cache, tokens: list[int]) -> NDArray[np.float32]:
+        cache.tokens += tokens
+        prompt_tokens = cache.prompt_tokens or len(cache.tokens)
+        answered = len(cache.tokens) - prompt_tokens
+        logits = np.full(self.vocabulary, -np.inf, np.float32)
+        logits[cache.tokens[answered] if answered < prompt_tokens else _END] = 0
+        return logits
+
+    def store(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages, start: int) -> None:
+        tokens = np.array(cache.tokens[start:], np.uint32)
+        for number, words in enumerate(_words(pool)):
+            words[rows] = self._pattern(cache.room, number, tokens, start)
+
+    def load(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages) -> None:
+        buffers = _words(pool)
+        tokens = np.minimum(buffers[0][rows, 0], _END)
+        for number, words in enumerate(buffers):
+            wrong = (words[rows] != self._pattern(cache.room, number, tokens, 0)).any(axis=1)
+            if wrong.any():
+                where = f"token {wrong.argmax()} in buffer {number}"
+                raise kvbus.KVBusError(f"the KV of room {cache.room} is corrupt at {where}")
+        cache.tokens, cache.prompt_tokens = tokens.tolist(), len(rows)
+
+    def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
+        return [*tokens, _END][:max_tokens]
+
+    def weights(self) -> Mapping[str, NDArray[np.float32]]:
+        return {"embedding": self._embedding}
+
+    def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
+        path = Path(folder, "embedding.npy")
+        try:
+            return {"embedding": np.load(path)}
+        except (OSError, ValueError, EOFError) as error:
+            raise kvbus.UsageError(f"can't read {path}: {describe(error)}") from None
+
+    def _pattern(
+        self, room: int, buffer: int, tokens: NDArray[np.uint32], start: int
+    ) -> NDArray[np.uint32]:
+        salt = np.random.default_rng([room, buffer]).integers(1 << 32, size=_WORDS, dtype=np.uint32)
+        positions = np.arange(start + 1, start + 1 + len(tokens), dtype=np.uint32)
+        words: NDArray[np.uint32] = self._embedding.view(np.uint32)[tokens]
+        words += positions[:, None] * (salt | 1)
+        words[:, 0] = tokens
+        return words
+
+
+def _words(pool: kvbus.KVPool) -> list[NDArray[np.uint32]]:
+    return [kv.view(np.uint32).reshape(-1, _WORDS) for kv in pool.kv]

@@ -1,0 +1,82 @@
+"""`kvbus ctl`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from kvbus import control, limits
+from kvbus.cli.common import Config, Json, connect, print_json, with_flags
+from kvbus.errors import KVBusError, UsageError, printable
+from kvbus.messages import commands
+from kvbus.messages.fleet import Order
+from kvbus.services.settings import BusSettings
+
+_KNOWN = {
+    commands.name_of(kind): kind
+    for kind in (*commands.BUILT_IN, *commands.FOR_WORKERS)
+    if kind is not commands.Why
+}
+
+
+def _usage(name: str, kind: type[commands.Command]) -> str:
+    fields = [field for field in kind.__struct_fields__ if field != "tensors"]
+    return f"{' '.join([name, *(f'{field}=' for field in fields)])}: {kind.__doc__}"
+
+
+COMMANDS = "\n\n".join(_usage(name, kind) for name, kind in _KNOWN.items())
+
+
+@with_flags(BusSettings)
+def ctl(
+    *,
+    instance: Annotated[str, typer.Argument(help="Its name, as `kvbus ps` shows it.")],
+    command: Annotated[str, typer.Argument(help="One of those below, or the engine's own.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that the ranks may take.")] = 30.0,
+    as_json: Json = False,
+    config: Config = None,
+    options: dict[str, Any],
+) -> None:
+    """Send a command to every rank of an instance. It fails unless all of them succeed."""
+    order = Order(limits.name("command", command), _split(arguments or []), as_text=True)
+    with connect(options, config) as client:
+        result = client._submit(instance, order, timeout, changes=True).result()
+    replies = [_readable(command, reply) for reply in result.replies]
+    if as_json:
+        print_json({**dataclasses.asdict(result), "replies": replies})
+    else:
+        for reply in replies:
+            if reply.value is not None:
+                typer.echo(f"{reply.rank}:\n{_text(command, reply.value)}")
+        if result.ok and result.message:
+            typer.echo(result.message)
+    if not result.ok:
+        raise KVBusError(result.message)
+
+
+def _split(arguments: list[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not equals or argument.encode(errors="replace").decode() != argument:
+            raise UsageError(f"an argument must be NAME=VALUE in UTF-8, not {argument!r}")
+        if values.setdefault(name := name.replace("-", "_"), text) != text:
+            raise UsageError(f"argument {name!r} is given twice")
+    return values
+
+
+def _readable(command: str, reply: control.Reply) -> control.Reply:
+    if command == "get-weight" and reply.ok:
+        return dataclasses.replace(reply, value=reply.value_as(control.Tensor).numpy().tolist())
+    return reply
+
+
+def _text(command: str, value: Any) -> str:
+    if command == "stop-profile":
+        return "\n".join(printable(f"{stack} {count}") for stack, count in value.items())
+    return json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2)

@@ -1,0 +1,143 @@
+"""`kvbus ps` and `kvbus why`."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from datetime import datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
+
+from kvbus import control
+from kvbus.cli.common import Config, Json, connect, out, print_json, size, with_flags
+from kvbus.errors import BusError, KVBusError, UsageError, printable
+from kvbus.services.settings import BusSettings
+
+_LONG_S = 5.0
+
+Wait = Annotated[float, typer.Option("--timeout", help="Seconds to collect answers for.")]
+
+
+@with_flags(BusSettings)
+def ps(
+    *,
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat until interrupted.")] = False,
+    timeout: Wait = 1.0,
+    as_json: Json = False,
+    config: Config = None,
+    options: dict[str, Any],
+) -> None:
+    """List the cluster's instances and ranks, with their transports and load."""
+    with connect(options, config) as client:
+        if not watch:
+            result = client.survey(control.Loads(), timeout)
+            print_json(_listing(result)) if as_json else out.print(_view(result))
+        elif as_json or not out.is_terminal:
+            while True:
+                result = _survey_through_outages(client, timeout)
+                print_json(_listing(result)) if as_json else out.print(_view(result))
+        else:
+            with Live(console=out, auto_refresh=False) as live:
+                while True:
+                    live.update(_view(_survey_through_outages(client, timeout)), refresh=True)
+
+
+@with_flags(BusSettings)
+def why(
+    *,
+    room: Annotated[str, typer.Argument(help="A room id, or the id of the gateway's response.")],
+    timeout: Wait = 1.0,
+    as_json: Json = False,
+    config: Config = None,
+    options: dict[str, Any],
+) -> None:
+    """Show a live or recent room's timeline, and what it waits for or why it failed."""
+    digits = room.removeprefix("chat").removeprefix("cmpl-")
+    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
+        raise UsageError(f"a room is an unsigned 64-bit number, not {room!r}")
+    with connect(options, config) as client:
+        timeline = client.why(int(digits), timeout)
+    if as_json:
+        events = [event._asdict() for event in timeline.events]
+        print_json({**vars(timeline), "room": str(timeline.room), "events": events})
+    elif timeline.events:
+        out.print(_events(timeline))
+        for rank in timeline.silent:
+            typer.echo(f"{rank} did not answer.")
+        typer.echo(f"Room {timeline.room}: {timeline.verdict}")
+    if timeline.state == "unknown":
+        raise KVBusError(timeline.verdict)
+
+
+def _survey_through_outages(client: control.Client, timeout: float) -> control.Result:
+    try:
+        return client.survey(control.Loads(), timeout)
+    except BusError as error:
+        time.sleep(timeout)
+        return control.Result(ok=False, message=str(error), replies=(), silent=())
+
+
+def _listing(result: control.Result) -> dict[str, Any]:
+    fields = ("instance", "role", "dp", "pp", "tp")
+    ranks = [
+        {**{name: getattr(reply, name) for name in fields}, **(reply.value or {})}
+        for reply in result.replies
+    ]
+    return {"ranks": ranks, "silent": result.silent, "message": result.message}
+
+
+def _view(result: control.Result) -> Group:
+    headings = (
+        "instance",
+        "role",
+        "rank",
+        "ready",
+        "peers",
+        "rooms",
+        "oldest",
+        "ok",
+        "failed",
+        "moved",
+    )
+    table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
+    notes = [result.message] if result.message else []
+    for reply in result.replies:
+        if not reply.ok:
+            continue
+        health, rooms, traffic = (reply.value[name] for name in ("health", "rooms", "traffic"))
+        transports = Counter(peer["transport"] for peer in reply.value["peers"])
+        running = reply.value.get("requests", {}).get("running")
+        row = (
+            reply.instance,
+            reply.role,
+            f"{reply.dp}.{reply.pp}.{reply.tp}",
+            "yes" if health["ready"] else "no",
+            ", ".join(f"{count} {name}" for name, count in sorted(transports.items())) or "-",
+            f"{rooms['open']}" + (f" ({running} requests)" if running else ""),
+            f"{rooms['oldest_age_s']:.1f} s" if rooms["open"] else "-",
+            f"{traffic['success']:,}",
+            f"{traffic['failed']:,}",
+            size(traffic["bytes"]),
+        )
+        table.add_row(*map(printable, row))
+        if not health["ready"]:
+            notes.append(f"{reply.rank} is not ready: {health['reason']}")
+        if rooms["oldest_age_s"] > _LONG_S:
+            notes.append(f"{reply.rank} has an old room: try `kvbus why {rooms['oldest']}`")
+    return Group(*([table] if table.rows else []), *map(printable, notes))
+
+
+def _events(timeline: control.Timeline) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(justify="right")
+    began_s = timeline.events[0].seconds_ago
+    for event in timeline.events:
+        table.add_row(f"+{(began_s - event.seconds_ago) * 1e3:,.1f} ms", event.rank, event.what)
+    began = datetime.now() - timedelta(seconds=began_s)
+    table.add_row(f"+{began_s * 1e3:,.1f} ms", "now", f"the room began at {began:%H:%M:%S}")
+    return table
