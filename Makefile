@@ -3,7 +3,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch])
 
-.PHONY: demo test lint test-install test-rdma test-engines sim fuzz soak bench clean
+# The tests start hundreds of interpreters, and each would compile kvbus anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint test-install test-rdma test-engines test-deploy test-compose sim fuzz soak bench clean
 
 demo: $(READY)
 	$(BIN)/kvbus demo $(ARGS)
@@ -25,6 +28,12 @@ test-rdma:
 
 test-engines: $(READY)
 	tests/engines/run $(ARGS)
+
+test-deploy: $(READY)
+	tests/deploy/run $(ARGS)
+
+test-compose: $(READY)
+	tests/deploy/compose $(ARGS)
 
 sim: $(READY)
 	$(BIN)/python -m tests.sim --rooms 1000000

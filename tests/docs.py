@@ -6,7 +6,10 @@ import typing
 from pathlib import Path
 
 from kvbus import limits
+from kvbus.apps.serving import settings as serving
+from kvbus.cli import ctl
 from kvbus.messages import wire
+from kvbus.observability import catalog
 from kvbus.protocol import states
 from kvbus.services.settings import Settings
 
@@ -39,12 +42,30 @@ def table(headings, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in [headings, ["---"] * len(headings), *rows])
 
 
-def options():
+def options(kind=Settings, *bases):
+    inherited = {field for base in bases for field in dataclasses.fields(base)}
     rows = [
         [f"`{o.name}`", "" if o.default in (None, ()) else f"`{o.default}`", o.metadata["meaning"]]
-        for o in dataclasses.fields(Settings)
+        for o in dataclasses.fields(kind)
+        if o not in inherited
     ]
     return table(["Option", "Default", "Meaning"], rows)
+
+
+def metrics():
+    rows = [
+        [f"`{m.name}`", m.kind, ", ".join(f"`{label}`" for label in m.labels), m.meaning]
+        for m in catalog.METRICS.values()
+    ]
+    return table(["Metric", "Type", "Labels", "Meaning"], rows)
+
+
+def command_table():
+    rows = [
+        [f"`{name}`", ", ".join(f"`{field}`" for field in kind.__struct_fields__), kind.__doc__]
+        for name, kind in ctl.KNOWN.items()
+    ]
+    return table(["Command", "Arguments", "Does"], rows)
 
 
 def limit_table():
@@ -74,7 +95,18 @@ def diagrams():
     return text
 
 
-PARTS = {"options": options, "limits": limit_table, "messages": messages, "diagrams": diagrams}
+PARTS = {
+    "options": options,
+    "service_options": lambda: options(serving.ServiceSettings),
+    "worker_options": lambda: options(serving.WorkerSettings, serving.ServiceSettings, Settings),
+    "gateway_options": lambda: options(serving.GatewaySettings, serving.ServiceSettings, Settings),
+    "metrics_options": lambda: options(serving.MetricsSettings, serving.ServiceSettings, Settings),
+    "limits": limit_table,
+    "messages": messages,
+    "diagrams": diagrams,
+    "metrics": metrics,
+    "commands": command_table,
+}
 
 
 def refreshed(text):

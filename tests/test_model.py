@@ -1,15 +1,20 @@
 """The real model, and torch's tensors."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 import kvbus
+from kvbus import control
 from kvbus.apps.local.child import Child
 from kvbus.apps.workers.single import SingleWorker
 from kvbus.cli import demo
 from tests.support.command import kvbus as run
 from tests.support.command import refused
+from tests.support.served import Site
 
 pytestmark = pytest.mark.xdist_group("model")
 
@@ -57,6 +62,32 @@ def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
     assert zeroed[0] == reference[0]  # the first token comes by aux
     with pytest.raises(kvbus.KVBusError, match="differs from plain generate"):
         demo._compare(zeroed, reference)
+
+
+def test_a_real_model_serves_through_the_gateway_and_takes_new_weights(nats):
+    with Site(nats.url) as site:
+        site.start("p0", "d0", model=demo.MODEL, chunk_tokens=16, pool_tokens=1024)
+        client, name = site.client(), "model.norm.weight"
+
+        def ask(country, **options):
+            messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+            options = {"model": demo.MODEL, "max_tokens": 8, "temperature": 0, **options}
+            return client.chat.completions.create(messages=messages, **options).choices[0].message
+
+        with ThreadPoolExecutor() as threads:
+            france, italy = threads.map(ask, ["France", "Italy"])
+        assert ("Paris" in france.content, "Rome" in italy.content) == (True, True)
+        assert ask("Peru", temperature=2, seed=1) == ask("Peru", temperature=2, seed=1)
+
+        original = site.send("p0", control.CheckWeights())["checksum"]
+        norm = site.control.send("p0", control.GetWeight(name)).replies[0].value_as(control.Tensor)
+        flipped = control.UpdateWeights(tensors={name: control.Tensor.of(-norm.numpy())})
+        for worker in site.workers:
+            site.send(worker, flipped)
+        assert "Paris" not in ask("France").content
+        folder = Path(huggingface_hub.try_to_load_from_cache(demo.MODEL, "config.json")).parent
+        site.send("p0", control.UpdateWeights(str(folder)))
+        assert site.send("p0", control.CheckWeights(original))["version"] == "2"
 
 
 def test_a_folder_that_holds_no_model_is_named(tmp_path):

@@ -17,10 +17,13 @@ import pytest
 import trustme
 
 import kvbus
+from kvbus import control
 from kvbus.apps.local.nats_server import NatsServer
 from kvbus.messages import codec, wire
 from kvbus.services.settings import Settings
 from tests.support.fleet import Fleet, fails, hand_off
+from tests.support.host import until
+from tests.support.served import Site
 
 SECRET = "s3cret-Xy"
 SHIPPED = Path(__file__).parent.parent / "deploy" / "nats.conf"
@@ -208,6 +211,24 @@ def test_operators_can_look_and_metrics_can_listen_but_neither_reads_inboxes(shi
     refusals, phases = asyncio.run(main())
     assert all("permissions violation" in text and ".rank." in text for text in refusals)
     assert phases == ["started", "serving"]
+
+
+def test_the_shipped_configuration_lets_each_service_do_its_job_and_no_other(shipped):
+    def login(user):
+        return {"nats_user": user, "nats_password": f"{user}pass"}
+
+    cluster = shipped.options["cluster"]
+    with Site(shipped.options["nats"], cluster, **login("operator")) as site:
+        metrics = site.serve("metrics", **login("metrics"))
+        site.start("p0", "d0", gateway=login("gateway"), **login("rank"))
+        assert (
+            site.client().completions.create(model="synthetic", prompt="x").choices[0].text == "x"
+        )
+        site.send("p0", control.Flush())
+        until(lambda: metrics.scrape()("kvbus_transfers_total") == 2)
+    for user in ("rank", "metrics", "gateway"):
+        with pytest.raises(kvbus.BusError, match="permissions violation"):
+            control.Client(nats=shipped.options["nats"], cluster=cluster, **login(user))
 
 
 def test_names_and_reasons_cannot_forge_a_log_line_or_drive_a_terminal(fleet, caplog):

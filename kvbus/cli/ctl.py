@@ -16,7 +16,7 @@ from kvbus.messages import commands
 from kvbus.messages.fleet import Order
 from kvbus.services.settings import BusSettings
 
-_KNOWN = {
+KNOWN = {
     commands.name_of(kind): kind
     for kind in (*commands.BUILT_IN, *commands.FOR_WORKERS)
     if kind is not commands.Why
@@ -28,7 +28,7 @@ def _usage(name: str, kind: type[commands.Command]) -> str:
     return f"{' '.join([name, *(f'{field}=' for field in fields)])}: {kind.__doc__}"
 
 
-COMMANDS = "\n\n".join(_usage(name, kind) for name, kind in _KNOWN.items())
+COMMANDS = "\n\n".join(_usage(name, kind) for name, kind in KNOWN.items())
 
 
 @with_flags(BusSettings)

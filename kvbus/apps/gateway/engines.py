@@ -133,17 +133,21 @@ class SGLang(_Engine):
 
 
 class VLLM(_Engine):
-    """Prefill makes one token, and returns what decode needs in order to fetch the KV."""
+    """Prefill makes one token, draws the room itself, and returns what decode must know."""
 
     async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
+        output.room = None
         dropped = ("stream_options", "max_completion_tokens", "min_tokens")
         body = {name: value for name, value in call.body.items() if name not in dropped}
-        wish = {"do_remote_decode": True, "do_remote_prefill": False, "room": room}
+        wish = {"do_remote_decode": True, "do_remote_prefill": False}
         body |= {"stream": False, "max_tokens": 1, "kv_transfer_params": wish}
         with pair.decode.busy():
             with pair.prefill.busy():
                 prefilled = await self._json(pair.prefill, call.path, body)
-            body = call.body | {"kv_transfer_params": prefilled.get("kv_transfer_params")}
+            ticket = prefilled.get("kv_transfer_params") or {}
+            with contextlib.suppress(KeyError, TypeError, ValueError):  # another connector's
+                output.room = int(ticket["remote_room"], 16)
+            body = call.body | {"kv_transfer_params": ticket}
             async with contextlib.aclosing(self._answer(pair.decode, call, body)) as answer:
                 await self._relay(await anext(answer), answer, call, output)
 

@@ -162,8 +162,10 @@ class Worker:
                 fence.add_done_callback(free)
 
     async def _step(self, request: Request, cache: Any, tokens: list[int]) -> Any:
-        if self.step_delay_s:
-            await asyncio.sleep(self.step_delay_s)
+        began = time.monotonic()
+        while time.monotonic() < began + self.step_delay_s:  # an operator may change it meanwhile
+            request.check()
+            await asyncio.sleep(0.01)
         return await self._compute(request, self.model.step, cache, tokens)
 
     async def _compute(self, request: Request, work: Callable[..., T], *args: Any) -> T:

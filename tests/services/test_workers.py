@@ -1,0 +1,155 @@
+"""The workers' weights, memory, chunks and sampling."""
+
+import numpy as np
+import openai
+import pytest
+
+import kvbus
+from kvbus import control
+from kvbus.apps.serving.jobs import Sampling
+from kvbus.apps.workers.commands import _next
+from kvbus.apps.workers.model import sample
+from kvbus.apps.workers.single import SingleWorker
+from kvbus.apps.workers.synthetic import Synthetic
+from tests.services.test_failover import HOLD, complete
+from tests.support.host import PATIENCE_S, until
+
+NEW = np.random.default_rng(1).random((257, 32), np.float32)
+
+
+def update(weight=NEW, name="embedding", **options):
+    return control.UpdateWeights(tensors={name: control.Tensor.of(weight)}, **options)
+
+
+def test_kv_from_old_weights_is_never_decoded_by_new_ones(site, tmp_path):
+    site.start("p0", "d0")
+    client, old = site.client(), site.send("d0", control.CheckWeights())
+    for command, words in [
+        (update(NEW[:5]), "has shape (257, 32), not (5, 32)"),
+        (update(name="embeding"), "did you mean 'embedding'"),
+        (update(NEW * np.nan), "finite"),
+        (control.UpdateWeights(str(tmp_path)), "can't read"),
+        (control.UpdateWeights("an/org-model"), "there is no folder"),
+        (control.CheckWeights("0"), "not 0"),
+    ]:
+        assert words in site.control.send("d0", command).message
+    assert site.send("d0", control.CheckWeights(old["checksum"])) == old
+
+    site.send("d0", update())
+    with pytest.raises(openai.InternalServerError, match=r"weights.versions? differ"):
+        complete(client)
+    np.save(tmp_path / "embedding.npy", NEW)
+    site.send("p0", control.UpdateWeights(str(tmp_path)))
+    assert complete(client) == "hello"
+    prefill, decode = (site.send(name, control.CheckWeights()) for name in ("p0", "d0"))
+    assert (prefill, prefill["version"]) == (decode, "1")
+    assert prefill["checksum"] != old["checksum"]
+    [reply] = site.control.send("p0", control.GetWeight("embedding")).replies
+    assert (reply.value_as(control.Tensor).numpy() == NEW).all()
+    assert "is '1' already" in site.control.send("p0", update(version="1")).message
+
+    # The control: with the version made to lie, the synthetic model does see the other weights.
+    site.send("p0", update(NEW / 2))
+    site.send("p0", control.Set(weights_version="1"))
+    with pytest.raises(openai.InternalServerError, match="is corrupt at token 0"):
+        complete(client)
+
+
+def test_an_update_waits_for_running_requests_or_aborts_them(site):
+    site.start("p0", "d0")
+    client = site.client()
+
+    def running():
+        site.send("d0", HOLD)
+        stream = complete(client, stream=True)
+        next(stream)
+        return stream
+
+    stream = running()
+    late = until(lambda: (r := site.control.send("d0", update(), 1)).replies and r)
+    assert "1 requests are still running" in late.message
+    assert site.send("d0", control.CheckWeights())["version"] is None
+    site.send("d0", control.SlowDown(0.05))
+    site.send("d0", update(version="v7"))
+    assert "".join(chunk.choices[0].text for chunk in stream) == "ello"
+
+    site.send("p0", update(version="v7"))
+    stream = running()
+    site.send("d0", update(abort_running=True))
+    with pytest.raises(openai.APIError, match="updating its weights"):
+        list(stream)
+    assert site.send("d0", control.CheckWeights())["version"] == "v8"
+
+
+def test_a_worker_that_is_drained_or_without_memory_is_not_ready_until_resumed(site):
+    site.start("p0", "d0")
+    client = site.client()
+    for stop, go in [
+        (control.Drain(), control.Resume()),
+        (control.ReleaseMemory(), control.ResumeMemory()),
+    ]:
+        assert complete(client) == "hello"
+        for name, worker in site.workers.items():
+            site.send(name, stop)
+            assert (worker.get("/readyz")[0], worker.get("/healthz")[0]) == (503, 200)
+        until(lambda: site.gateway.get("/readyz")[0] == 503)
+        for name in site.workers:
+            site.send(name, go)
+        site.gateway.wait_until_ready()
+    assert complete(client) == "hello"
+    assert site.workers["d0"].scrape()("kvbus_transfers_total", outcome="success") == 3
+
+
+def test_a_chunk_moves_while_the_next_is_computed(fleet, monkeypatch):
+    prefill = SingleWorker(
+        "prefill", "p0", {**fleet.options, "model": "synthetic", "chunk_tokens": 16}
+    )
+    fleet.callback(prefill.close)
+    model = prefill.worker.model
+    pool = kvbus.KVPool.allocate(model.layout(16), pages=3, aux_slots=0)
+    receiver = fleet.manager("decode", "d0", pool).receiver("p0", 1)
+    receiver.init(range(3), 40)
+    step, landed = model.step, []
+
+    def step_once_the_last_chunk_has_landed(cache, tokens):
+        until(lambda: receiver.stats.bytes == 1024 * len(cache.tokens), "the chunk")
+        landed.append(len(cache.tokens))
+        return step(cache, tokens)
+
+    monkeypatch.setattr(model, "step", step_once_the_last_chunk_has_landed)
+    list(prefill.prefill(1, "x" * 40, 1))
+    assert (landed, receiver.wait(PATIENCE_S)) == ([0, 16, 32], kvbus.KVPoll.Success)
+
+
+def test_the_synthetic_model_sees_any_flipped_bit_and_another_rooms_kv():
+    model, rows = Synthetic(), np.array([3, 1])
+    pool = kvbus.KVPool.allocate(model.layout(2), pages=2)
+    model.step(cache := model.new_cache(1), [10, 20])
+    model.store(cache, pool, rows, 0)
+    model.load(model.new_cache(1), pool, rows)
+    with pytest.raises(kvbus.KVBusError, match="corrupt"):
+        model.load(model.new_cache(2), pool, rows)
+    for kv in pool.kv:
+        row = kv.view(np.uint8).reshape(4, -1)[3]
+        for at in range(len(row)):
+            row[at] ^= 1 << at % 8
+            with pytest.raises(kvbus.KVBusError, match="corrupt"):
+                model.load(model.new_cache(1), pool, rows)
+            row[at] ^= 1 << at % 8
+
+
+def test_sampling_follows_temperature_and_top_p():
+    logits = np.log(np.array([0.1, 0.6, 0.3], np.float32))
+
+    def shares(**options):
+        draws = [sample(logits, Sampling(**options), position) for position in range(2000)]
+        return np.bincount(draws, minlength=3) / len(draws)
+
+    assert shares().tolist() == shares(temperature=1, top_p=0).tolist() == [0, 1, 0]
+    assert shares(temperature=1) == pytest.approx([0.1, 0.6, 0.3], abs=0.03)
+    assert shares(temperature=0.5) == pytest.approx(np.array([1, 36, 9]) / 46, abs=0.03)
+    assert shares(temperature=1, top_p=0.8) == pytest.approx([0, 2 / 3, 1 / 3], abs=0.03)
+
+
+def test_the_next_weights_version():
+    assert [*map(_next, [None, "9", "v1.9", "base"])] == ["1", "10", "v1.10", "base1"]
