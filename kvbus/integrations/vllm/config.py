@@ -30,6 +30,15 @@ def unsupported(what: str) -> UsageError:
     return UsageError(f"KVBusConnector does not support {what}")
 
 
+def share_vllms_log() -> None:
+    """Shows kvbus's own lines, such as which transport a pairing took, unless they have a home."""
+    ours, theirs = logging.getLogger("kvbus"), logging.getLogger("vllm")
+    if not ours.hasHandlers():
+        ours.setLevel(theirs.getEffectiveLevel())
+        for handler in theirs.handlers:
+            ours.addHandler(handler)
+
+
 def role_of(config: VllmConfig) -> Literal["prefill", "decode"]:
     kv_role = config.kv_transfer_config.kv_role
     if kv_role not in ("kv_producer", "kv_consumer"):

@@ -78,6 +78,7 @@ class KVBusConnector(KVConnectorBase_V1):
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        config.share_vllms_log()
         cache = Cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self._worker = WorkerSide(self._vllm_config, cache)
 

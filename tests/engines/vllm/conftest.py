@@ -4,10 +4,7 @@ import logging
 import pytest
 
 from tests.engines.servers import running
-from tests.engines.vllm.deployment import Vllm, VllmPair, with_kvbus
-
-# One process fewer to start. The other servers keep vLLM's default, a worker process.
-NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+from tests.engines.vllm.deployment import NO_WORKER_PROCESS, Vllm, VllmPair, with_kvbus
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ from tests.engines.cases import Pair
 from tests.engines.servers import MODEL, Server, free_port, wait_until
 
 KVBUS = {"kv_connector": "KVBusConnector", "kv_connector_module_path": "kvbus.integrations.vllm"}
+# One process fewer to start. Without it, even a single rank runs apart from the scheduler.
+NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 # What vLLM's own proxies add to the request that goes to prefill.
 FOR_PREFILL = {
     "max_tokens": 1,

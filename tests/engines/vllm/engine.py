@@ -19,7 +19,13 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 from vllm.v1.attention.ops.paged_attn import PagedAttention
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec, get_kv_quant_mode
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    MLAAttentionSpec,
+    SlidingWindowSpec,
+    get_kv_quant_mode,
+    replace_as,
+)
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -28,6 +34,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from tests.engines.servers import wait_until
 from tests.engines.vllm import models
 
+_FULL_ONLY = ("attention_chunk_size", "non_causal")
 _request_numbers = itertools.count()
 kv_cache_utils.init_none_hash(sha256)
 
@@ -49,6 +56,7 @@ class Shape:
     cache_dtype: str = "auto"
     isa: str = "vec"
     draft_layers: int = 0
+    sliding_layers: tuple[int, ...] = ()
 
 
 class Worker:
@@ -72,6 +80,12 @@ class Worker:
             kv_quant_mode=get_kv_quant_mode(shape.cache_dtype),
         )
         self.spec = shape.backend.customize_spec(spec)
+        self.specs = {
+            name: replace_as(self.spec, SlidingWindowSpec, drop=_FULL_ONLY, sliding_window=32)
+            if layer in shape.sliding_layers
+            else self.spec
+            for name, layer in self.layers.items()
+        }
         attention = SimpleNamespace(
             get_attn_backend=lambda: shape.backend, kv_cache_dtype=shape.cache_dtype, isa=shape.isa
         )
@@ -121,7 +135,7 @@ class Engine:
         config.cache_config.num_gpu_blocks_override = shape.blocks
         config.cache_config.num_gpu_blocks = shape.blocks
         self.workers = [Worker(config, shape, rank) for rank in range(shape.tp * shape.pp)]
-        specs = [dict.fromkeys(worker.layers, worker.spec) for worker in self.workers]
+        specs = [worker.specs for worker in self.workers]
         plans = kv_cache_utils.get_kv_cache_configs(config, specs, [1 << 24] * len(specs))
         for worker, plan in zip(self.workers, plans, strict=True):
             worker.start(plan)

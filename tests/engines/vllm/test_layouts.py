@@ -19,7 +19,7 @@ from vllm.v1.attention.backends.rocm_aiter_fa import AiterFlashAttentionBackend
 from vllm.v1.attention.backends.rocm_aiter_unified_attn import RocmAiterUnifiedAttentionBackend
 from vllm.v1.attention.backends.rocm_attn import RocmAttentionBackend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
-from vllm.v1.kv_cache_interface import KVCacheGroupSpec, MambaSpec, SlidingWindowSpec
+from vllm.v1.kv_cache_interface import KVCacheGroupSpec, MambaSpec
 
 from kvbus import UsageError
 from kvbus.integrations.vllm import KVBusConnector
@@ -49,6 +49,7 @@ CONVERTED = {
     "FP8": (FP8, replace(FP8, cache_dtype="fp8_e4m3", tp=2)),
     "draft layers": (Shape(draft_layers=1, pp=2), Shape(draft_layers=1)),
     "draft layers on prefill only": (Shape(draft_layers=1), NHD),
+    "sliding and full layers": (Shape(sliding_layers=(0, 2)), Shape(sliding_layers=(0, 2), pp=2)),
     "CPU, TP2 to TP4": (replace(CPU, tp=2), replace(CPU, tp=4)),
     "ROCm, TP4 to TP1": (replace(ROCM, tp=4), replace(ROCM, layout="LBHNC")),
     "MLA, TP2 to TP4": (replace(MLA, tp=2), replace(MLA, backend=TritonMLABackend, tp=4)),
@@ -105,6 +106,7 @@ class NewBackend(TritonAttentionBackend):
     ("shape", "named"),
     [
         (Shape(backend=NewBackend), "NewBackend"),
+        (Shape(sliding_layers=(0, 1, 2, 3, 4)), "SlidingWindowSpec"),
         (replace(MLA, backend=FlashMLASparseBackend), "FlashMLASparseBackend"),
         (
             Shape(backend=TritonAttentionBackend, cache_dtype="fp8_per_token_head"),
@@ -115,12 +117,6 @@ class NewBackend(TritonAttentionBackend):
 def test_an_unknown_cache_format_is_refused_at_start_up(engines, shape, named):
     with pytest.raises(UsageError, match=named):
         engines(shape)
-
-
-SLIDING = SlidingWindowSpec(
-    block_size=16, num_kv_heads=4, head_size=32, dtype=torch.float32, sliding_window=64
-)
-MAMBA = MambaSpec(block_size=16, shapes=((4, 4),), dtypes=(torch.float32,))
 
 
 @pytest.mark.parametrize(
@@ -139,12 +135,12 @@ def test_an_unsupported_option_is_refused(engines, monkeypatch, part, option, va
         KVBusConnector(engine.config, KVConnectorRole.WORKER, engine.plan)
 
 
-@pytest.mark.parametrize("spec", [SLIDING, MAMBA], ids=["sliding window", "Mamba"])
-def test_a_hybrid_model_is_refused(engines, spec):
+def test_a_hybrid_model_is_refused(engines):
+    spec = MambaSpec(block_size=16, shapes=((4, 4),), dtypes=(torch.float32,))
     engine = engines().decode
     groups = [*engine.plan.kv_cache_groups, KVCacheGroupSpec(["model.layers.9.mixer"], spec)]
     plan = replace(engine.plan, kv_cache_groups=groups)
-    with pytest.raises(UsageError, match=type(spec).__name__):
+    with pytest.raises(UsageError, match="MambaSpec"):
         KVBusConnector(engine.config, KVConnectorRole.WORKER, plan)
 
 

@@ -6,28 +6,29 @@ from transformers import AutoTokenizer, DeepseekV2Config, DeepseekV2ForCausalLM
 
 from tests.engines import prompts
 from tests.engines.servers import MODEL, running
-from tests.engines.vllm.deployment import FOR_PREFILL, VllmPair, with_kvbus
+from tests.engines.vllm.deployment import FOR_PREFILL, NO_WORKER_PROCESS, VllmPair, with_kvbus
 
-
-def check(pair, reference, seeds):
-    for seed in seeds:
-        prompt, loaded = prompts.story(seed, sentences=18), pair.decode.tokens_loaded()
-        assert pair.complete(prompt) == reference.complete(prompt)
-        assert pair.decode.tokens_loaded() - loaded > 128
-    pair.wait_until_no_pages_are_held()
+# PP fails on vLLM's CPU runner without a warm-up, which it does only when asked to compile.
+WARM_UP = ("--no-enforce-eager", "--compilation-config", '{"mode": 1, "backend": "eager"}')
+NO_COMPILING = {"TORCHDYNAMO_DISABLE": "1"}
 
 
 def test_tp3_prefill_to_pp2_decode(real_servers, nats, single):
     prefill = with_kvbus("tp3", "kv_producer", nats, "--tensor-parallel-size", 3)
-    decode = with_kvbus("pp2", "kv_consumer", nats, "--pipeline-parallel-size", 2)
+    decode = with_kvbus(
+        "pp2", "kv_consumer", nats, "--pipeline-parallel-size", 2, *WARM_UP, env=NO_COMPILING
+    )
+    pair = VllmPair(prefill, decode)
     with running(prefill, decode):
-        check(VllmPair(prefill, decode), single, (30, 31))
+        for prompt in (prompts.story(30, sentences=18), prompts.story(31, sentences=18)):
+            assert pair.complete(prompt) == single.complete(prompt)
+        assert decode.tokens_loaded() > 2 * 128
+        pair.wait_until_no_pages_are_held()
 
 
 def test_dp2_prefill(pair, nats, single):
     prefill = with_kvbus("dp2", "kv_producer", nats, "--data-parallel-size", 2)
     with running(prefill):
-        two_ranks = VllmPair(prefill, pair.decode)
         # While one rank is busy, vLLM sends the next request to the other.
         batch = [prompts.story(seed, sentences=18) for seed in (32, 33, 34)]
         calls = [prefill.ask(prompt, **FOR_PREFILL) for prompt in batch]
@@ -37,7 +38,7 @@ def test_dp2_prefill(pair, nats, single):
             assert pair.decode.complete(prompt, kv_transfer_params=ticket) == single.complete(
                 prompt
             )
-        two_ranks.wait_until_no_pages_are_held()
+        VllmPair(prefill, pair.decode).wait_until_no_pages_are_held()
 
 
 @pytest.fixture
@@ -61,7 +62,20 @@ def mla_model(tmp_path):
 
 
 def test_mla(real_servers, nats, mla_model):
-    prefill = with_kvbus("mla-prefill", "kv_producer", nats, model=mla_model)
-    decode = with_kvbus("mla-decode", "kv_consumer", nats, model=mla_model)
+    def generate(server, tokens, count, **fields):
+        call = server.ask(tokens, max_tokens=count, return_token_ids=True, **fields)
+        return call.json()["choices"][0]["token_ids"]
+
+    prefill, decode = (
+        with_kvbus(f"mla-{role}", role, nats, model=mla_model, env=NO_WORKER_PROCESS)
+        for role in ("kv_producer", "kv_consumer")
+    )
     with running(prefill, decode):
-        check(VllmPair(prefill, decode), prefill, (35, 36))
+        # vLLM's CPU kernels for MLA prefill and decode disagree on this model. A plain server
+        # changes kernel after its first token, so the hand-off is made at that same point.
+        prompt = list(range(1000, 1150))
+        first, *rest = generate(prefill, prompt, 16)
+        prompt.append(first)
+        ticket = VllmPair(prefill, decode).ticket(prompt)
+        assert generate(decode, prompt, 15, kv_transfer_params=ticket) == rest
+        assert decode.tokens_loaded() == len(prompt)

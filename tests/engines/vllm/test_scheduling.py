@@ -3,11 +3,15 @@
 import threading
 
 import pytest
+import torch
+from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
-from vllm.v1.request import RequestStatus
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import Request, RequestStatus
 
 from kvbus import KVReceiver
 from kvbus.integrations.vllm import worker
+from kvbus.integrations.vllm.ticket import tag_of
 from tests.engines.vllm.engine import Shape
 
 PROMPT = range(100, 183)
@@ -44,9 +48,13 @@ def test_a_cached_prefix_is_not_written_to(engines):
     assert pair.finish(pair.decode.add(PROMPT, ticket)) == ["length"]
 
 
-def test_a_load_does_not_hold_up_other_requests(engines, kernels):
+@pytest.mark.parametrize("busy", ["prefill", "decode"])
+def test_a_load_waits_for_queued_kernels_and_holds_up_nothing(engines, monkeypatch, kernels, busy):
     pair = engines()
-    loading = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+    ticket = pair.ticket(PROMPT)
+    loading = pair.decode.add(PROMPT, ticket)
+    getattr(pair, busy).step()  # opens its room
+    monkeypatch.undo()  # the other side has no kernels queued
     plain = pair.decode.add(range(20), None, max_tokens=30)
     pair.run_until(plain.is_finished, "the plain request")
     assert waits_for_kv(loading)
@@ -134,6 +142,13 @@ def test_a_room_that_nobody_asks_for_expires(engines, log, policy, ending):
     assert (*pair.finish(pair.decode.add(PROMPT, ticket)), pair.decode.computed_tokens) == ending
 
 
+def test_a_prefill_that_was_never_met_fails_the_load(engines, log):
+    pair = engines(bootstrap_timeout=1)
+    params = {"do_remote_prefill": True, "remote_engine_id": "gone", "remote_room": "0" * 16}
+    assert pair.finish(pair.decode.add(PROMPT, params)) == ["error"]
+    assert "gone" in log.text.partition("(bootstrap_timeout)")[2]
+
+
 def test_a_failed_load_is_not_cached(engines):
     pair = engines(failure_probability=1)
     assert pair.hand_off(PROMPT) == ("error", 0)
@@ -188,6 +203,27 @@ def test_a_ticket_for_another_prompt_fails(engines, log, tokens, fields):
     pair = engines()
     assert pair.finish(pair.decode.add(tokens, pair.ticket(PROMPT), **fields)) == ["error"]
     assert "(mismatch)" in log.text
+
+
+def test_media_and_embeddings_are_part_of_the_tag():
+    def tag(tokens=None, **fields):
+        return tag_of(Request("request", tokens, SamplingParams(), None, **fields))
+
+    def image(name):
+        return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(1, 2))]
+
+    def tags():
+        embeddings = torch.ones(4, 8, dtype=torch.bfloat16)
+        return [
+            tag([1, 2, 3, 4]),
+            tag([1, 2, 3, 4], mm_features=image("cat")),
+            tag([1, 2, 3, 4], mm_features=image("dog")),
+            tag(prompt_embeds=embeddings),
+            tag(prompt_embeds=2 * embeddings),
+        ]
+
+    assert len(set(tags())) == 5
+    assert tags() == tags()
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def test_decode_continues_from_the_loaded_kv(pair):
     prompt = prompts.story(20, sentences=20)
     text, loaded = complete_and_count(pair, prompt)
     assert loaded == length(pair, prompt)
+    assert "paired with prefill" in pair.decode.log()
     assert text == pair.prefill.complete(prompt)  # without parameters, it is a plain server
     pair.wait_until_no_pages_are_held()
 
