@@ -1,0 +1,32 @@
+# Any Debian or Ubuntu base with Python 3.10 or later will do, such as one with ROCm's PyTorch.
+ARG BASE=python:3.12.11-slim-bookworm
+
+FROM ${BASE} AS wheel
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
+WORKDIR /source
+COPY pyproject.toml setup.py MANIFEST.in README.md ./
+COPY kvbus kvbus
+RUN python -m pip wheel --no-deps --wheel-dir /wheels .
+
+FROM ${BASE}
+# System packages, such as the verbs libraries.
+ARG PACKAGES=""
+RUN if [ -n "$PACKAGES" ]; then \
+      apt-get update \
+      && apt-get install --yes --no-install-recommends $PACKAGES \
+      && rm -r /var/lib/apt/lists/*; \
+    fi
+# kvbus's extras, such as "serve" for a real model.
+ARG EXTRAS=""
+# The import fails the build if the C copy loop was left out, which pip allows.
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    python -m pip install --no-cache-dir "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}" \
+    && python -I -c "import kvbus.transport.copy._native"
+RUN groupadd --gid 10001 kvbus \
+    && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home kvbus \
+    && install -d -o 10001 -g 10001 /models
+ENV HF_HOME=/models
+WORKDIR /tmp
+USER 10001:10001
+ENTRYPOINT ["kvbus"]
+CMD ["--help"]
