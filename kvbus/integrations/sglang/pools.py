@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, product
+from itertools import chain, compress, product, starmap
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from sglang.srt.disaggregation.base.conn import StateType
@@ -94,6 +94,15 @@ def _rank(args: Args, layout: KVLayout) -> Rank:
     )
 
 
+class _Place(NamedTuple):
+    """A tensor, and the part that SGLang lists. The rest may have no memory behind it."""
+
+    tensor: torch.Tensor
+    address: int
+    size: int
+    page_bytes: int
+
+
 class _Buffers:
     """Walks one rank's caches, and notes the address of each buffer that it yields."""
 
@@ -133,19 +142,22 @@ class _Buffers:
         opaque = form != "nhd"
         inner = (heads,) if opaque else (cache.page_size, heads)
         labels = product(["latent"] if latent else ["k", "v"], layers)
-        for (kind, layer), *place in zip(labels, *cache.get_contiguous_buf_infos(), strict=True):
+        tensors = cache.kv_buffer if latent else [*cache.k_buffer, *cache.v_buffer]
+        holds = {"state": state, "opaque": opaque, "total_heads": total_heads}
+        places = zip(tensors, *cache.get_contiguous_buf_infos(), strict=True)
+        for (kind, layer), place in zip(labels, starmap(_Place, places), strict=True):
             kind = f"{kind} as {form}" if opaque else kind
-            holds = {"state": state, "opaque": opaque, "total_heads": total_heads}
-            yield self._paged(cache, place, inner, cache.dtype, kind, layer, **holds)
+            yield self._paged(place, inner, cache.dtype, kind, layer, **holds)
 
     def _sparse_index(self, cache: Any, layers: Sequence[int]) -> Iterator[Buffer]:
         """Its pages are opaque, but calling them rows of tokens lets the two lists differ in
         where they start. Only whole pages move, and the kind refuses another page size."""
         kind, rows = f"index in pages of {cache.page_size}", (cache.page_size,)
-        for layer, *place in zip(layers, *cache.get_state_buf_infos(), strict=True):
-            if place[1]:  # a layer that reuses another's top-k has no index
-                holds = {"state": StateType.DSA.value, "per_token": True}
-                yield self._paged(cache, place, rows, torch.uint8, kind, layer, **holds)
+        holds = {"state": StateType.DSA.value, "per_token": True}
+        places = zip(cache.index_key_cache.buffer, *cache.get_state_buf_infos(), strict=True)
+        for layer, place in zip(layers, starmap(_Place, places), strict=True):
+            if place.size:  # a layer that reuses another's top-k has no index
+                yield self._paged(place, rows, torch.uint8, kind, layer, **holds)
 
     def _mamba(self, states: Any) -> Iterator[Buffer]:
         tp, tp_size = self._rank.tp, self._rank.tp_size
@@ -168,26 +180,17 @@ class _Buffers:
                 yield Buffer(tensor.view(slots, -1), kind, layer, **holds)
 
     def _paged(
-        self,
-        cache: Any,
-        place: Sequence[int],
-        inner: tuple[int, ...],
-        dtype: Any,
-        kind: str,
-        layer: int,
-        **holds: Any,
+        self, place: _Place, inner: tuple[int, ...], dtype: Any, kind: str, layer: int, **holds: Any
     ) -> Buffer:
-        """A buffer of shape [pages, *inner, item], from SGLang's address and two sizes."""
-        address, size, page_bytes = place
+        """A buffer of shape [pages, *inner, item]."""
+        tensor, address, size, page_bytes = place
         item, odd_bytes = divmod(page_bytes, prod(inner) * dtype.itemsize)
         if odd_bytes:
             raise UsageError(f"a page of {kind!r} has {page_bytes} bytes, which don't fit {inner}")
         self.addresses.add(address)
-        device = str(cache.device).partition(":")[0]
-        device += "" if device == "cpu" else f":{self._args.gpu_id}"
         shape = (size // page_bytes, *inner, item)
         return Buffer.from_address(
-            address, shape, dtype, kind, layer, device=device, owner=cache, **holds
+            address, shape, dtype, kind, layer, device=str(tensor.device), owner=tensor, **holds
         )
 
 

@@ -16,7 +16,7 @@ ON_A_CPU = f"""
     --device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
     --dtype float32 --disable-overlap-schedule --max-total-tokens 4096 --context-length 1024
     --max-running-requests 4 --page-size {PAGE_SIZE} --chunked-prefill-size 128
-    --mem-fraction-static 0.5
+    --mem-fraction-static 0.95
 """
 
 
@@ -29,14 +29,15 @@ def greedy(prompt, max_tokens=16, **more):
     return {**given, "sampling_params": {"temperature": 0, "max_new_tokens": max_tokens}, **more}
 
 
-def _other_models():
+def _other_models(model):
     """A scheduler imports each of SGLang's models unless told not to, which takes seconds."""
     folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    return ",".join(path.stem for path in folder.glob("*.py") if path.stem != "llama")
+    own = json.loads(Path(model, "config.json").read_text())["model_type"]
+    return ",".join(path.stem for path in folder.glob("*.py") if path.stem != own)
 
 
 class Engine(Server):
-    def __init__(self, name, flags="", env=None, ranks=1):
+    def __init__(self, name, flags="", env=None, ranks=1, model=MODEL):
         port = free_port()
         command = f"""
             python -m sglang.launch_server --host 127.0.0.1 --port {port} {ON_A_CPU}
@@ -44,11 +45,12 @@ class Engine(Server):
         """
         env = {
             "SGLANG_USE_CPU_ENGINE": "1",
-            "SGLANG_DISABLED_MODEL_ARCHS": _other_models(),
+            "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",  # or a crash takes a minute to end
+            "SGLANG_DISABLED_MODEL_ARCHS": _other_models(model),
             "SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(rank % 2) for rank in range(ranks)),
             **(env or {}),
         }
-        super().__init__(f"sglang-{name}", [*command.split(), MODEL], port, env)
+        super().__init__(f"sglang-{name}", [*command.split(), model], port, env)
 
     def generate(self, prompt, max_tokens=16, **more):
         return self.post("/generate", greedy(prompt, max_tokens, **more)).json()
@@ -68,8 +70,9 @@ class Engine(Server):
 class Site:
     """Makes servers that can reach each other through one backend."""
 
-    def __init__(self, nats_url, backend="kvbus", **env):
+    def __init__(self, nats_url, backend="kvbus", model=MODEL, **env):
         self._backend = backend
+        self._model = model
         self._switches = tempfile.TemporaryDirectory()
         self._env = {"KVBUS_NATS": nats_url, **env}
         if backend == "kvbus":
@@ -99,7 +102,7 @@ class Site:
 
     def _engine(self, name, mode, ranks):
         flags = f"--disaggregation-transfer-backend {self._backend} --disaggregation-mode {mode}"
-        return Engine(name, flags, self._env, ranks)
+        return Engine(name, flags, self._env, ranks, self._model)
 
 
 class Pair(cases.Pair):

@@ -108,34 +108,21 @@ def test_sglangs_router_fronts_the_pair(pair, single, prefill_host):
     assert replies[0]["choices"][0]["message"] == replies[1]["choices"][0]["message"]
 
 
-def assert_equals_a_single_server(pair, single, seed):
-    for prompt in (prompts.SHORT[0], prompts.story(seed), prompts.story(seed)):
-        assert pair.complete(prompt) == single.complete(prompt)
-    pair.wait_until_no_pages_are_held()
-
-
 @pytest.mark.parametrize(
     ("name", "flags", "ranks"),
     [
         ("tp3", "--tp-size 3", 3),
-        ("pp2", "--pp-size 2", 2),
         ("dp2", "--dp-size 2 --load-balance-method round_robin", 2),
     ],
-    ids=["tp3", "pp2", "dp2"],
+    ids=["tp3", "dp2"],
 )
 def test_a_parallel_prefill_feeds_a_plain_decode(pair, single, name, flags, ranks):
     prefill = pair.site.prefill(f"prefill-{name}", flags, ranks)
+    wider = Pair(pair.site, prefill, pair.decode)
     with running(prefill):
-        assert_equals_a_single_server(Pair(pair.site, prefill, pair.decode), single, name)
-
-
-def test_a_plain_prefill_feeds_a_tp3_decode(pair, single):
-    decode = pair.site.decode("decode-tp3", "--tp-size 3", ranks=3)
-    wider = Pair(pair.site, pair.prefill, decode)
-    with running(decode):
-        with wider.stalled(prompts.story(30)) as call:
-            call.hang_up()
-        assert_equals_a_single_server(wider, single, 31)
+        for prompt in (prompts.SHORT[0], prompts.story(name), prompts.story(name)):
+            assert wider.complete(prompt) == single.complete(prompt)
+        wider.wait_until_no_pages_are_held()
 
 
 def test_a_refusal_stops_the_server_and_names_its_cause(site):

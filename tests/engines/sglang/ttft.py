@@ -1,4 +1,4 @@
-"""Time to first token over kvbus and over SGLang's Mooncake backend on TCP, in one run.
+"""Time to first token through kvbus and through Mooncake, both over TCP, in one run.
 
 tests/engines/isolated sglang python -m tests.engines.sglang.ttft
 """
@@ -12,7 +12,6 @@ from tests.engines.sglang.servers import Pair, Site
 def main():
     with NatsServer(NATS_SERVER) as nats:
         sites = {
-            "kvbus, shm": Site(nats.url),
             "kvbus, tcp": Site(nats.url, KVBUS_TRANSPORTS="tcp"),
             "Mooncake, TCP": Site(nats.url, "mooncake_tcp"),
         }

@@ -15,6 +15,16 @@ def register():
     HookRegistry.register(f"{ROOMS}.Sender.send", stall, HookType.BEFORE)
     HookRegistry.register(f"{ROOMS}.Receiver.send_metadata", note_pages, HookType.BEFORE)
     HookRegistry.register(f"{ROOMS}.Receiver.clear", zero, HookType.BEFORE)
+    if "TEST_MLA" in os.environ:
+        always_attend_to_latents()
+
+
+def always_attend_to_latents():
+    """SGLang's other way to prefill an MLA model does not run on its torch_native backend."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    latents = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: latents)
 
 
 def is_on(switch):
