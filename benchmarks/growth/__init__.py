@@ -1,0 +1,1 @@
+"""How the costs of kvbus grow with tokens, rooms, peers and ranks."""

@@ -1,0 +1,98 @@
+"""Times kvbus, NIXL, Mooncake, memcpy and a plain TCP stream in turns."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Collection
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers import chart, report
+from benchmarks.peers.race import LABELS, race
+from benchmarks.peers.trials import ENGINES, TOKEN_STEP
+from kvbus import KVBusError
+from kvbus.apps.bench.speed import CASES
+from kvbus.apps.local.nats_binary import find
+from kvbus.apps.local.nats_server import NatsServer
+from kvbus.transport import copy
+
+
+def main() -> None:
+    options = _options()
+    if ENGINES.keys() & options.contenders and not _only_loopback():
+        sys.exit("NIXL and Mooncake listen on every interface: use `benchmarks/run peers`")
+    setup = {**_machine(), "tokens": options.tokens, "repeats": options.repeats}
+    results: report.Results = {}
+    with NatsServer(find(lambda news: print(news, file=sys.stderr))) as nats:
+        for name in options.cases:
+            case = replace(CASES[name], tokens=options.tokens)
+            case.check_fits()
+            results[name] = race(case, options.contenders, options.repeats, nats)
+    print(", ".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n")
+    print(*report.paragraphs(results, options.tokens), sep="\n\n")
+    if options.json:
+        everything = {"setup": setup, "results": results, "ratios": report.ratios(results)}
+        options.json.write_text(json.dumps(everything, indent=1) + "\n")
+    if options.chart:
+        options.chart.write_text(chart.svg(results))
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmarks/run peers", description=__doc__)
+    for flag, known in (("--cases", CASES), ("--contenders", LABELS)):
+        parser.add_argument(
+            flag,
+            type=lambda text, known=known: _some_of(known, text),
+            default=list(known),
+            help=f"some of {', '.join(known)}, joined by commas",
+        )
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=CASES["A"].tokens)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="with every sample and trial")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="an SVG")
+    options = parser.parse_args()
+    if options.repeats < 1 or options.tokens < 1 or options.tokens % TOKEN_STEP:
+        parser.error(f"--repeats must be positive, and --tokens a multiple of {TOKEN_STEP}")
+    for path in (options.json, options.chart):
+        if path and not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    return options
+
+
+def _some_of(known: Collection[str], text: str) -> list[str]:
+    if unknown := set(text.split(",")) - set(known):
+        raise argparse.ArgumentTypeError(f"{unknown.pop()!r} is not one of {', '.join(known)}")
+    return [name for name in known if name in text.split(",")]
+
+
+def _only_loopback() -> bool:
+    links = json.loads(subprocess.check_output(["ip", "-json", "link", "show", "up"]))
+    return all(link["ifname"] == "lo" for link in links if link)
+
+
+def _machine() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    versions = {package.name: package.version for package in metadata.distributions()}
+    return {
+        "cpu": next(models, platform.machine()),
+        "cores": len(os.sched_getaffinity(0)),
+        "load at the start": round(os.getloadavg()[0], 1),
+        "python": platform.python_version(),
+        "native copy loop": copy.NATIVE,
+        **{name: v for name, v in versions.items() if name.startswith(("nixl", "mooncake"))},
+    }
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KVBusError as error:
+        sys.exit(f"peers: {error}")

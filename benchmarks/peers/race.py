@@ -1,0 +1,76 @@
+"""Runs one case: every contender takes its turn in each repeat."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from benchmarks.peers.contenders import Contender, Engine, Kvbus, Memcpy, Stream, copy_threads
+from benchmarks.peers.meter import Sample
+from benchmarks.peers.trials import ENGINES, Choice, choose
+from kvbus.apps.bench.speed import Case
+from kvbus.apps.local.nats_server import NatsServer
+
+LABELS = {
+    "kvbus-shm": "kvbus shm, allocated pools",
+    "kvbus-wrapped": "kvbus shm, wrapped memory",
+    "nixl-host": "NIXL, one host",
+    "memcpy-1": "memcpy, 1 thread",
+    "memcpy": f"memcpy, as many threads ({copy_threads()})",
+    "kvbus-tcp": "kvbus tcp",
+    "nixl-tcp": "NIXL, TCP",
+    "mooncake-tcp": "Mooncake, TCP",
+    "stream": "Plain TCP stream",
+}
+
+Cell = dict[str, Any]
+
+
+def race(case: Case, names: Sequence[str], repeats: int, nats: NatsServer) -> dict[str, Cell]:
+    choices = {name: _choose(name, case) for name in names if name in ENGINES}
+    samples: dict[str, list[Sample]] = {name: [] for name in names}
+    with ExitStack() as stack:
+        contenders = {name: _start(stack, name, case, nats, choices.get(name)) for name in names}
+        for repeat in range(repeats):
+            _tell(f"{case.name}: repeat {repeat + 1} of {repeats}")
+            # Shuffled, so that nobody always inherits the same neighbour's caches.
+            for name in random.sample(list(names), len(names)):
+                samples[name].append(contenders[name].sample())
+    return {name: _cell(contenders[name].case, samples[name], choices.get(name)) for name in names}
+
+
+def _choose(name: str, case: Case) -> Choice:
+    return choose(ENGINES[name], case, lambda news: _tell(f"{case.name}: {name} trial, {news}"))
+
+
+def _start(
+    stack: ExitStack, name: str, case: Case, nats: NatsServer, choice: Choice | None
+) -> Contender:
+    if choice:
+        return Engine(stack, choice.case, ENGINES[name].side, choice.settings)
+    if name == "stream":
+        return Stream(stack, case)
+    if name.startswith("memcpy"):
+        return Memcpy(stack, case, 1 if name == "memcpy-1" else copy_threads())
+    transport = "tcp" if name == "kvbus-tcp" else "shm"
+    return Kvbus(stack, case, nats, transport, wrapped=name == "kvbus-wrapped")
+
+
+def _cell(case: Case, samples: list[Sample], choice: Choice | None) -> Cell:
+    gigabytes = case.kv_bytes / 1e9
+    return {
+        "tokens": case.tokens,
+        "piece_bytes": case.piece_bytes,
+        "gb_per_s": gigabytes / statistics.median(sample["seconds"] for sample in samples),
+        "cpu_s_per_gb": statistics.median(sample["cpu_s"] for sample in samples) / gigabytes,
+        "each_gb_per_s": [gigabytes / sample["seconds"] for sample in samples],
+        **({"settings": choice.settings, "trials": choice.trials} if choice else {}),
+    }
+
+
+def _tell(news: str) -> None:
+    print(news, file=sys.stderr)

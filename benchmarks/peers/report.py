@@ -1,0 +1,70 @@
+"""The results as Markdown tables, with each ratio beside its target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks import markdown_table
+from benchmarks.peers.race import LABELS, Cell
+
+Results = dict[str, dict[str, Cell]]  # by case, then by contender
+
+_TARGETS = {
+    ("kvbus-shm", "nixl-host"): {"A": 3, "B": 8, "C": 25},
+    ("kvbus-wrapped", "nixl-host"): {"A": 1.3, "B": 4, "C": 12},
+    ("kvbus-tcp", "nixl-tcp"): {"A": 1, "B": 5, "C": 15},
+    ("kvbus-tcp", "mooncake-tcp"): {"A": 1, "B": 1, "C": 1},
+    ("kvbus-shm", "memcpy"): {"A": 0.9, "B": 0.6, "C": 0.6},
+    ("kvbus-tcp", "stream"): {"A": 0.9, "B": 0.85, "C": 0.85},
+}
+
+
+def ratios(results: Results) -> list[dict[str, Any]]:
+    found = []
+    for (ours, theirs), targets in _TARGETS.items():
+        for case, cells in results.items():
+            if ours in cells and theirs in cells:
+                ratio = cells[ours]["gb_per_s"] / cells[theirs]["gb_per_s"]
+                verdict = {"ratio": ratio, "target": targets[case], "met": ratio >= targets[case]}
+                found.append({"case": case, "of": ours, "over": theirs, **verdict})
+    return found
+
+
+def paragraphs(results: Results, tokens: int) -> Iterator[str]:
+    yield _figures(results, "GB/s: median (slowest to fastest)", _speed)
+    yield _figures(results, "CPU seconds for each GB", lambda cell: f"{cell['cpu_s_per_gb']:.3g}")
+    rows: dict[str, list[str]] = {}
+    for each in ratios(results):
+        verdict = f"{each['ratio']:.2f} ({each['target']:g}, {'met' if each['met'] else 'MISSED'})"
+        rows.setdefault(f"{LABELS[each['of']]} over {LABELS[each['over']]}", []).append(verdict)
+    if rows:
+        heading = ["Ratio of medians (target)", *results]
+        yield markdown_table(heading, ([name, *row] for name, row in rows.items()))
+    for case, cells in results.items():
+        for name, cell in cells.items():
+            if "settings" in cell:
+                yield f"{case}, {LABELS[name]}: {_choice(cell, tokens)}"
+
+
+def _figures(results: Results, title: str, show: Any) -> str:
+    names = next(iter(results.values()))
+    rows = ([LABELS[name], *(show(cells[name]) for cells in results.values())] for name in names)
+    return markdown_table([title, *results], rows)
+
+
+def _speed(cell: Cell) -> str:
+    each = cell["each_gb_per_s"]
+    return f"{cell['gb_per_s']:.3g} ({min(each):.3g} to {max(each):.3g})"
+
+
+def _choice(cell: Cell, tokens: int) -> str:
+    settings = {**cell["settings"], **cell["settings"]["environment"]}
+    del settings["environment"]
+    text = f"best of {len(cell['trials'])} trials: "
+    text += " ".join(f"{name}={value}" for name, value in settings.items()) + "."
+    if failed := sum("error" in trial for trial in cell["trials"]):
+        text += f" {failed} of the trials failed."
+    if cell["tokens"] < tokens:
+        text += f" To save time, its rooms had {cell['tokens']} tokens and not {tokens}."
+    return text

@@ -1,0 +1,123 @@
+"""Finds an engine's best settings for one case, by trying one change at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from benchmarks.peers.contenders import Engine, copy_threads
+from benchmarks.peers.engine_side import Settings
+from kvbus import KVBusError
+from kvbus.apps.bench.speed import Case
+
+TOKEN_STEP = 16  # whole pages in every case
+_TRIAL_ROOMS = 3
+_TRIAL_TOKENS = 1024
+_LONGEST_ROOM_S = 3.0
+
+
+@dataclass(frozen=True)
+class Candidates:
+    side: str
+    first: Settings
+    changes: list[Settings]  # each is kept if it beats the best so far
+    trial_pieces: int  # an engine's time goes by pieces, so this bounds a trial's
+
+
+@dataclass(frozen=True)
+class Choice:
+    settings: Settings
+    case: Case  # with fewer tokens, if the engine is too slow for all of them
+    trials: list[dict[str, Any]]
+
+
+_THREADS = copy_threads()
+_NIXL = {
+    "descriptors": "strided",
+    "operation": "write",
+    "threads": 1,
+    "num_threads": 0,
+    "batch": 0,
+    "poster_progress": "off",
+    "target_progress": "spins",
+    "error_handling": "peer",
+}
+_NIXL_CHANGES: list[Settings] = [
+    {"error_handling": "none"},
+    {"target_progress": "sleeps"},
+    {"batch": 1024},
+    {"operation": "read"},
+    {"threads": _THREADS},
+    {"threads": 1, "num_threads": _THREADS, "batch": 0},
+    {"poster_progress": "spins"},
+    {"descriptors": "prepared"},
+    {"descriptors": "unprepared"},
+]
+_TCP_SEGMENTS = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+_PATIENT = {"MC_TCP_ADMISSION_TIMEOUT_MS": "60000"}  # or a busy machine fails a full batch
+
+ENGINES = {
+    "nixl-host": Candidates(
+        "nixl_side:NixlSide", {**_NIXL, "environment": {}}, _NIXL_CHANGES, 32768
+    ),
+    "nixl-tcp": Candidates(
+        "nixl_side:NixlSide",
+        {**_NIXL, "environment": _TCP_SEGMENTS},
+        [{"environment": {"UCX_TLS": "tcp"}}, *_NIXL_CHANGES],
+        16384,
+    ),
+    "mooncake-tcp": Candidates(
+        "mooncake_side:MooncakeSide",
+        {"operation": "write", "threads": 1, "batch": 1024, "environment": _PATIENT},
+        [
+            {"MC_TCP_ENABLE_CONNECTION_POOL": 1},
+            {"batch": 2048},  # the most that its queues take by default
+            {"batch": 4096, "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": 4096},
+            {"batch": 256},
+            {"MC_TCP_LANES_PER_PEER": 1},
+            {"MC_TCP_LANES_PER_PEER": 16},
+            {"operation": "read"},
+            {"threads": _THREADS, "batch": 2048 // _THREADS},
+        ],
+        4096,
+    ),
+}
+
+
+def choose(candidates: Candidates, case: Case, tell: Callable[[str], None]) -> Choice:
+    pieces_per_token = case.kv_bytes / case.piece_bytes / case.tokens
+    small = _at_most(case, min(_TRIAL_TOKENS, candidates.trial_pieces / pieces_per_token))
+    best, best_rate, trials = candidates.first, 0.0, []
+    for change in ({}, *candidates.changes):
+        settings = {**best, **change}
+        if any(trial["settings"] == settings for trial in trials):
+            continue
+        trial = _try(candidates.side, small, settings)
+        trials.append(trial)
+        outcome = trial.get("error") or f"{trial['gb_per_s']:.3g} GB/s"
+        tell(f"{change or 'to begin with'}: {outcome}")
+        if trial.get("gb_per_s", 0.0) > best_rate:
+            best, best_rate = settings, trial["gb_per_s"]
+    if not best_rate:
+        raise KVBusError(f"no setting of {candidates.side} works: {trials[0]['error']}")
+    tokens_per_s = best_rate * 1e9 * case.tokens / case.kv_bytes
+    return Choice(best, _at_most(case, _LONGEST_ROOM_S * tokens_per_s), trials)
+
+
+def _try(side: str, case: Case, settings: Settings) -> dict[str, Any]:
+    trial = {"settings": settings, "tokens": case.tokens}
+    try:
+        with ExitStack() as stack:
+            engine = Engine(stack, case, side, settings)
+            # Noise only ever adds time, so the fastest room says most about a setting.
+            seconds = min(engine.sample()["seconds"] for _ in range(_TRIAL_ROOMS))
+    except KVBusError as error:
+        return {**trial, "error": str(error)}
+    return {**trial, "gb_per_s": case.kv_bytes / seconds / 1e9}
+
+
+def _at_most(case: Case, tokens: float) -> Case:
+    whole = max(1, int(tokens // TOKEN_STEP)) * TOKEN_STEP
+    return replace(case, tokens=min(case.tokens, whole))
