@@ -1,0 +1,158 @@
+"""promtool plays series to the rules. In each story, the named alerts fire and no other does."""
+
+import json
+
+import pytest
+
+from tests.deploy import files
+
+MINUTES = 12
+STEP_S = 10
+STEPS = MINUTES * 60 // STEP_S
+
+
+def rank(metric, name="d0", incarnation="a", **labels):
+    role = "prefill" if name.startswith("p") else "decode"
+    labels |= {"role": role, "name": name, "rank": "dp0-pp0-tp0", "incarnation": incarnation}
+    return f"kvbus_{metric}{{{','.join(f'{k}={json.dumps(v)}' for k, v in labels.items())}}}"
+
+
+def gateway(status):
+    return f'kvbus_gateway_requests_total{{status="{status}"}}'
+
+
+def steady(value):
+    return f"{value}+0x{STEPS}"
+
+
+def rising(each_step):
+    return f"0+{each_step}x{STEPS}"
+
+
+def lately(seconds, value, before=0, each_step=0):
+    """`value` only for the last `seconds`."""
+    steps = seconds // STEP_S
+    return f"{before}+0x{STEPS - steps - 1} {value}+{each_step}x{steps}"
+
+
+def died(*incarnations):
+    """Each stays in /metrics for two minutes, and the last goes well before the end."""
+    return {rank("rank_up", incarnation=name): "1x5 0x12 stale" for name in incarnations}
+
+
+BUS_UP = "kvbus_metrics_bus_up"
+SCRAPE = 'up{job="kvbus-gateway",instance="gateway:8000"}'
+FAILED = rank("transfers_total", outcome="failed")
+TIMEOUTS = rank("timeouts_total", phase="waiting")
+AGE = rank("oldest_room_age_seconds")
+ALL_RANKS = ("p0", "d0", "d1")
+HEALTHY = {
+    **{rank(gauge, name): steady(1) for gauge in ("rank_up", "rank_ready") for name in ALL_RANKS},
+    rank("transfers_total", outcome="success"): rising(100),
+    gateway(200): rising(100),
+    BUS_UP: steady(1),
+    SCRAPE: steady(1),
+}
+UNHEARD = {
+    **{rank("rank_up", name): lately(90, 0, before=1) for name in ALL_RANKS},
+    **{rank("rank_ready", name): f"1x{STEPS - 10} stale" for name in ALL_RANKS},
+}
+
+
+def unready(seconds, *names):
+    return {rank("rank_ready", name): lately(seconds, 0, before=1) for name in names}
+
+
+# What differs from HEALTHY, and the alerts that fire at the end.
+STORIES = {
+    "all is well": ({}, []),
+    "nobody asks": (
+        {key: steady(0) for key in [*HEALTHY, FAILED, gateway(503)] if "_total" in key},
+        [],
+    ),
+    "no prefill is ready": (unready(90, "p0"), ["NoReadyPrefill"]),
+    "no decode is ready": (unready(90, "d0", "d1"), ["NoReadyDecode"]),
+    "all pause briefly": (unready(30, *ALL_RANKS), []),
+    "one of two drains": (unready(120, "d0"), []),
+    "one of two stays unready": (unready(360, "d0"), ["RankNotReady"]),
+    "a rank dies": ({rank("rank_up"): lately(60, 0, before=1)}, ["RankSilent"]),
+    "a rank misses a few reports": ({rank("rank_up"): lately(10, 0, before=1)}, []),
+    "a rank dies and is replaced": ({rank("rank_up", incarnation="b"): lately(60, 0, 1)}, []),
+    "a rank dies twice": (died("b", "c"), []),
+    "a rank dies three times": (died("b", "c", "d"), ["RankCrashing"]),
+    "a rank closes three times": (dict.fromkeys(died("b", "c", "d"), "1x5 stale"), []),
+    "every rank dies": (UNHEARD, ["NoReadyPrefill", "NoReadyDecode", *["RankSilent"] * 3]),
+    "metrics loses the bus": (UNHEARD | {BUS_UP: lately(90, 0, before=1)}, ["MetricsLostBus"]),
+    "metrics reconnects": ({BUS_UP: lately(10, 0, before=1)}, []),
+    "many rooms fail": ({FAILED: rising(6)}, ["TransfersFailing"]),
+    "few rooms fail": ({FAILED: rising(5)}, []),
+    "clients hang up": ({rank("transfers_total", outcome="aborted"): rising(100)}, []),
+    "a room times out": ({TIMEOUTS: lately(60, 1)}, ["Timeouts"]),
+    "a room timed out long ago": ({TIMEOUTS: lately(400, 1)}, []),
+    "a room is stuck": ({AGE: lately(120, 0, each_step=STEP_S)}, ["RoomStuck"]),
+    "rooms are slow": ({AGE: steady(50)}, []),
+    "pages stay fenced": ({rank("fenced_pages"): lately(180, 8)}, ["PagesFenced"]),
+    "a fence runs its course": ({rank("fenced_pages"): lately(30, 8)}, []),
+    "RDMA breaks": ({rank("transport_fallbacks_total"): lately(60, 1)}, ["TransportFellBack"]),
+    "RDMA broke long ago": ({rank("transport_fallbacks_total"): steady(1)}, []),
+    "NATS flaps": ({rank("bus_reconnects_total"): lately(60, 4)}, ["BusUnstable"]),
+    "NATS restarts once": ({rank("bus_reconnects_total"): lately(60, 1)}, []),
+    "garbage keeps coming": ({rank("rejected_messages_total"): rising(1)}, ["MessagesRejected"]),
+    "one message is late": ({rank("rejected_messages_total"): lately(60, 1)}, []),
+    "requests fail": ({gateway(503): rising(6)}, ["GatewayErrors"]),
+    "requests are bad": ({gateway(400): rising(50), gateway(503): rising(1)}, []),
+    "the gateway is full": ({gateway(429): rising(6)}, ["GatewayOverloaded"]),
+    "it is full for a moment": ({gateway(429): lately(60, 900)}, []),
+    "a target is down": ({SCRAPE: lately(90, 0, before=1)}, ["ScrapeFailing"]),
+    "a scrape is missed": ({SCRAPE: lately(10, 0, before=1)}, []),
+}
+
+
+def promtool_case(story, changes, alerts):
+    check = {
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": f"{MINUTES}m",
+        "exp_samples": [
+            {"labels": f'{{alertname="KVBus{alert}"}}', "value": alerts.count(alert)}
+            for alert in set(alerts)
+        ],
+    }
+    series = [{"series": name, "values": values} for name, values in (HEALTHY | changes).items()]
+    return {
+        "name": story,
+        "interval": f"{STEP_S}s",
+        "input_series": series,
+        "promql_expr_test": [check],
+    }
+
+
+def play(folder, stories):
+    tests = {
+        "rule_files": [str(files.DEPLOY / "prometheus/alerts.yml")],
+        "evaluation_interval": "30s",
+        "tests": [promtool_case(story, *facts) for story, facts in stories.items()],
+    }
+    (path := folder / "stories.yml").write_text(json.dumps(tests))
+    files.output_of("promtool", "test", "rules", path)
+
+
+def test_each_story_raises_its_alerts_and_no_others(tmp_path):
+    play(tmp_path, STORIES)
+
+
+def test_promtool_notices_an_alert_that_was_not_expected(tmp_path):
+    with pytest.raises(AssertionError, match="KVBusNoReadyPrefill"):
+        play(tmp_path, {"wrongly quiet": (unready(90, "p0"), [])})
+
+
+def test_every_alert_has_a_story_and_a_line_in_the_manual():
+    rules = files.alert_rules()
+    assert {f"KVBus{alert}" for _, alerts in STORIES.values() for alert in alerts} == rules.keys()
+    manual = (files.ROOT / "docs/deploy.md").read_text()
+    assert [name for name in rules if f"`{name.removeprefix('KVBus')}`" not in manual] == []
+
+
+def test_promtool_accepts_the_configuration_and_the_rules():
+    folder = files.DEPLOY / "prometheus"
+    files.output_of("promtool", "check", "config", "--lint-fatal", folder / "prometheus.yml")
+    files.output_of("promtool", "check", "rules", "--lint-fatal", folder / "alerts.yml")
