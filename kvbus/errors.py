@@ -30,6 +30,7 @@ class ErrorCode(str, enum.Enum):
     INCOMPATIBLE = "incompatible"
     MISMATCH = "mismatch"
     TRANSPORT = "transport"
+    CORRUPT = "corrupt"
     READY_FAILED = "ready_failed"
     NAME_CONFLICT = "name_conflict"
     LIMIT = "limit"

@@ -34,6 +34,7 @@ def test_device_pools_and_their_aux_arrive(fleet, monkeypatch, transport, pair):
     monkeypatch.setattr("kvbus.transport.engines.runs.MIN_SEGMENT_BYTES", 1 << 30)
     *shapes, tokens = PAIRS[pair]
     options = {"transports": [transport], "aux_over_shm": transport != "tcp"}
+    options["checksum"] = pair == "device to device"
     options["staging_bytes"] = 3 << 20  # its slots don't divide the host blocks
     prefill, decode = (
         fleet.start(role, name, shape, **options)

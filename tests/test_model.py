@@ -52,7 +52,7 @@ def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
             list(lines)
             return [piece["token"] for piece in decode.items()]
 
-        def store_zeros(cache, pool, *_):
+        def store_zeros(cache, layer, pool, rows):
             for kv in pool.kv:
                 kv.fill(0)
 

@@ -58,6 +58,7 @@ class Registration(_Message, frozen=True):
     peer_timeout_s: Annotated[float, msgspec.Meta(ge=0.01, le=1e9)]
     offers: tuple[Offer, ...]  # in order of preference
     aux_offer: Offer | None = None
+    checksum: bool = False  # either side may ask for it
 
 
 class Plan(_Message, frozen=True):
@@ -119,6 +120,7 @@ class Status(_Message, frozen=True):
     nbytes: Count = 0
     wire_s: Seconds = 0.0
     aux: bytes | None = None
+    checksum: bytes | None = None
 
 
 Message = Registration | Plan | Leaving | Open | TransferInfo | Progress | Status

@@ -58,6 +58,10 @@ class DecodePeer(Pairing):
         if leg := self.legs.get(ticket):
             leg.room.sent(leg, nbytes, started, ended)
 
+    def summed(self, ticket: int, checksum: int) -> None:
+        if leg := self.legs.get(ticket):
+            leg.checksum += checksum
+
     def aux_read(self, ticket: int, data: bytes) -> None:
         if leg := self.legs.get(ticket):
             leg.aux = data

@@ -26,6 +26,7 @@ class Leg:
         self.ticket = opening.ticket
         self.info: TransferInfo | None = None
         self.confirmed = False
+        self.checksum = 0
         self.aux: bytes | None = None
         self._target: Lists = {}
         self._shipped_bytes = self._sent_bytes = 0
@@ -76,10 +77,10 @@ class Leg:
             moves += sections.aux() if self.info.wants_aux else ()
         return moves
 
-    def ship(self, moves: list[Move], source: Lists) -> None:
+    def ship(self, moves: list[Move], source: Lists, priority: int) -> None:
         if moves and self.peer.link:
             self._shipped_bytes += sum(map(self.peer.sections.nbytes, moves))
-            self.peer.link.ship(self.ticket, moves, source, self._target)
+            self.peer.link.ship(self.ticket, moves, source, self._target, priority)
 
     def finish(self, chunk: Chunk, num_tokens: int) -> None:
         self._final = num_tokens, _counts(chunk)
@@ -96,6 +97,7 @@ class Leg:
                 state_counts=state_counts,
                 nbytes=self._sent_bytes,
                 aux=self.aux,
+                checksum=self.peer.seal(self.checksum),
             )
             self.peer.send(status)
 

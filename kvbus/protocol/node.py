@@ -180,7 +180,7 @@ class Node(ABC):
         config = self.config
         offers, aux_offer = self.driver.offers()
         return wire.Registration(
-            config.instance, config.pool, config.peer_timeout_s, offers, aux_offer
+            config.instance, config.pool, config.peer_timeout_s, offers, aux_offer, config.checksum
         )
 
     def listing(self, name: str) -> Listing | None:

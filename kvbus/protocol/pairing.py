@@ -68,6 +68,11 @@ class Pairing(ABC):
             return None
         return "shm" if self.plan.aux_over_shm else "status"
 
+    def seal(self, checksum: int) -> bytes | None:
+        """A room's checksum as it travels, or None if neither side wants one."""
+        wanted = self.ours.checksum or (self.theirs and self.theirs.checksum)
+        return (checksum % (1 << 128)).to_bytes(16, "little") if wanted else None
+
     def send(self, message: Message) -> None:
         if self.alive:
             self.channel.send(message)

@@ -31,6 +31,7 @@ class Config:
     segment_bytes: int
     dp_follows_room: bool = True
     failure_probability: float = 0.0
+    checksum: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +59,17 @@ class Handshake(NamedTuple):
     peer: Registration
     sections: Sections
 
+    @property
+    def checksum(self) -> bool:
+        return self.own.checksum or self.peer.checksum
+
 
 class LinkEvents(Protocol):
     def progressed(self, ticket: int) -> None:
         """The peer is moving bytes."""
+
+    def summed(self, ticket: int, checksum: int) -> None:
+        """A share of the room's checksum. It comes before the bytes are counted."""
 
     def link_broken(self, error: BaseException) -> None: ...
 
@@ -92,7 +100,9 @@ class ReceiveEvents(LinkEvents, Protocol):
 
 
 class SendLink(Protocol):
-    def ship(self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists) -> None: ...
+    def ship(
+        self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists, priority: int
+    ) -> None: ...
 
     def cancel(self, ticket: int) -> bool:
         """Start no more of a room. If False, a write is out, and `drained` will follow."""

@@ -128,6 +128,10 @@ class PrefillPeer(Pairing):
         if room := self.rooms.get(ticket):
             room.landed(self, nbytes, started, ended)
 
+    def summed(self, ticket: int, checksum: int) -> None:
+        if room := self.rooms.get(ticket):
+            room.summed(self, checksum)
+
     def revoked(self, ticket: int) -> None:
         if room := self.rooms.get(ticket):
             room.revoked(self)

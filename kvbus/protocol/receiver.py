@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbus.errors import TransferError
+from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import mismatch, pages_for
 from kvbus.layout.spec import AUX, KV, Seat
 from kvbus.messages.wire import Failure, Open, Progress, Status, TransferInfo
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class _Source:
     landed_bytes: int = 0
     promised_bytes: int | None = None  # set when the sender vouches for the room
+    checksum: int = 0
+    promised_checksum: bytes | None = None
     writer_inside: bool = False  # a thread of ours, which has been told to leave
     exposed: bool = False  # the peer may write one-sidedly
 
@@ -118,6 +120,9 @@ class ReceiverRoom(Room):
         self._advance()
         self.progressed()
 
+    def summed(self, peer: PrefillPeer, checksum: int) -> None:
+        self._sources[peer].checksum += checksum
+
     def progressed(self) -> None:
         """Tell the senders now and then, so that one that has finished outwaits the others."""
         self.progress()
@@ -193,7 +198,7 @@ class ReceiverRoom(Room):
                 f"the size of room {self.id} differs: {peer.name} sent {status.nbytes} bytes, "
                 f"and the receiver expects {expected}"
             )
-        source.promised_bytes = expected
+        source.promised_bytes, source.promised_checksum = expected, status.checksum
         self.tally.num_tokens = status.num_tokens
         self.progress()
         aux_bytes = _aux_bytes(peer, target)
@@ -219,6 +224,14 @@ class ReceiverRoom(Room):
     def _advance(self) -> None:
         sources = self._sources.values()
         if self.state is State.MOVING and all(map(_delivered, sources)):
+            for peer, source in self._sources.items():
+                if peer.seal(source.checksum) != source.promised_checksum:
+                    what = (
+                        f"room {self.id} changed on its way from {peer.name} to {self._node.name}"
+                    )
+                    reason = f"{what} over {peer.transport}: the checksums differ"
+                    self.fail(TransferError(ErrorCode.CORRUPT, reason))
+                    return
             self._step(Event.COMPLETE)
             self._revoke()
         if self.state in (State.SEALING, State.FENCING) and not any(

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     timeout_s: float | None = None
     tag: str | None = None
     weights_version: str | None = None
+    priority: int = 0
 
 
 @dataclass(slots=True)

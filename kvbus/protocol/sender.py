@@ -225,8 +225,9 @@ class SenderRoom(Room):
 
         shipments = [(leg, leg.moves(chunk, num_tokens, last=last)) for leg in self.legs.values()]
         self.progress()
+        priority = self.request.priority if self.request else 0
         for leg, moves in shipments:
-            leg.ship(moves, {KV: chunk.pages, **chunk.state, **aux})
+            leg.ship(moves, {KV: chunk.pages, **chunk.state, **aux}, priority)
         if last:
             self._step(Event.LAST_CHUNK)
             for leg in self.legs.values():

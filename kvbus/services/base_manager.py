@@ -32,6 +32,7 @@ class LinkInfo:
 
     peer: str
     transport: str
+    aux_path: str | None
     passed_over: str
 
 
@@ -100,10 +101,19 @@ class BaseManager(ABC):
         return 0.0
 
     def sender(
-        self, room: int, *, timeout: float | None = None, tag: str | int | None = None
+        self,
+        room: int,
+        *,
+        timeout: float | None = None,
+        tag: str | int | None = None,
+        priority: int = 0,
     ) -> KVSender:
-        """Open a room on prefill. `timeout` replaces both long timeouts for it."""
-        return self._open_sender(self._request("prefill", "sender", room, timeout, tag))
+        """Open a room on prefill. `timeout` replaces both long timeouts for it.
+
+        On each link, rooms of a higher `priority` go first, and equal ones take turns.
+        """
+        priority = limits.integer("priority", priority, -(1 << 63), (1 << 63) - 1)
+        return self._open_sender(self._request("prefill", "sender", room, timeout, tag, priority))
 
     def receiver(
         self,
@@ -197,7 +207,9 @@ class BaseManager(ABC):
     @abstractmethod
     def _handle(self, kind: type[Command], handler: Callable[[Any, float], object]) -> None: ...
 
-    def _request(self, role: str, call: str, room: Any, timeout: Any, tag: Any) -> Request:
+    def _request(
+        self, role: str, call: str, room: Any, timeout: Any, tag: Any, priority: int = 0
+    ) -> Request:
         if self.role != role:
             raise UsageError(f"{call}() belongs to a {role} manager, and this is {self._rank_name}")
         if self._closed:
@@ -207,4 +219,5 @@ class BaseManager(ABC):
             None if timeout is None else limits.seconds("timeout", timeout),
             limits.label("tag", tag),
             self._weights_version,
+            priority,
         )

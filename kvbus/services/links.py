@@ -19,8 +19,9 @@ from kvbus.messages.wire import Plan
 from kvbus.protocol.ports import Handshake, Lists, ReceiveEvents, SendEvents
 from kvbus.services.transports import Transports, in_words
 from kvbus.transport import Inlet, Landings, Outlet, Piece, Span, Spans, copy
+from kvbus.transport.checksums import Checksums
 from kvbus.transport.copy.device import Lanes
-from kvbus.transport.feeder import Feeder
+from kvbus.transport.feeder import BATCH_BYTES, Feeder
 
 # Large, because a link's thread needs the GIL between pieces, and a busy scheduler is slow to
 # give it up. Bounded, because rooms take turns by the piece.
@@ -100,20 +101,26 @@ class Outbound:
         self._spans = Spans(self._sections, host.pool.addresses, source=True)
         self._lanes = Lanes(host.pool)
         accept = partial(host.transports.accept, plan.transport, handshake)
-        self._pages = self._aux = Feeder(accept, _Relay(host, events), leased=plan.one_sided)
+        checksums = Checksums(self._sections) if handshake.checksum else None
+        # A piece that fits in the cache is summed and moved for one read of memory.
+        self._piece_bytes = BATCH_BYTES if checksums else PIECE_BYTES
+        feeder = partial(Feeder, checksums=checksums)
+        self._pages = self._aux = feeder(accept, _Relay(host, events), leased=plan.one_sided)
         host.spawn(f"{plan.transport}-out", self._pages.run)
         if self._sections.has_aux and not (plan.transport == "shm" and plan.aux_over_shm):
             relay = _AuxRelay(host, events)
             over_shm = partial(host.transports.accept_aux, handshake)
             accept_aux = over_shm if plan.aux_over_shm else partial(_StatusOutlet, relay)
-            self._aux = Feeder(accept_aux, relay, leased=False)
+            self._aux = feeder(accept_aux, relay, leased=False)
             host.spawn("aux-out", self._aux.run)
 
-    def ship(self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists) -> None:
+    def ship(
+        self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists, priority: int
+    ) -> None:
         for move in moves:
             index = self._sections.all[move.section].index
             feeder = self._aux if index == AUX else self._pages
-            feeder.feed(ticket, self._pieces(ticket, move, index, source, target))
+            feeder.feed(ticket, self._pieces(ticket, move, index, source, target), priority)
 
     def cancel(self, ticket: int) -> bool:
         if self._aux is not self._pages:
@@ -130,7 +137,7 @@ class Outbound:
     def _pieces(
         self, ticket: int, move: Move, index: str, source: Lists, target: Lists
     ) -> Iterator[Piece]:
-        for part in self._sections.split(move, PIECE_BYTES):
+        for part in self._sections.split(move, self._piece_bytes):
             span = self._spans.of(part, source[index])
             nbytes, lease = self._sections.nbytes(part), self._pages.await_lease
             yield Piece(ticket, part, nbytes, span, target.get(index), self._lanes.of(index), lease)
@@ -143,7 +150,8 @@ class Inbound:
         self._host = host
         self._handshake = handshake
         self._relay = _Relay(host, events)
-        self._landings = Landings(host.pool, handshake.sections, self._relay)
+        checksums = Checksums(handshake.sections) if handshake.checksum else None
+        self._landings = Landings(host.pool, handshake.sections, self._relay, checksums)
         self.expect = self._landings.expect
         self.revoke = self._landings.revoke
         self._inlets: list[Inlet] = []

@@ -84,6 +84,9 @@ class Settings(BusSettings):
         "On prefill: a room's DP rank is `room % dp_size`. If false, decode asks.",
     )
     aux_over_shm: bool = option(True, parse.switch, "Use shared memory for aux on one host.")
+    checksum: bool = option(
+        False, parse.switch, "Check each room's bytes in the receiver's pool. Either side may ask."
+    )
     failure_probability: float = option(
         0.0, parse.probability, "Fail this share of rooms, for tests."
     )

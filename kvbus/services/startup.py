@@ -54,6 +54,7 @@ def config(instance: str, pool: KVPool, settings: Settings, max_payload: int) ->
         segment_bytes=min(_SEGMENT_BYTES, max_payload - _FRAME_OVERHEAD_BYTES),
         dp_follows_room=settings.dp_follows_room,
         failure_probability=settings.failure_probability,
+        checksum=settings.checksum,
     )
 
 

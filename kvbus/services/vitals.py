@@ -93,7 +93,12 @@ class Vitals:
 
     def _links(self) -> tuple[LinkInfo, ...]:
         return tuple(
-            LinkInfo(peer=p.name, transport=plan.transport, passed_over=printable(plan.passed_over))
+            LinkInfo(
+                peer=p.name,
+                transport=plan.transport,
+                aux_path=p.aux_path,
+                passed_over=printable(plan.passed_over),
+            )
             for p in list(self._actor.node.pairings.values())
             if (plan := p.plan) and plan.transport
         )

@@ -119,6 +119,9 @@ class Rig:
     def progressed(self, ticket: int) -> None:
         pass
 
+    def summed(self, ticket: int, checksum: int) -> None:
+        pass
+
     def revoked(self, ticket: int) -> None:
         pass
 

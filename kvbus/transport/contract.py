@@ -7,8 +7,9 @@ thread of its own. An exception breaks that link alone, and its text goes into t
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 from kvbus.layout.moves import Move, Pages, Sections
@@ -106,6 +107,11 @@ class Outlet(LinkEnd):
 
         Call `progress` on evidence that the peer is taking bytes.
         """
+
+    def write_all(self, pieces: Sequence[Piece], progress: Callable[[int], None]) -> None:
+        """Override it if several small pieces can share a wait. `progress` takes a ticket."""
+        for piece in pieces:
+            self.write(piece, partial(progress, piece.ticket))
 
 
 class Inlet(LinkEnd):

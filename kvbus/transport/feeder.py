@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
+import itertools
 import math
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Protocol
 
+from kvbus.transport.checksums import Checksums
 from kvbus.transport.contract import Outlet, Piece, StillWriting
+
+# Small pieces go out together, so that they share the waits. The count keeps the
+# acknowledgements of one batch within a socket's buffer.
+BATCH_BYTES = 4 << 20
+_BATCH_PIECES = 128
 
 
 class FeederEvents(Protocol):
@@ -19,40 +26,70 @@ class FeederEvents(Protocol):
 
     def progressed(self, ticket: int) -> None: ...
     def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None: ...
+    def summed(self, ticket: int, checksum: int) -> None: ...
     def drained(self, ticket: int) -> None: ...
     def link_broken(self, error: BaseException) -> None: ...
     def link_closed(self) -> None: ...
 
 
+class _Queue:
+    """One room's pieces, each made when it is next."""
+
+    def __init__(self, priority: int) -> None:
+        self.priority = priority
+        self.chunks: deque[Iterator[Piece]] = deque()
+        self.head: Piece | None = None
+
+    def peek(self) -> Piece | None:
+        while self.head is None and self.chunks:
+            if (piece := next(self.chunks[0], None)) is None:
+                self.chunks.popleft()
+            self.head = piece
+        return self.head
+
+
 class Feeder:
-    """Writes one piece of each waiting room in turn, so a small room never waits out a large one.
+    """The rooms of the highest priority take turns, so a small one never waits out a large one.
 
     With `leased`, a write starts only before the time last given to `extend_lease`.
     """
 
-    def __init__(self, accept: Callable[[], Outlet], events: FeederEvents, *, leased: bool) -> None:
+    def __init__(
+        self,
+        accept: Callable[[], Outlet],
+        events: FeederEvents,
+        *,
+        leased: bool,
+        checksums: Checksums | None,
+    ) -> None:
         self._accept = accept
         self._events = events
         self._lease_end = -math.inf if leased else math.inf
-        self._queues: OrderedDict[int, deque[Iterator[Piece]]] = OrderedDict()
-        self._writing: int | None = None
-        self._cancelled_while_writing = False
+        self._batch_pieces = 1 if leased else _BATCH_PIECES  # each needs its own look at the lease
+        self._checksums = checksums
+        self._queues: dict[int, _Queue] = {}
+        self._turns: list[tuple[int, int, int]] = []  # a heap of (-priority, arrival, ticket)
+        self._arrivals = itertools.count()
+        self._writing: dict[int, bool] = {}  # and whether it has been cancelled meanwhile
         self._closing = False
         self._outlet: Outlet | None = None
         self._changed = threading.Condition()
 
-    def feed(self, ticket: int, pieces: Iterator[Piece]) -> None:
+    def feed(self, ticket: int, pieces: Iterator[Piece], priority: int) -> None:
         with self._changed:
-            self._queues.setdefault(ticket, deque()).append(pieces)
+            if (queue := self._queues.get(ticket)) is None:
+                queue = self._queues[ticket] = _Queue(priority)
+                self._line_up(ticket, queue)
+            queue.chunks.append(pieces)
             self._changed.notify()
 
     def cancel(self, ticket: int) -> bool:
         """Start no more of a room. False means that a piece is out, and `drained` will follow."""
         with self._changed:
             self._queues.pop(ticket, None)
-            if self._writing != ticket:
+            if ticket not in self._writing:
                 return True
-            self._cancelled_while_writing = True
+            self._writing[ticket] = True
             return False
 
     def extend_lease(self, until: float) -> None:
@@ -72,10 +109,14 @@ class Feeder:
         """The body of its thread."""
         try:
             self._outlet = outlet = self._accept()
-            while (piece := self._next()) is not None:
+            while batch := self._next_batch():
                 started = time.monotonic()
-                outlet.write(piece, partial(self._events.progressed, piece.ticket))
-                self._finish(piece, started)
+                if self._checksums:
+                    for piece in batch:
+                        checksum = self._checksums.of(piece.move, piece.host_blocks())
+                        self._events.summed(piece.ticket, checksum)
+                outlet.write_all(batch, self._events.progressed)
+                self._finish(batch, started)
         except BaseException as error:
             if not self._closing:
                 self._events.link_broken(error)
@@ -92,28 +133,52 @@ class Feeder:
             if self._closing:
                 raise ConnectionAbortedError("the link is closing")
 
-    def _next(self) -> Piece | None:
+    def _next_batch(self) -> list[Piece]:
         with self._changed:
             while not self._closing:
-                if not self._queues or time.monotonic() >= self._lease_end:
+                if not self._turns or time.monotonic() >= self._lease_end:
                     self._changed.wait()
-                    continue
-                ticket, queue = next(iter(self._queues.items()))
-                if (piece := next(queue[0], None)) is not None:
-                    self._writing = ticket
-                    return piece
-                queue.popleft()
-                if not queue:
-                    del self._queues[ticket]
-        return None
+                elif batch := self._take():
+                    return batch
+        return []
 
-    def _finish(self, piece: Piece, started: float) -> None:
+    def _take(self) -> list[Piece]:
+        batch: list[Piece] = []
+        space = BATCH_BYTES
+        while self._turns and len(batch) < self._batch_pieces:
+            ticket = self._turns[0][2]
+            queue = self._queues.get(ticket)
+            if queue is None or (piece := queue.peek()) is None:
+                heapq.heappop(self._turns)
+                if ticket not in self._writing:
+                    self._queues.pop(ticket, None)
+            elif batch and piece.nbytes > space:
+                break
+            else:
+                batch.append(piece)
+                space -= piece.nbytes
+                queue.head, self._writing[ticket] = None, False
+        if self._turns and self._turns[0][2] in self._writing:
+            heapq.heappop(self._turns)  # it goes behind those that come during the write
+        return batch
+
+    def _finish(self, batch: list[Piece], started: float) -> None:
+        sizes: dict[int, int] = {}
+        for piece in batch:
+            sizes[piece.ticket] = sizes.get(piece.ticket, 0) + piece.nbytes
         with self._changed:
-            cancelled, self._cancelled_while_writing = self._cancelled_while_writing, False
-            self._writing = None
-            if piece.ticket in self._queues:
-                self._queues.move_to_end(piece.ticket)
-        if cancelled:
-            self._events.drained(piece.ticket)
-        else:
-            self._events.sent(piece.ticket, piece.nbytes, started, time.monotonic())
+            cancelled, self._writing = self._writing, {}
+            for ticket in sizes:
+                if (queue := self._queues.get(ticket)) and queue.peek():
+                    self._line_up(ticket, queue)
+                else:
+                    self._queues.pop(ticket, None)
+        ended = time.monotonic()
+        for ticket, nbytes in sizes.items():
+            if cancelled[ticket]:
+                self._events.drained(ticket)
+            else:
+                self._events.sent(ticket, nbytes, started, ended)
+
+    def _line_up(self, ticket: int, queue: _Queue) -> None:
+        heapq.heappush(self._turns, (-queue.priority, next(self._arrivals), ticket))

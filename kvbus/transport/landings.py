@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import KV
+from kvbus.transport.checksums import Checksums
 from kvbus.transport.copy.device import Lanes
 from kvbus.transport.copy.span import Fill, Span, Spans
 
@@ -24,6 +24,7 @@ class LandingEvents(Protocol):
 
     def progressed(self, ticket: int) -> None: ...
     def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None: ...
+    def summed(self, ticket: int, checksum: int) -> None: ...
     def revoked(self, ticket: int) -> None: ...
 
 
@@ -38,7 +39,14 @@ class _Landing:
 class Landings:
     """The rooms that one peer may write to, by ticket."""
 
-    def __init__(self, pool: KVPool, sections: Sections, events: LandingEvents) -> None:
+    def __init__(
+        self,
+        pool: KVPool,
+        sections: Sections,
+        events: LandingEvents,
+        checksums: Checksums | None = None,
+    ) -> None:
+        self._checksums = checksums
         self._pool = pool  # spans hold bare addresses, so this keeps their memory alive
         self._sections = sections
         self._spans = Spans(sections, pool.addresses, source=False)
@@ -74,10 +82,15 @@ class Landings:
             if self._enter(landing):
                 try:
                     index = self._sections.all[move.section].index
-                    lane = None if in_place else self._lanes.of(index)
-                    with lane.writing(fill) if lane else contextlib.nullcontext(fill) as write:
-                        while done < nbytes and not landing.revoked:
-                            done = self._turn(ticket, write, target, done, nbytes)
+                    if not in_place and (lane := self._lanes.of(index)):
+                        with lane.writing(fill) as write:
+                            done = self._fill(ticket, landing, write, target, nbytes)
+                    else:
+                        done = self._fill(ticket, landing, fill, target, nbytes)
+                    if self._checksums and done == nbytes:  # of the pool itself, end to end
+                        lane = self._lanes.of(index)
+                        blocks = lane.read(target, nbytes) if lane else [(target, 0, nbytes)]
+                        self._events.summed(ticket, self._checksums.of(move, blocks))
                 finally:
                     self._leave(ticket, landing)
         if done == nbytes:
@@ -95,6 +108,12 @@ class Landings:
         ):
             return nbytes
         raise TransferError(ErrorCode.PROTOCOL, f"the peer sent {move}, which is not in the plan")
+
+    def _fill(self, ticket: int, landing: _Landing, fill: Fill, target: Span, nbytes: int) -> int:
+        done = 0
+        while done < nbytes and not landing.revoked:
+            done = self._turn(ticket, fill, target, done, nbytes)
+        return done
 
     def _turn(self, ticket: int, fill: Fill, target: Span | None, done: int, nbytes: int) -> int:
         reached = fill(target, done, nbytes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -24,11 +24,12 @@ from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, Tran
 from kvbus.transport.copy.span import Ring, Span, Spans
 from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.landings import Landings
-from kvbus.transport.stream import StreamEnd
+from kvbus.transport.stream import HEADER, MAGIC, StreamEnd
 
 RING_SLOTS = 8
 RING_SLOT_BYTES = 512 << 10
 _COPY_TURN_BYTES = 64 << 20
+_READ_AHEAD_BYTES = 64 << 10
 
 
 class _Descriptor(msgspec.Struct):
@@ -118,14 +119,22 @@ def _ring(segment: Segment) -> Ring:
     return Ring(segment.bytes, RING_SLOT_BYTES, np.zeros(2, np.int64))
 
 
+def _order(piece: Piece) -> bytes:
+    *routes, _, target_row, rows = piece.move
+    header = HEADER.pack(MAGIC, piece.ticket, *routes, piece.source.first_row, target_row, rows)
+    return header + piece.source.pages.tobytes()
+
+
 class _DirectOutlet(StreamEnd, Outlet):
     """Sends only the source's page list, and waits until the receiver has copied."""
 
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
-        move = piece.move._replace(source_row=piece.source.first_row)
-        self._send_header(piece.ticket, move, piece.source.pages.tobytes())
-        self._receive(1)
-        progress()
+        self.write_all([piece], lambda _: progress())
+
+    def write_all(self, pieces: Sequence[Piece], progress: Callable[[int], None]) -> None:
+        self._sock.sendall(b"".join(map(_order, pieces)), socket.MSG_NOSIGNAL)
+        self._receive(len(pieces))
+        progress(pieces[-1].ticket)
 
 
 class _DirectInlet(StreamEnd, Inlet):
@@ -133,6 +142,8 @@ class _DirectInlet(StreamEnd, Inlet):
         super().__init__(sock)
         self._sections = sections
         self._offsets = offsets
+        self._unread = memoryview(b"")
+        self._copied = 0  # pieces that the sender has yet to hear of
         buffers = sections.source.buffers
         self._page_counts = [
             min(buffers[route.source].pages for route in section.routes) for section in sections.all
@@ -146,7 +157,18 @@ class _DirectInlet(StreamEnd, Inlet):
             landings.size(move)
             self._source = self._receive_source(spans, move)
             landings.land(ticket, move, self._fill)
-            self._sock.send(b"\0", socket.MSG_NOSIGNAL)
+            self._copied += 1
+
+    def _receive(self, nbytes: int) -> bytes:
+        """Reads ahead, and acknowledges only when it has run out, so a batch costs two calls."""
+        if len(self._unread) < nbytes:
+            if self._copied:
+                self._sock.sendall(bytes(self._copied), socket.MSG_NOSIGNAL)
+                self._copied = 0
+            data = bytes(self._unread) + self._sock.recv(_READ_AHEAD_BYTES)
+            self._unread = memoryview(data + super()._receive(nbytes - len(data)))
+        taken, self._unread = self._unread[:nbytes], self._unread[nbytes:]
+        return bytes(taken)
 
     def _map(self, segment: Segment) -> Spans:
         buffers = self._sections.source.buffers

@@ -64,6 +64,10 @@ def fuzz(native, seed, rounds):
         if rng.random() < 0.4:
             start, stop = 0, total
 
+        runs = [(rows * heads * item, rng.integers(1 << 60)) for heads, item in sizes]
+        summing = source, np.array(runs, np.int64), start, stop
+        assert native.checksum(*summing) == fallback.checksum(*summing), f"with seed {seed}"
+
         before = [array.copy() for array in arrays]
         fallback.copy(target, source, start, stop, 1, 0)
         expected = [array.copy() for array in arrays]

@@ -100,7 +100,7 @@ def test_a_worker_that_is_drained_or_without_memory_is_not_ready_until_resumed(s
     assert site.workers["d0"].scrape()("kvbus_transfers_total", outcome="success") == 3
 
 
-def test_a_chunk_moves_while_the_next_is_computed(fleet, monkeypatch):
+def test_each_layer_of_each_chunk_moves_while_the_next_is_computed(fleet, monkeypatch):
     prefill = SingleWorker(
         "prefill", "p0", {**fleet.options, "model": "synthetic", "chunk_tokens": 16}
     )
@@ -109,23 +109,23 @@ def test_a_chunk_moves_while_the_next_is_computed(fleet, monkeypatch):
     pool = kvbus.KVPool.allocate(model.layout(16), pages=3, aux_slots=0)
     receiver = fleet.manager("decode", "d0", pool).receiver("p0", 1)
     receiver.init(range(3), 40)
-    step, landed = model.step, []
+    store, sizes = model.store, []
 
-    def step_once_the_last_chunk_has_landed(cache, tokens):
-        until(lambda: receiver.stats.bytes == 1024 * len(cache.tokens), "the chunk")
-        landed.append(len(cache.tokens))
-        return step(cache, tokens)
+    def store_once_the_last_layer_has_landed(cache, layer, pool, rows):
+        until(lambda: receiver.stats.bytes == 256 * sum(sizes), "the layer")
+        sizes.append(len(rows))
+        store(cache, layer, pool, rows)
 
-    monkeypatch.setattr(model, "step", step_once_the_last_chunk_has_landed)
+    monkeypatch.setattr(model, "store", store_once_the_last_layer_has_landed)
     list(prefill.prefill(1, "x" * 40, 1))
-    assert (landed, receiver.wait(PATIENCE_S)) == ([0, 16, 32], kvbus.KVPoll.Success)
+    assert (sizes, receiver.wait(PATIENCE_S)) == ([16] * 8 + [8] * 4, kvbus.KVPoll.Success)
 
 
 def test_the_synthetic_model_sees_any_flipped_bit_and_another_rooms_kv():
     model, rows = Synthetic(), np.array([3, 1])
     pool = kvbus.KVPool.allocate(model.layout(2), pages=2)
-    model.step(cache := model.new_cache(1), [10, 20])
-    model.store(cache, pool, rows, 0)
+    cache = model.new_cache(1)
+    model.step(cache, [10, 20], lambda layer: model.store(cache, layer, pool, rows))
     model.load(model.new_cache(1), pool, rows)
     with pytest.raises(kvbus.KVBusError, match="corrupt"):
         model.load(model.new_cache(2), pool, rows)

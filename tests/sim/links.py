@@ -112,7 +112,7 @@ class Outlet:
         self._writing = None
         self._cancelled = self._closed = self._busy = False
 
-    def ship(self, ticket, moves, source, target):
+    def ship(self, ticket, moves, source, target, priority):
         for move in moves:
             for piece in self._sections.split(move, 32):
                 self._queue.append((ticket, piece, source, target))

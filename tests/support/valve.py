@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that a test can pause, throttle or reset."""
+"""A TCP relay on loopback that a test can pause, throttle, corrupt or reset."""
 
 import contextlib
 import socket
@@ -15,6 +15,7 @@ class Valve:
 
     def __init__(self):
         self.allowance = float("inf")  # bytes that may still pass from prefill to decode
+        self.flip_at = -1  # how many bytes pass before one has a bit flipped
         self.bytes_per_s = None
         self.throttled_s = 0.0
         self._changed = threading.Condition()
@@ -67,6 +68,11 @@ class Valve:
     def _relay(self, source, target, metered):
         with contextlib.suppress(OSError):
             while data := source.recv(64 << 10):
+                if metered:
+                    data = bytearray(data)
+                    if 0 <= self.flip_at < len(data):
+                        data[self.flip_at] ^= 4
+                    self.flip_at -= len(data)
                 while data:
                     count = self._admit(len(data)) if metered else len(data)
                     target.sendall(data[:count])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,11 +32,13 @@ class Model(Protocol):
     def decode(self, tokens: list[int]) -> str: ...
     def new_cache(self, room: int) -> Any: ...
 
-    def step(self, cache: Any, tokens: list[int]) -> NDArray[np.float32]:
-        """Add `tokens` to the cache, and return the logits of the next one."""
+    def step(
+        self, cache: Any, tokens: list[int], layer_done: Callable[[int], None] | None = None
+    ) -> NDArray[np.float32]:
+        """Add `tokens` to the cache, layer by layer, and return the logits of the next one."""
 
-    def store(self, cache: Any, pool: kvbus.KVPool, rows: Pages, start: int) -> None:
-        """Copy the cache's tokens from `start` on into these token rows of the pool."""
+    def store(self, cache: Any, layer: int, pool: kvbus.KVPool, rows: Pages) -> None:
+        """Copy the latest tokens of one layer into these token rows of the pool."""
 
     def load(self, cache: Any, pool: kvbus.KVPool, rows: Pages) -> None: ...
 

@@ -6,7 +6,7 @@ room, the position and the weights. Decode reads the prompt back from the KV, an
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,18 +57,24 @@ class Synthetic:
     def new_cache(self, room: int) -> _Cache:
         return _Cache(room)
 
-    def step(self, cache: _Cache, tokens: list[int]) -> NDArray[np.float32]:
+    def step(
+        self, cache: _Cache, tokens: list[int], layer_done: Callable[[int], None] | None = None
+    ) -> NDArray[np.float32]:
         cache.tokens += tokens
+        if layer_done:
+            for layer in range(_LAYERS):
+                layer_done(layer)
         prompt_tokens = cache.prompt_tokens or len(cache.tokens)
         answered = len(cache.tokens) - prompt_tokens
         logits = np.full(self.vocabulary, -np.inf, np.float32)
         logits[cache.tokens[answered] if answered < prompt_tokens else _END] = 0
         return logits
 
-    def store(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages, start: int) -> None:
+    def store(self, cache: _Cache, layer: int, pool: kvbus.KVPool, rows: Pages) -> None:
+        start = len(cache.tokens) - len(rows)
         tokens = np.array(cache.tokens[start:], np.uint32)
-        for number, words in enumerate(_words(pool)):
-            words[rows] = self._pattern(cache.room, number, tokens, start)
+        for number in (layer, _LAYERS + layer):
+            _words(pool)[number][rows] = self._pattern(cache.room, number, tokens, start)
 
     def load(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages) -> None:
         buffers = _words(pool)

@@ -23,6 +23,20 @@ from kvbus.layout.moves import Pages
 from kvbus.layout.pool import KVPool
 
 
+class _Cache(transformers.DynamicCache):
+    """Tells of each layer as soon as its K and V exist, before its attention has even run."""
+
+    layer_done: Callable[[int], None] | None = None
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        both = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        if self.layer_done:
+            self.layer_done(layer_idx)
+        return both
+
+
 class Transformer:
     """Runs in float32 on the CPU."""
 
@@ -77,17 +91,22 @@ class Transformer:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def new_cache(self, room: int) -> Any:
-        return transformers.DynamicCache()
+        return _Cache()
 
     @torch.inference_mode()
-    def step(self, cache: Any, tokens: list[int]) -> NDArray[np.float32]:
+    def step(
+        self, cache: Any, tokens: list[int], layer_done: Callable[[int], None] | None = None
+    ) -> NDArray[np.float32]:
+        cache.layer_done = layer_done
         given = {self._cache_argument: cache}
         output = self._network(torch.tensor([tokens]), use_cache=True, logits_to_keep=1, **given)
         return np.asarray(output.logits[0, -1])
 
-    def store(self, cache: Any, pool: KVPool, rows: Pages, start: int) -> None:
-        for paged, computed in zip(pool.tensors(), _tensors(cache), strict=True):
-            paged.flatten(0, 1)[torch.from_numpy(rows)] = computed[0, :, start:].transpose(0, 1)
+    def store(self, cache: Any, layer: int, pool: KVPool, rows: Pages) -> None:
+        computed = cache.layers[layer].keys, cache.layers[layer].values
+        for paged, tensor in zip(pool.kv[layer :: len(pool.layers)], computed, strict=True):
+            latest = tensor[0, :, -len(rows) :].transpose(0, 1)
+            paged.reshape(-1, *paged.shape[2:])[rows] = latest.numpy()
 
     def load(self, cache: Any, pool: KVPool, rows: Pages) -> None:
         picked = [paged.flatten(0, 1)[torch.from_numpy(rows)] for paged in pool.tensors()]

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -73,20 +74,16 @@ class Worker:
                 sender.init(len(tokens), aux_index=slot)
                 yield Accepted(len(tokens), max_tokens)
 
-                cache, rows = self.model.new_cache(job.room), self._rows(pages, len(tokens))
-                size = self.settings.page_size
+                cache, size = self.model.new_cache(job.room), self.settings.page_size
                 step = kvbus.page_count(self.settings.chunk_tokens, size)
                 for first in range(0, len(pages), step):
-                    chunk = slice(first * size, (first + step) * size)
-                    logits = await self._step(request, cache, tokens[chunk])
-                    await self._compute(
-                        request, self.model.store, cache, self.pool, rows[chunk], chunk.start
-                    )
-                    if chunk.stop >= len(tokens):  # aux is read with the last chunk
-                        token = model.sample(logits, job.sampling, len(tokens))
-                        self.slots.write(slot, kvbus.FirstToken(room=job.room, output_id=token))
-                    sender.send(pages[first : first + step])  # moves while the next is computed
+                    chunk = tokens[first * size : (first + step) * size]
+                    send = partial(self._send, sender, cache, pages[first : first + step], chunk)
+                    logits = await self._step(request, cache, chunk, send)
 
+                token = model.sample(logits, job.sampling, len(tokens))
+                self.slots.write(slot, kvbus.FirstToken(room=job.room, output_id=token))
+                sender.send([], last=True)  # aux is read now
                 computed = time.perf_counter()
                 await sender
                 request.check()
@@ -111,6 +108,13 @@ class Worker:
                 logits = await self._step(request, cache, [token])
                 token = model.sample(logits, job.sampling, job.num_tokens + len(answer.tokens))
             yield piece
+
+    def _send(
+        self, sender: kvbus.KVSender, cache: Any, pages: Pages, chunk: list[int], layer: int
+    ) -> None:
+        """One layer of one chunk. It moves while the next layer is computed."""
+        self.model.store(cache, layer, self.pool, self._rows(pages, len(chunk)))
+        sender.send(pages, layers=range(layer, layer + 1), last=False)
 
     @contextlib.contextmanager
     def _admit(self, room: int) -> Iterator[Request]:
@@ -161,12 +165,12 @@ class Worker:
                 fence.add_done_callback(self._fences.discard)
                 fence.add_done_callback(free)
 
-    async def _step(self, request: Request, cache: Any, tokens: list[int]) -> Any:
+    async def _step(self, request: Request, *args: Any) -> Any:
         began = time.monotonic()
         while time.monotonic() < began + self.step_delay_s:  # an operator may change it meanwhile
             request.check()
             await asyncio.sleep(0.01)
-        return await self._compute(request, self.model.step, cache, tokens)
+        return await self._compute(request, self.model.step, *args)
 
     async def _compute(self, request: Request, work: Callable[..., T], *args: Any) -> T:
         request.check()

@@ -25,6 +25,7 @@ _MAX_THREADS = 4
 send = loop.send
 receive = loop.receive
 ring_put = loop.ring_put
+checksum = loop.checksum
 
 
 def copy(target: Span, source: Span, start: int, stop: int) -> None:

@@ -61,6 +61,19 @@ def ring_take(fd: int, ring: Ring, span: Span, start: int, stop: int, stores: in
     return start + slot.size
 
 
+def checksum(span: Span, places: NDArray[np.int64], start: int, stop: int) -> tuple[int, int]:
+    plain = weighted = first = 0
+    for size, place in places.tolist():
+        for at in range(max(start, first), end := min(stop, first + size), _STEP_BYTES):
+            data = _gather(span, at, min(end, at + _STEP_BYTES))
+            number, skipped = divmod(place + at - first, 4)
+            words = np.pad(data, (skipped, -(skipped + data.size) % 4)).view("<u4").astype("u8")
+            plain += int(words.sum())
+            weighted += int((words * np.arange(number, number + words.size, dtype="u8")).sum())
+        first += size
+    return plain, weighted % (1 << 64)
+
+
 def _next_slot(ring: Ring) -> Bytes:
     at = int(ring.counters[0]) % (ring.memory.size // ring.slot_bytes) * ring.slot_bytes
     ring.counters[0] += 1

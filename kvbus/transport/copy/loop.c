@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "loop.h"
+#include "cursor.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -20,81 +20,6 @@ enum {
     LINE_BYTES = 64,
     MIN_STREAMED_BYTES = 256,
 };
-
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
-/* ---- Walking a span, one contiguous piece at a time ---- */
-
-typedef struct {
-    const span_t *span;
-    const route_t *route;
-    int64_t parts, part_bytes; /* the pieces in one row, once adjacent heads are merged */
-    bool rows_adjacent;
-    int64_t rows_left, page, row, part; /* where the next piece starts */
-    char *at;                           /* what is left of the current piece */
-    int64_t left;
-} cursor_t;
-
-static void enter_route(cursor_t *c, const route_t *route, int64_t skipped_rows) {
-    const span_t *span = c->span;
-    bool heads_adjacent = route->heads == 1 || route->head_stride == route->item_bytes;
-    c->route = route;
-    c->parts = heads_adjacent ? 1 : route->heads;
-    c->part_bytes = route->item_bytes * (heads_adjacent ? route->heads : 1);
-    c->rows_adjacent = heads_adjacent && route->row_stride == c->part_bytes;
-    c->rows_left = span->rows - skipped_rows;
-    c->page = (span->first_row + skipped_rows) / span->page_rows;
-    c->row = (span->first_row + skipped_rows) % span->page_rows;
-    c->part = 0;
-}
-
-/* The caller knows that the span has more. */
-static inline void next_piece(cursor_t *c) {
-    if (c->rows_left == 0) enter_route(c, c->route + 1, 0);
-    const route_t *route = c->route;
-    c->at = (char *)(route->address + c->span->pages[c->page] * route->page_stride +
-                     c->row * route->row_stride + c->part * route->head_stride);
-    int64_t rows = c->rows_adjacent ? least(c->rows_left, c->span->page_rows - c->row) : 1;
-    c->left = rows * c->part_bytes;
-    if (++c->part < c->parts) return;
-    c->part = 0;
-    c->rows_left -= rows;
-    c->row += rows;
-    if (c->row == c->span->page_rows) {
-        c->row = 0;
-        c->page++;
-    }
-}
-
-static inline void consume(cursor_t *c, int64_t bytes) {
-    c->at += bytes;
-    c->left -= bytes;
-}
-
-/* `offset` lies inside the span. */
-static cursor_t seek(const span_t *span, int64_t offset) {
-    const route_t *route = span->routes;
-    for (; offset >= span->rows * route->heads * route->item_bytes; route++)
-        offset -= span->rows * route->heads * route->item_bytes;
-    int64_t row_bytes = route->heads * route->item_bytes;
-    cursor_t c = {.span = span};
-    enter_route(&c, route, offset / row_bytes);
-    c.part = offset % row_bytes / c.part_bytes;
-    next_piece(&c);
-    consume(&c, offset % c.part_bytes);
-    return c;
-}
-
-static void skip(cursor_t *c, int64_t bytes) {
-    while (bytes > c->left) {
-        bytes -= c->left;
-        next_piece(c);
-    }
-    consume(c, bytes);
-}
-
-/* A cursor over plain memory. It must not be asked for more than `bytes`. */
-static cursor_t flat(char *memory, int64_t bytes) { return (cursor_t){.at = memory, .left = bytes}; }
 
 /* ---- Stores. Non-temporal ones skip the read of each target line, and spare the cache. ---- */
 

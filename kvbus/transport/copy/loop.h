@@ -30,6 +30,18 @@ int widest_stores(void);
 void copy_span(const span_t *target, const span_t *source, int64_t start, int64_t stop,
                int threads, int stores);
 
+/* The next `bytes` of a span have their places from `place` on. See checksums.py. */
+typedef struct {
+    int64_t bytes, place;
+} run_t;
+
+typedef struct {
+    uint64_t plain, weighted;
+} sums_t;
+
+/* The runs cover at least `stop` bytes. */
+sums_t sum_span(const span_t *span, const run_t *runs, int64_t start, int64_t stop);
+
 /* Each of these moves bytes [start, stop) of the span until they are done or its turn is over.
  * It returns how far it got, or -errno. */
 int64_t send_span(int fd, const span_t *span, int64_t start, int64_t stop);

@@ -4,6 +4,9 @@
 
 #include "loop.h"
 
+/* Copying this much takes less time than handing the GIL to another thread and back. */
+enum { BRIEF_BYTES = 128 << 10 };
+
 /* Each converter borrows from its argument, a tuple of arrays that the caller holds. */
 
 static bool borrow(PyObject *array, void **memory, int64_t *bytes) {
@@ -92,9 +95,9 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
                           &threads, &stores) ||
         !covers(&target, start, stop) || !covers(&source, start, stop) || !supported(stores))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *released = stop - start > BRIEF_BYTES ? PyEval_SaveThread() : NULL;
     copy_span(&target.span, &source.span, start, stop, threads, stores);
-    Py_END_ALLOW_THREADS
+    if (released) PyEval_RestoreThread(released);
     Py_RETURN_NONE;
 }
 
@@ -151,6 +154,27 @@ static PyObject *py_ring_take(PyObject *Py_UNUSED(module), PyObject *args) {
     return offset_or_error(result);
 }
 
+static PyObject *py_checksum(PyObject *Py_UNUSED(module), PyObject *args) {
+    sized_span_t sized;
+    PyObject *places;
+    long long start, stop;
+    void *memory;
+    int64_t bytes;
+    if (!PyArg_ParseTuple(args, "O&OLL", to_span, &sized, &places, &start, &stop) ||
+        !covers(&sized, start, stop) || !borrow(places, &memory, &bytes))
+        return NULL;
+    const run_t *runs = memory;
+    int64_t unplaced = stop;
+    for (size_t i = 0; i < bytes / sizeof(run_t) && unplaced > 0 && runs[i].bytes > 0; i++)
+        unplaced -= runs[i].bytes;
+    if (unplaced > 0) return PyErr_Format(PyExc_ValueError, "some bytes have no place");
+    sums_t sums;
+    Py_BEGIN_ALLOW_THREADS
+    sums = sum_span(&sized.span, runs, start, stop);
+    Py_END_ALLOW_THREADS
+    return Py_BuildValue("KK", (unsigned long long)sums.plain, (unsigned long long)sums.weighted);
+}
+
 static PyObject *py_widest_stores(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyLong_FromLong(widest_stores());
 }
@@ -161,6 +185,7 @@ static PyMethodDef methods[] = {
     {"receive", py_receive, METH_VARARGS, NULL},
     {"ring_put", py_ring_put, METH_VARARGS, NULL},
     {"ring_take", py_ring_take, METH_VARARGS, NULL},
+    {"checksum", py_checksum, METH_VARARGS, NULL},
     {"widest_stores", py_widest_stores, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
