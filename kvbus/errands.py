@@ -20,12 +20,16 @@ class Errands:
         self._changed = threading.Condition()
 
     def add(self, errand: Callable[[], object]) -> bool:
-        """False if too many are waiting already."""
+        """False if too many are waiting already, or the process can have no more threads."""
         with self._changed:
             if len(self._queue) >= self._limit:
                 return False
             if not self._queue:
-                threading.Thread(target=self._run, name=f"kvbus-{self._name}", daemon=True).start()
+                thread = threading.Thread(target=self._run, name=f"kvbus-{self._name}", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:
+                    return False
             self._queue.append(errand)
             return True
 
@@ -39,7 +43,7 @@ class Errands:
         while True:
             try:
                 errand()
-            except Exception:
+            except BaseException:  # or the rest would wait for ever
                 log.exception("an errand of %s failed", self._name)
             with self._changed:
                 self._queue.popleft()

@@ -19,7 +19,7 @@ from kvbus.services.settings import BusSettings
 KNOWN = {
     commands.name_of(kind): kind
     for kind in (*commands.BUILT_IN, *commands.FOR_WORKERS)
-    if kind is not commands.Why
+    if kind not in (commands.Glance, commands.Why)
 }
 
 

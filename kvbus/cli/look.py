@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from rich.table import Table
 from kvbus import control
 from kvbus.cli.common import Config, Json, connect, out, print_json, size, with_flags
 from kvbus.errors import BusError, KVBusError, UsageError, printable
+from kvbus.messages.commands import Glance
 from kvbus.services.settings import BusSettings
 
 _LONG_S = 5.0
@@ -35,7 +37,7 @@ def ps(
     """List the cluster's instances and ranks, with their transports and load."""
     with connect(options, config) as client:
         if not watch:
-            result = client.survey(control.Loads(), timeout)
+            result = _survey(client, timeout)
             print_json(_listing(result)) if as_json else out.print(_view(result))
         elif as_json or not out.is_terminal:
             while True:
@@ -74,9 +76,16 @@ def why(
         raise KVBusError(timeline.verdict)
 
 
+def _survey(client: control.Client, timeout: float) -> control.Result:
+    """With the engines' own sections, unless asking for those loses a rank."""
+    with ThreadPoolExecutor() as threads:
+        results = threads.map(client.survey, (control.Loads(), Glance()), (timeout, timeout))
+        return max(results, key=lambda result: sum(reply.ok for reply in result.replies))
+
+
 def _survey_through_outages(client: control.Client, timeout: float) -> control.Result:
     try:
-        return client.survey(control.Loads(), timeout)
+        return _survey(client, timeout)
     except BusError as error:
         time.sleep(timeout)
         return control.Result(ok=False, message=str(error), replies=(), silent=())
@@ -111,7 +120,8 @@ def _view(result: control.Result) -> Group:
             continue
         health, rooms, traffic = (reply.value[name] for name in ("health", "rooms", "traffic"))
         transports = Counter(peer["transport"] for peer in reply.value["peers"])
-        running = reply.value.get("requests", {}).get("running")
+        requests = reply.value.get("requests")
+        running = isinstance(requests, dict) and requests.get("running")
         row = (
             reply.instance,
             reply.role,

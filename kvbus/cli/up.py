@@ -63,7 +63,10 @@ def up(
         options |= {"config": config} if config else {}
 
         def add(service: str, host: str, port: int, **own: str) -> Supervised:
-            supervised = Supervised(service, {**options, **own}, host, port)
+            given = {**options, **own}
+            if service == "gateway":  # the flag is the workers'
+                given.pop("max_requests", None)
+            supervised = Supervised(service, given, host, port)
             running.callback(supervised.close)
             return supervised
 

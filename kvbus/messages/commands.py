@@ -33,6 +33,10 @@ class Loads(Query, frozen=True):
     dp_rank: Count | None = None
 
 
+class Glance(Query, frozen=True):
+    """kvbus's own sections of Loads, which no engine can hold up."""
+
+
 class Why(Query, frozen=True):
     """What the rank knows of a live or recent room."""
 
@@ -152,7 +156,7 @@ class GetWeight(Query, frozen=True):
 
 
 BUILT_IN: tuple[type[Command], ...] = (
-    *(Loads, Why, Get, Set, Drain, Resume, Abort, Flush, SlowDown),
+    *(Loads, Glance, Why, Get, Set, Drain, Resume, Abort, Flush, SlowDown),
     *(StartProfile, StopProfile, ReleaseMemory, ResumeMemory),
 )
 FOR_WORKERS: tuple[type[Command], ...] = (UpdateWeights, CheckWeights, GetWeight)

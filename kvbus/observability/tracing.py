@@ -24,8 +24,16 @@ _WAITING_SPANS = 4096
 
 def current_span() -> Any:
     """The context of the caller's own span, for a room's span to link to."""
-    api = sys.modules.get("opentelemetry.trace")
+    api = _api()
     return api and api.get_current_span().get_span_context()
+
+
+def _api() -> Any:
+    """OpenTelemetry, if the program has set a provider. Another thread may be importing it."""
+    api = sys.modules.get("opentelemetry.trace")
+    if api is None or getattr(api.__spec__, "_initializing", False):
+        return None
+    return None if isinstance(api.get_tracer_provider(), api.ProxyTracerProvider) else api
 
 
 class Tracer:
@@ -35,8 +43,7 @@ class Tracer:
         self._errands = Errands("traces", _WAITING_SPANS)  # an exporter may block
 
     def trace(self, room: int, tally: Tally, error: TransferError | None, caller: Any) -> None:
-        api = sys.modules.get("opentelemetry.trace")
-        if api and not isinstance(api.get_tracer_provider(), api.ProxyTracerProvider):
+        if api := _api():
             self._errands.add(partial(self._emit, api, room, tally, error, caller))
 
     def finish(self, timeout_s: float) -> None:

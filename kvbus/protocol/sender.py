@@ -34,7 +34,7 @@ class SenderRoom(Room):
         self._declared: tuple[int | None, Lists] | None = None
         self._chunks: deque[Chunk] = deque()
         self._covered = 0
-        self._slowed_until = 0.0
+        self._slowed_since: float | None = None
         self._forgotten = False
         node.rooms.setdefault(room_id, []).append(self)
 
@@ -132,7 +132,7 @@ class SenderRoom(Room):
             return self._who_is_missing()
         if self._declared is None:
             return "the sender's init() was not called"
-        if self._node.timers.now < self._slowed_until:
+        if self._chunks and self._is_slowed():
             return "an operator has slowed this rank down"
         if self._chunks:
             return "a chunk's `ready` event did not fire"
@@ -175,7 +175,7 @@ class SenderRoom(Room):
             if self._is_slowed() or not self._is_ready(self._chunks[0]):
                 self._node.timers.ensure(self.advance, READY_POLL_S)
                 return
-            self._slowed_until = 0.0
+            self._slowed_since = None
             self._dispatch(self._chunks.popleft(), declared_tokens, aux)
 
     def _agree(self, num_tokens: int | None, has_aux: bool) -> int:
@@ -190,8 +190,8 @@ class SenderRoom(Room):
         if not (delay_s := self._node.chunk_delay_s):
             return False
         now = self._node.timers.now
-        self._slowed_until = self._slowed_until or now + delay_s
-        return now < self._slowed_until
+        self._slowed_since = self._slowed_since or now
+        return now < self._slowed_since + delay_s
 
     def _is_ready(self, chunk: Chunk) -> bool:
         try:

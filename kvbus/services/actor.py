@@ -248,7 +248,8 @@ class Actor:
             await self._leave.wait()
             await self._drain()
             self._halt()
-            self.reporter.report(last=True)
+            # After an internal error it must look like a rank that has died.
+            self.reporter.report(last=bool(self.end_error and self.end_error.code == "closed"))
             await bus.flush(PARTING_S)
             self.recorder.tracer.finish(PARTING_S)
 

@@ -55,11 +55,18 @@ class Controls:
             limits.integer("dp_rank", query.dp_rank, 0, position.dp_size - 1)
             if query.dp_rank != position.dp:
                 return None
-        sections = {**(self._engine(query, deadline) or {}), **self._actor.vitals.loads()}
+        sections = self._actor.vitals.loads()
+        if not query.sections or set(query.sections) - sections.keys():
+            sections = {**(self._engine(query, deadline) or {}), **sections}
         return _pick("section", query.sections, sections)
+
+    def glance(self, query: commands.Glance, deadline: float) -> dict[str, Any]:
+        return self._actor.vitals.loads()
 
     def get(self, query: commands.Get, deadline: float) -> dict[str, Any]:
         settings = {**(self._engine(query, deadline) or {}), **self._manager.settings}
+        if nics := settings["rdma_devices"]:
+            settings["rdma_devices"] = nics.get(None) or {str(gpu): nics[gpu] for gpu in nics}
         return _pick("setting", query.names, settings)
 
     def why(self, query: commands.Why, deadline: float) -> list[story.Story]:

@@ -97,6 +97,13 @@ def seconds_or_zero(what: str, value: Any) -> float:
     return 0.0 if _number(value, float) == 0 else seconds(what, value)
 
 
+def interval(what: str, value: Any) -> float:
+    span = seconds_or_zero(what, value)
+    if span and not 0.05 <= span <= 86400:
+        raise UsageError(f"{what} must be 0, or from 0.05 to 86400 seconds, not {span:g}")
+    return span
+
+
 def seconds_or_never(what: str, value: Any) -> float | None:
     never = value is None or (isinstance(value, str) and value.lower() == "none")
     return None if never else seconds(what, value)

@@ -91,7 +91,7 @@ class Settings(BusSettings):
         0.0, parse.probability, "Fail this share of rooms, for tests."
     )
     metrics_interval: float = option(
-        2.0, parse.seconds_or_zero, "Seconds between a rank's metrics reports; 0 sends none."
+        2.0, parse.interval, "Seconds between a rank's metrics reports; 0 sends none."
     )
     rank_metrics_port: int | None = option(
         None,

@@ -16,7 +16,7 @@ from kvbus.errors import KVBusError, UsageError, describe, hint, printable
 from kvbus.messages import arguments, fleet, parts
 from kvbus.messages.bus import Bus
 from kvbus.messages.codec import Malformed
-from kvbus.messages.commands import Command, Query, name_of
+from kvbus.messages.commands import Abort, Command, Query, name_of
 from kvbus.messages.fleet import Answer, Order, Part
 
 if TYPE_CHECKING:
@@ -59,9 +59,12 @@ class Switchboard:
         self._answers: dict[_Flight, bytes] = {}
 
     def connect(self, kind: type[Command], handler: Handler) -> None:
-        """From any thread. Each kind of query has its own queue, so a slow one delays no other."""
-        query = issubclass(kind, Query)
-        errands = Errands("queries", limits.WAITING_COMMANDS) if query else self._changes
+        """From any thread. Each kind of query has its own queue, so a slow one delays no other.
+
+        So has Abort, which is what frees a drain that waits for a stuck room.
+        """
+        passes = issubclass(kind, Query) or kind is Abort
+        errands = Errands(name_of(kind), limits.WAITING_COMMANDS) if passes else self._changes
         self._lines[name_of(kind)] = _Line(kind, handler, errands)
 
     def listen(self, bus: Bus) -> None:
@@ -94,8 +97,10 @@ class Switchboard:
             command = arguments.build(line.kind, order)
             run = partial(self._run, flight, line, command, time.monotonic() + seconds_left)
             if not line.errands.add(run):
-                raise UsageError(f"{limits.WAITING_COMMANDS} commands are waiting, the limit")
-        except (KVBusError, RuntimeError) as error:
+                raise UsageError(
+                    f"it has no thread for it, or {limits.WAITING_COMMANDS} are waiting"
+                )
+        except KVBusError as error:
             self._send(flight, self._outcome(False, describe(error)))
             return
         self._answers[flight] = self._receipt
@@ -109,7 +114,7 @@ class Switchboard:
             if changes:
                 log.warning("%s runs an operator's %s", self._actor.name, name)
             answer = self._outcome(True, call(line.handler, command, deadline))
-        except Exception as error:
+        except BaseException as error:  # asyncio's cancellation is no Exception
             if not isinstance(error, KVBusError):
                 log.error("%s's handler for %s raised", self._actor.name, name, exc_info=error)
             answer = self._outcome(False, describe(error))

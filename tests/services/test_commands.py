@@ -6,10 +6,11 @@ import re
 import signal
 import socket
 import tempfile
+from concurrent.futures import Future
 
 import pytest
 
-from kvbus import UsageError
+from kvbus import UsageError, control
 from kvbus.apps.serving.settings import GatewaySettings, WorkerSettings
 from kvbus.cli.common import resolve
 from tests.services.test_control import LoadAdapter, handle
@@ -106,6 +107,9 @@ def test_ps_and_why(fleet):
     hand_off(prefill, decode, name=prefill.managers[0].name)
     fleet.start("decode", "half", grid(tp=2)[:1])
     decode.open(77, "nobody")
+    hung = Future()
+    fleet.callback(hung.cancel)
+    handle(decode, control.Loads, lambda *_: hung)
 
     table = until(lambda: (t := kvbus("ps")).count("0.0.0") == 3 and t)
     assert re.search(r"p\\x1b\[2J\[b\] +prefill +0.0.0 +yes +1 shm +0 +- +1 +0", table)
@@ -115,7 +119,8 @@ def test_ps_and_why(fleet):
         ranks = next(listing["ranks"] for listing in listings if len(listing["ranks"]) == 3)
         assert (ranks[1]["instance"], ranks[1]["rooms"]["oldest"]) == ("d0", "77")
         prefill.close()
-        assert next(x for x in listings if len(x["ranks"]) == 2)["silent"] == ["decode 'half' tp1"]
+        later = next(x for x in listings if [r["instance"] for r in x["ranks"]] == ["d0", "half"])
+        assert later["silent"] == ["decode 'half' tp1"]
 
     story = kvbus("why", "chatcmpl-77", "--timeout", "2").splitlines()
     assert "opened the room" in story[0]
@@ -127,11 +132,12 @@ def test_ps_and_why(fleet):
 
 @pytest.mark.usefixtures("on_the_bus")
 def test_ctl_reads_typed_arguments_by_the_commands_types(fleet):
-    engine = fleet.start("decode", "d0")
+    engine = fleet.start("decode", "d0", rdma_devices="a")
     handle(engine, LoadAdapter, lambda _, command: {"name": command.name})
     assert "is now" in kvbus("ctl", "d0", "set", "waiting-timeout=7", "weights_version=007")
-    got = json.loads(kvbus("ctl", "d0", "get", "names=waiting_timeout,weights_version", "--json"))
-    assert got["replies"][0]["value"] == {"waiting_timeout": 7, "weights_version": "007"}
+    got = json.loads(kvbus("ctl", "d0", "get", "--json"))["replies"][0]["value"]
+    assert (got["waiting_timeout"], got["weights_version"]) == (7, "007")
+    assert got["rdma_devices"] == ["a"]
     assert '"name": "1,2=[3]"' in kvbus("ctl", "d0", "load-adapter", "name=1,2=[3]")
-    assert "Expected `int" in refused("ctl", "d0", "abort", "room=soon")
+    assert "no setting 'b'" in refused("ctl", "d0", "get", "names=port,b")
     assert "did you mean 'drain'" in refused("ctl", "d0", "drian")

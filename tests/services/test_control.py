@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import Future
 
@@ -139,7 +140,10 @@ def test_a_command_sent_while_nats_is_away_arrives_when_it_is_back(own_nats):
 def test_mistakes_are_named(fleet, operator):
     engine = fleet.start("prefill", "p0")
     handle(engine, ListAdapters, lambda *_: object())
+    handle(engine, control.Flush, lambda *_: sys.exit("gone"))
     for command, words in [
+        (control.Flush(), "SystemExit: gone"),
+        (control.Set(metrics_interval=1e-9), "must be 0, or from 0.05"),
         (LoadAdapter("a"), "no handler for 'load-adapter'"),
         (ListAdapters(), "Encoding objects of type object"),
         (control.Set(), "set needs one of"),
@@ -208,6 +212,16 @@ def test_a_drain_waits_for_open_rooms_refuses_new_ones_and_can_be_undone(fleet, 
     hand_off(prefill, decode)
 
 
+def test_an_abort_frees_another_operators_drain(fleet, site, operator):
+    decode = fleet.start("decode", "d0")
+    decode.open(1, "nobody")
+    drain = operator.submit("d0", control.Drain(), 2 * PATIENCE_S)
+    until(lambda: not decode.health().ready)
+    with control.Client(**site.options) as other:
+        assert other.send("d0", control.Abort(1), PATIENCE_S).ok
+    assert drain.result().ok
+
+
 def test_one_room_or_all_are_aborted_on_both_sides(fleet, operator):
     prefill, decode = fleet.pair()
     for room in (1, 2, 3):
@@ -244,7 +258,7 @@ def test_a_slowed_sender_holds_its_chunks_until_it_is_let_go(fleet, operator):
     room = begin(prefill, decode)
     until(lambda: "an operator has slowed" in operator.why(room, 0.2).verdict)
     assert decode.outcomes(room)[0]["bytes"] == 0
-    ok(operator.send("p0", control.SlowDown(0)))
+    ok(operator.send("p0", control.SlowDown(0.001)))
     succeeds(prefill, decode, room)
 
 

@@ -153,8 +153,16 @@ def test_sigterm_lets_running_requests_finish_and_takes_no_new_ones(site):
 
 
 def test_requests_that_outlast_the_grace_period_fail_with_the_reason(site, threads):
-    site.start("p0", "d0", grace_period=0)
+    site.start("p0", "d0", gateway={"grace_period": 0}, grace_period=0)
     site.send("p0", HOLD)
+    waiting = threads.submit(complete, site.client())
+    site.open_room("d0")
+    site.gateway.process.terminate()
+    with pytest.raises(openai.InternalServerError, match="the gateway is shutting down"):
+        waiting.result()
+    site.wait_until_idle("p0", "d0")
+
+    site.gateway = site.serve("gateway").wait_until_ready()
     waiting = threads.submit(complete, site.client())
     site.open_room("d0")
     site.workers["p0"].process.terminate()

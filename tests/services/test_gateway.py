@@ -104,6 +104,8 @@ BAD = {
     "UTF-8": (400, b'{"model": "\xff"}'),
     "missing required field `model`": (400, b"{}"),
     "over the limit": (413, b" " * (17 << 20)),
+    "$.model": (400, {"model": "x" * 2000}),
+    "far over the model's context": (400, {"prompt": "x" * (5 << 20)}),
     "no model 'synthetik'; did you mean 'synthetic'": (404, {"model": "synthetik"}),
     "missing required field `prompt`": (400, {"prompt": None}),
     "the prompt has no tokens": (400, {"prompt": ""}),

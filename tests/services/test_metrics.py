@@ -1,7 +1,9 @@
 """Counters against known traffic, by each of the ways out of a rank."""
 
+import importlib.util
 import signal
 import socket
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -59,7 +61,7 @@ def test_the_service_counts_known_traffic_exactly(fleet, site):
         for histogram in ("bootstrap_wait_seconds", "queue_wait_seconds", "wire_seconds"):
             assert m(f"kvbus_{histogram}_bucket", role=role, le="+Inf") == 3 * ranks
         assert m("kvbus_transfer_rate_bytes_per_second_count", role=role) == 3 * ranks
-        assert m("kvbus_peers", role=role, transport="tcp") == 2
+        until(lambda role=role: service.scrape()("kvbus_peers", role=role, transport="tcp") == 2)
     assert m("kvbus_transfers_total", role="decode", outcome="failed") == 3
     assert [m("kvbus_timeouts_total", phase=phase) for phase in ("bootstrap", "waiting")] == [1, 1]
     assert m("kvbus_rooms") == 0
@@ -104,6 +106,21 @@ def test_a_departed_ranks_gauges_go_at_once_and_its_counters_later(fleet, site):
     assert [sample.labels["name"] for sample in m.find("kvbus_rank_up")] == ["p0"]
     assert m.find("kvbus_peers") == []
     until(lambda: not any("name" in sample.labels for sample in brisk.scrape().all))
+
+
+def test_a_rank_that_stops_on_a_bug_shows_as_down(fleet, site):
+    service = site.serve("metrics").wait_until_ready()
+    fleet.start("prefill", "p0", **OFTEN).managers[0]._actor.post(lambda: 1 / 0)
+    until(lambda: [sample.value for sample in service.scrape().find("kvbus_rank_up")] == [0])
+
+
+def test_a_half_imported_opentelemetry_is_left_alone(fleet, monkeypatch):
+    spec = importlib.machinery.ModuleSpec("opentelemetry.trace", None)
+    spec._initializing = True
+    monkeypatch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
+    prefill, decode = fleet.pair()
+    for _ in range(2):
+        hand_off(prefill, decode)
 
 
 def test_gauges_show_open_rooms_and_fenced_pages(fleet):

@@ -87,7 +87,7 @@ async def beside(job: Coroutine[Any, Any, object]) -> AsyncIterator[asyncio.Task
         await asyncio.gather(task, return_exceptions=True)
 
 
-async def unless_failed(other: asyncio.Task[object], wanted: Awaitable[T]) -> T:
+async def unless_failed(other: asyncio.Future[Any], wanted: Awaitable[T]) -> T:
     """Await `wanted`, and give up on it if `other` raises first."""
     task = asyncio.ensure_future(wanted)
     try:

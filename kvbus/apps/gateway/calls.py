@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -21,7 +21,7 @@ class HungUp(Exception):
 
 
 class _Routing(msgspec.Struct):
-    model: str
+    model: Annotated[str, msgspec.Meta(max_length=1024)]
     stream: bool | None = None
 
 
@@ -43,6 +43,8 @@ class Call(NamedTuple):
         except web.HTTPRequestEntityTooLarge:
             reason = f"the request is over the limit of {BODY_BYTES} bytes"
             raise Refusal(413, "request_too_large", reason) from None
+        except web.RequestPayloadError:
+            raise invalid("the body does not match its Content-Encoding or length") from None
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise invalid(error) from None
         return cls(request.path, body, routing.model, bool(routing.stream))

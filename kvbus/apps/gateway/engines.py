@@ -14,6 +14,7 @@ import msgspec
 from kvbus.apps.gateway.backend import Backend, ServerRefusal, beside, lost, unless_failed
 from kvbus.apps.gateway.calls import Call, Output, invalid
 from kvbus.apps.gateway.pool import Member, Pair
+from kvbus.apps.serving.jobs import Refusal
 from kvbus.apps.serving.service import Service
 from kvbus.apps.serving.settings import GatewaySettings
 from kvbus.errors import printable
@@ -72,21 +73,21 @@ class _Engine(Backend):
     async def _answer(
         self, member: Member, call: Call, body: dict[str, Any]
     ) -> AsyncGenerator[bytes]:
-        """The whole body, or its events. An error in place of the first is raised."""
+        """The whole body, or its events. An error among them is raised."""
         async with self._request(member, call.path, body) as response:
             if response.status != 200 or not call.stream:
                 _raise_if_error(member, response.status, data := await response.read())
                 yield data
                 return
-            held, first = b"", True
+            held, empty = b"", True
             async for chunk in response.content.iter_any():
-                events, end, held = (held + chunk).rpartition(b"\n\n")
-                if events and first:
-                    _raise_if_error(member, 200, events.split(b"\n\n")[0].removeprefix(b"data:"))
-                    first = False
-                if events:
-                    yield events + end
-            if first:
+                *events, held = (held + chunk).split(b"\n\n")
+                for event in events:
+                    if b'"error"' in event:
+                        _raise_if_error(member, 200, event.removeprefix(b"data:"))
+                    empty = False
+                    yield event + b"\n\n"
+            if empty:
                 raise lost(member, "it sent an empty answer")
 
     async def _relay(
@@ -95,6 +96,8 @@ class _Engine(Backend):
         await (output.stream(first) if call.stream else output.whole(first))
         async for events in rest:
             await output.stream(events)
+        if not output.finished:
+            raise Refusal(502, "engine_error", "the engine's stream ended early")
 
 
 class SGLang(_Engine):

@@ -30,14 +30,19 @@ class Member:
     ours: int = 0  # requests from this gateway
     others: int = 0  # and from other gateways, when it last said
     turn: int = 0
+    _peak: int = 0
 
     def __str__(self) -> str:
         return f"{self.role} {self.name!r}"
 
+    def reported(self, running: int) -> None:
+        """The count may be old enough to hold requests of ours that have ended since."""
+        self.others, self._peak = max(0, running - self._peak), self.ours
+
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         self.ours += 1
-        self.turn = next(_turns)
+        self.turn, self._peak = next(_turns), max(self._peak, self.ours)
         try:
             yield
         finally:

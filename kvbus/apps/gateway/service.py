@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
 import secrets
@@ -12,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import Counter
 
-from kvbus.apps.gateway.backend import Backend, ServerRefusal
+from kvbus.apps.gateway.backend import Backend, ServerRefusal, unless_failed
 from kvbus.apps.gateway.calls import Call, HungUp, Output
 from kvbus.apps.gateway.engines import VLLM, SGLang
 from kvbus.apps.gateway.pool import Member, Pair
@@ -56,6 +57,7 @@ class Gateway(Service):
         self.app.router.add_post("/v1/chat/completions", self._complete)
 
     async def start(self) -> None:
+        self._closing: asyncio.Future[None] = asyncio.Future()
         await self._backend.start(self)
 
     def trouble(self) -> str | None:
@@ -67,7 +69,9 @@ class Gateway(Service):
         return str(self._pool.why_no_pair(models[0])) if models else "no server has been found"
 
     async def drain(self, deadline: float) -> None:
-        await until(lambda: not self._running, deadline)
+        if not await until(lambda: not self._running, deadline):
+            self._closing.set_exception(Refusal(503, "closed", "the gateway is shutting down"))
+            await until(lambda: not self._running, time.monotonic() + 1)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -94,7 +98,7 @@ class Gateway(Service):
         try:
             with self._admit():
                 self._backend.check(call := await Call.read(request))
-                await self._try_pairs(call, output)
+                await unless_failed(self._closing, self._try_pairs(call, output))
         except Refusal as refusal:
             status, code, outcome = refusal.status, refusal.code, str(refusal)
             await output.refuse(refusal)

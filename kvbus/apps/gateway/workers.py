@@ -15,7 +15,7 @@ from kvbus.apps.gateway.calls import Call, Output
 from kvbus.apps.gateway.completions import Completion
 from kvbus.apps.gateway.pool import Member, Pair
 from kvbus.apps.serving import jobs
-from kvbus.apps.serving.service import Service
+from kvbus.apps.serving.service import BODY_BYTES, Service
 from kvbus.apps.serving.settings import GatewaySettings
 from kvbus.messages import fleet
 from kvbus.messages.codec import Malformed
@@ -71,6 +71,9 @@ class Workers(Backend):
     async def _read(self, member: Member, job: object) -> AsyncGenerator[jobs.Line]:
         with member.busy() if member.role == "prefill" else contextlib.nullcontext():
             async with self._request(member, "/run", job) as response:
+                if response.status == 413:
+                    reason = f"the prompt is over the limit of {BODY_BYTES} bytes"
+                    raise jobs.Refusal(413, "request_too_large", reason)
                 if response.status != 200:
                     raise lost(member, f"it answered {response.status} {response.reason}")
                 line = None
@@ -98,7 +101,7 @@ class Workers(Backend):
             log.info("%s has joined, with model %r", member, worker.model)
         member.heard_at = time.monotonic()
         member.accepting, member.weights_version = worker.accepting, worker.weights_version
-        member.others = max(0, worker.running - member.ours)
+        member.reported(worker.running)
 
     async def _forget_the_silent(self) -> None:
         while True:

@@ -46,9 +46,9 @@ class WorkerService(Service):
         self.stack.push_async_callback(asyncio.to_thread, self._worker.manager.close, 0)
         self._worker.manager.join_registry(self.registry)
         Commands(self._worker)
-        host = self._settings.advertise_host or self._settings.http_host
+        host = self._settings.http_host
         if host.strip("[]") in ("0.0.0.0", "::"):
-            host = self._settings.access().local_address()
+            host = self._settings.advertise_host or self._settings.access().local_address()
         self._url = http_url(host, self.port)
         self._announce()
         await self._station.settle()

@@ -23,6 +23,8 @@ from kvbus.apps.workers import model
 from kvbus.apps.workers.answer import Answer
 from kvbus.layout.moves import Pages
 
+_LONGEST_TOKEN = 32  # characters, as a mean over a prompt
+
 T = TypeVar("T")
 Handle = TypeVar("Handle", kvbus.KVSender, kvbus.KVReceiver)
 
@@ -177,14 +179,16 @@ class Worker:
         return await asyncio.wrap_future(self.model_thread.submit(work, *args))
 
     def _tokenize(self, job: PrefillJob) -> tuple[list[int], int]:
+        length = len(job.prompt) + sum(len(turn.content) + 1 for turn in job.messages)
+        if length > _LONGEST_TOKEN * self.model.context_tokens:  # too slow to even tokenize
+            reason = f"the prompt is far over the model's context of {self.model.context_tokens}"
+            raise Refusal(400, "context_length_exceeded", reason)
         if job.messages:
             tokens = self.model.encode_chat(job.messages)
         else:
             tokens = self.model.encode(job.prompt) if isinstance(job.prompt, str) else job.prompt
         if not tokens:
             raise kvbus.UsageError("the prompt has no tokens")
-        if not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
-            raise kvbus.UsageError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
         left = self.model.context_tokens - len(tokens)
         if (job.max_tokens or 1) > left:
             reason = (
@@ -192,6 +196,8 @@ class Worker:
                 f"don't fit in the model's context of {self.model.context_tokens}"
             )
             raise Refusal(400, "context_length_exceeded", reason)
+        if not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
+            raise kvbus.UsageError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
         return tokens, job.max_tokens or left
 
     def _rows(self, pages: Pages, num_tokens: int) -> Pages:
