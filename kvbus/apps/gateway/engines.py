@@ -7,7 +7,6 @@ import contextlib
 import logging
 from collections.abc import AsyncGenerator
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -105,7 +104,7 @@ class SGLang(_Engine):
 
     async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
         body = call.body | {
-            "bootstrap_host": urlsplit(pair.prefill.url).hostname,
+            "bootstrap_host": pair.prefill.host,
             "bootstrap_port": pair.prefill.bootstrap_port,
             "bootstrap_room": room,
         }

@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from kvbus.apps.serving.jobs import Refusal
 from kvbus.errors import hint
@@ -34,6 +35,14 @@ class Member:
 
     def __str__(self) -> str:
         return f"{self.role} {self.name!r}"
+
+    @property
+    def host(self) -> str | None:
+        return urlsplit(self.url).hostname
+
+    @property
+    def load(self) -> int:
+        return self.ours + self.others
 
     def reported(self, running: int) -> None:
         """The count may be old enough to hold requests of ours that have ended since."""
@@ -64,21 +73,29 @@ class Pool:
     def pick(
         self, model: str, tried: Collection[Member] = (), full: Collection[Member] = ()
     ) -> Pair | None:
-        """The least loaded pair with equal weights; of servers not yet tried, as far as can be."""
+        """The least loaded pair with equal weights, of servers not yet tried as far as can be.
 
-        def cost(member: Member) -> tuple[bool, int, int]:
-            return member in tried, member.ours + member.others, member.turn
-
-        best: dict[tuple[str | None, Role], Member] = {}
-        for member in sorted(self.members.values(), key=cost):
-            if member.accepting and model in member.models and member not in full:
-                best.setdefault((member.weights_version, member.role), member)
-        pairs = [
-            Pair(prefill, best[version, "decode"])
-            for (version, role), prefill in best.items()
-            if role == "prefill" and (version, "decode") in best
+        Among equals it takes a decode server on prefill's host, and then whoever has waited longest.
+        """
+        ready = [
+            member
+            for member in self.members.values()
+            if member.accepting and model in member.models and member not in full
         ]
-        return min(pairs, key=lambda p: [*map(sum, zip(*map(cost, p), strict=True))], default=None)
+        versions = {member.weights_version for member in ready if member.role == "decode"}
+        prefills = [m for m in ready if m.role == "prefill" and m.weights_version in versions]
+        if not prefills:
+            return None
+        prefill = min(prefills, key=lambda m: (m in tried, m.load, m.turn))
+        decode = min(
+            (
+                m
+                for m in ready
+                if (m.role, m.weights_version) == ("decode", prefill.weights_version)
+            ),
+            key=lambda m: (m in tried, m.load, m.host != prefill.host, m.turn),
+        )
+        return Pair(prefill, decode)
 
     def why_no_pair(self, model: str) -> Refusal:
         models = self.models()
