@@ -10,6 +10,8 @@ from kvbus import limits
 from kvbus.errors import UsageError
 from kvbus.layout.moves import Pages
 
+_FEW = 32  # up to here, Python is quicker than a call of NumPy
+
 
 def as_indices(what: str, values: Any) -> Pages:
     """A private int64 copy of any integer sequence, array or tensor."""
@@ -28,9 +30,16 @@ def as_indices(what: str, values: Any) -> Pages:
     return array.astype(np.int64)
 
 
-def check_within(what: str, indices: Pages, capacity: int) -> None:
+def all_within(indices: Pages, capacity: int) -> bool:
     # Seen as unsigned, a negative index is huge, so one pass finds both kinds.
-    if indices.size and indices.view(np.uint64).max() >= capacity:
+    unsigned = indices.view(np.uint64)
+    if unsigned.size > _FEW:
+        return bool(unsigned.max() < capacity)
+    return max(unsigned.tolist(), default=-1) < capacity
+
+
+def check_within(what: str, indices: Pages, capacity: int) -> None:
+    if not all_within(indices, capacity):
         stray = indices[(indices < 0) | (indices >= capacity)][0]
         raise UsageError(f"{what} {stray} is out of range: the pool has {capacity}")
 

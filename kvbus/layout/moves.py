@@ -89,6 +89,9 @@ class Sections:
     def split(self, move: Move, max_bytes: int) -> Iterator[Move]:
         """Cut `move` by rows into slices of at most `max_bytes`, or else of one row."""
         step = max(1, max_bytes * move.rows // self.nbytes(move))
+        if step >= move.rows:
+            yield move
+            return
         for done in range(0, move.rows, step):
             rows = min(step, move.rows - done)
             yield Move(*move[:3], move.source_row + done, move.target_row + done, rows)

@@ -24,6 +24,7 @@ from kvbus.messages.subjects import Subjects
 from kvbus.protocol.node import Node
 from kvbus.protocol.pairing import rank_name
 from kvbus.services import startup
+from kvbus.services.courtesy import Selector
 from kvbus.services.driver import LiveDriver
 from kvbus.services.recorder import Recorder
 from kvbus.services.reporter import Reporter
@@ -70,7 +71,8 @@ class Actor:
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
         self._drain_until = math.inf
-        self._loop = asyncio.new_event_loop()
+        self.selector = Selector()
+        self._loop = asyncio.SelectorEventLoop(self.selector)
         self._leave = asyncio.Event()
         self._started: Future[None] = Future()
         self.thread = threading.Thread(target=self._run, name="kvbus-actor", daemon=True)

@@ -31,6 +31,9 @@ class RoomDesk(ABC):
     @abstractmethod
     def tell(self, cell: Cell, method: str, *args: Any) -> None: ...
 
+    def give_way(self, *, after_input: bool = False) -> None:  # noqa: B027
+        """Only a desk with threads behind it has anyone to give way to."""
+
     def open(self, kind: type[Handle], room: int) -> tuple[Handle, Cell]:
         if len(self._open) >= limits.OPEN_ROOMS:
             raise UsageError(
@@ -52,6 +55,8 @@ class RoomDesk(ABC):
 
     def completed(self) -> list[KVSender | KVReceiver]:
         handles: list[KVSender | KVReceiver] = []
+        if self.unfinished:
+            self.give_way()
         while True:
             try:
                 cell, _ = self._completed.popitem(last=False)

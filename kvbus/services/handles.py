@@ -16,6 +16,8 @@ from kvbus.protocol.inputs import Chunker, Rules
 from kvbus.protocol.room import Tally
 from kvbus.protocol.states import FINAL, KVPoll
 
+_FOR_EVER_S = threading.TIMEOUT_MAX
+
 
 @dataclass(frozen=True, kw_only=True)
 class TransferStats:
@@ -105,6 +107,9 @@ class Desk(Protocol):
     def release(self, cell: Cell) -> None:
         """Free the room id. Takes no lock."""
 
+    def give_way(self, *, after_input: bool = False) -> None:
+        """Let kvbus's threads have the GIL for a moment, if the caller never does."""
+
 
 class _Handle:
     def __init__(self, desk: Desk, cell: Cell) -> None:
@@ -138,14 +143,18 @@ class _Handle:
 
     def poll(self) -> KVPoll:
         """The room's state. Once it is Success or Failed, its pages and aux slot may be reused."""
+        if self._cell.poll not in FINAL:
+            self._desk.give_way()
         return self._cell.poll
 
     def wait(self, timeout: float | None = None) -> KVPoll:
         """Wait for a final state, for at most `timeout` seconds, and return the state."""
-        final = threading.Event()
-        with self._cell.calling_when_final(lambda _: final.set()):
+        if self._cell.poll in FINAL:
+            return self._cell.poll
+        (final := threading.Lock()).acquire()
+        with self._cell.calling_when_final(lambda _: final.release()):
             if self._cell.poll not in FINAL:
-                final.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
+                final.acquire(True, -1 if timeout is None else min(max(timeout, 0), _FOR_EVER_S))
         return self._cell.poll
 
     def __await__(self) -> Generator[Any, None, KVPoll]:
@@ -256,6 +265,7 @@ class KVSender(_Handle):
             raise UsageError(f"room {self.room} has already ended")
         chunk = self._chunker.cut(pages, start, layers, state, ready, last)
         self._desk.tell(self._cell, "send", chunk)
+        self._desk.give_way(after_input=True)
 
     def _fail(self, error: TransferError) -> None:
         # The actor hears first. Whatever is read after that can no longer be vouched for.
@@ -295,3 +305,4 @@ class KVReceiver(_Handle):
         target = self._desk.rules.target(pages, num_tokens, aux_index, prefix_tokens, state)
         self._initialized = True
         self._desk.tell(self._cell, "init", target)
+        self._desk.give_way(after_input=True)

@@ -25,6 +25,7 @@ from kvbus.services import exits
 from kvbus.services.actor import PARTING_S, Actor
 from kvbus.services.base_manager import BaseManager, Health
 from kvbus.services.controls import Controls
+from kvbus.services.courtesy import Courtesy
 from kvbus.services.desk import RoomDesk
 from kvbus.services.handles import Cell, KVReceiver, KVSender
 from kvbus.services.switchboard import Handler
@@ -115,6 +116,8 @@ class _LiveDesk(RoomDesk):
         self._actor = actor
         self._pool = pool
         self._stopped = False
+        # Apart, so that input goes out at once even if a poll has only just given way.
+        self._courtesies = Courtesy(actor.selector), Courtesy(actor.selector)
         actor.on_stopped = self._end_the_rest
 
     def start(self, cell: Cell, open_room: Callable[[], Room]) -> None:
@@ -125,6 +128,9 @@ class _LiveDesk(RoomDesk):
 
     def tell(self, cell: Cell, method: str, *args: Any) -> None:
         self._actor.post(_call, cell, method, args)
+
+    def give_way(self, *, after_input: bool = False) -> None:
+        self._courtesies[after_input].give_way()
 
     def _finished(self, cell: Cell) -> None:
         self._actor.recorder.ended(cell)

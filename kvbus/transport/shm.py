@@ -17,6 +17,7 @@ import numpy as np
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, KVBusError, TransferError, describe
+from kvbus.layout.indices import all_within
 from kvbus.layout.memory import Segment
 from kvbus.layout.moves import Move, Sections, pages_for
 from kvbus.transport import copy
@@ -185,7 +186,7 @@ class _DirectInlet(StreamEnd, Inlet):
         if count > limits.TOKENS_PER_ROOM:
             raise _violation(f"the peer announced {count} pages in one piece")
         pages = np.frombuffer(self._receive(8 * count), np.int64)
-        if pages.view(np.uint64).max() >= self._page_counts[move.section]:
+        if not all_within(pages, self._page_counts[move.section]):
             raise _violation("the peer named a page outside its own pool")
         return spans.of(move, pages)
 

@@ -75,7 +75,7 @@ class Pool:
     ) -> Pair | None:
         """The least loaded pair with equal weights, of servers not yet tried as far as can be.
 
-        Among equals it takes a decode server on prefill's host, and then whoever has waited longest.
+        Among equals it takes a decode server on prefill's host, then whoever has waited longest.
         """
         ready = [
             member

@@ -1,0 +1,50 @@
+"""Lends the GIL to kvbus's threads when the scheduler that calls in is hogging it.
+
+CPython takes the GIL from a busy thread only after 5 ms, and a hand-off needs it a dozen times.
+"""
+
+from __future__ import annotations
+
+import selectors
+import time
+
+_NAP_S = 20e-6
+_LONGEST_LOAN_S = 500e-6
+_BETWEEN_LOANS_S = 500e-6
+# A thread that has run for less of the time since its last call leaves gaps enough.
+_HOGGING = 0.25
+
+
+class Selector(selectors.DefaultSelector):
+    """For the actor's loop. It shows other threads whether the loop has anything to do."""
+
+    asleep = False
+    wakings = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self.asleep = timeout != 0
+        try:
+            return super().select(timeout)
+        finally:
+            self.asleep = False
+            self.wakings += 1
+
+
+class Courtesy:
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
+        self._at = self._cpu_at = 0.0
+
+    def give_way(self) -> None:
+        now = time.monotonic()
+        if now - self._at < _BETWEEN_LOANS_S:
+            return
+        if time.thread_time() - self._cpu_at > _HOGGING * (now - self._at):
+            # Nothing tells whether a thread is waiting for the GIL, so the first nap finds out.
+            selector, wakings = self._selector, -1
+            while wakings != selector.wakings or not selector.asleep:
+                wakings = selector.wakings
+                time.sleep(_NAP_S)
+                if time.monotonic() - now > _LONGEST_LOAN_S:
+                    break
+        self._at, self._cpu_at = time.monotonic(), time.thread_time()
