@@ -8,6 +8,7 @@ import logging
 import math
 import random
 import secrets
+import socket
 import threading
 import time
 from collections import Counter, deque
@@ -32,6 +33,7 @@ from kvbus.services.settings import Settings
 from kvbus.services.switchboard import Switchboard
 from kvbus.services.transports import Transports
 from kvbus.services.vitals import Vitals
+from kvbus.transport import copy
 
 log = logging.getLogger("kvbus")
 
@@ -73,6 +75,8 @@ class Actor:
         self._drain_until = math.inf
         self.selector = Selector()
         self._loop = asyncio.SelectorEventLoop(self.selector)
+        self._bell, self._chime = socket.socketpair()
+        self._loop.add_reader(self._chime, self._answer_bell)
         self._leave = asyncio.Event()
         self._started: Future[None] = Future()
         self.thread = threading.Thread(target=self._run, name="kvbus-actor", daemon=True)
@@ -94,7 +98,8 @@ class Actor:
         self._mailbox.append((call, args))
         if not self._woken:
             self._woken = True
-            self._call_soon(self._turn)
+            with contextlib.suppress(OSError, ValueError):  # the loop has closed
+                copy.nudge(self._bell)
         elif self._loop.is_closed():
             self._mailbox.clear()
 
@@ -160,6 +165,10 @@ class Actor:
         self.node.config = startup.config(self._instance, self._pool, settings, self._max_payload)
         self.reporter.report()
 
+    def _answer_bell(self) -> None:
+        self._chime.recv(64)
+        self._turn()
+
     def _wake(self) -> None:
         if not self._woken:
             self._woken = True
@@ -203,6 +212,9 @@ class Actor:
                 self._started.set_exception(error)
         finally:
             self._woken = True
+            self._loop.remove_reader(self._chime)
+            self._bell.close()
+            self._chime.close()
             _close_loop(self._loop)
             self._mailbox.clear()
             self.on_stopped()

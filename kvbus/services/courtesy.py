@@ -34,17 +34,29 @@ class Courtesy:
     def __init__(self, selector: Selector) -> None:
         self._selector = selector
         self._at = self._cpu_at = 0.0
+        self._busy_steps = 0  # in a row; one alone may be a scheduler that is about to sleep
+        self._input_may_borrow = False
 
-    def give_way(self) -> None:
-        now = time.monotonic()
-        if now - self._at < _BETWEEN_LOANS_S:
+    def on_poll(self) -> None:
+        if (since_s := time.monotonic() - self._at) < _BETWEEN_LOANS_S:
             return
-        if time.thread_time() - self._cpu_at > _HOGGING * (now - self._at):
-            # Nothing tells whether a thread is waiting for the GIL, so the first nap finds out.
-            selector, wakings = self._selector, -1
-            while wakings != selector.wakings or not selector.asleep:
-                wakings = selector.wakings
-                time.sleep(_NAP_S)
-                if time.monotonic() - now > _LONGEST_LOAN_S:
-                    break
+        busy = time.thread_time() - self._cpu_at > _HOGGING * since_s
+        self._busy_steps = self._busy_steps + 1 if busy else 0
+        if hogging := self._busy_steps > 1:
+            self._lend()
+        self._input_may_borrow = hogging
         self._at, self._cpu_at = time.monotonic(), time.thread_time()
+
+    def on_input(self) -> None:
+        """Once a step, so that the pages go out now and not at the next poll."""
+        if self._input_may_borrow:
+            self._input_may_borrow = False
+            self._lend()
+
+    def _lend(self) -> None:
+        """Nothing tells whether a thread is waiting for the GIL, so the first nap finds out."""
+        selector, wakings = self._selector, -1
+        until = time.monotonic() + _LONGEST_LOAN_S
+        while (wakings != selector.wakings or not selector.asleep) and time.monotonic() < until:
+            wakings = selector.wakings
+            time.sleep(_NAP_S)

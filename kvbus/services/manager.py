@@ -116,8 +116,7 @@ class _LiveDesk(RoomDesk):
         self._actor = actor
         self._pool = pool
         self._stopped = False
-        # Apart, so that input goes out at once even if a poll has only just given way.
-        self._courtesies = Courtesy(actor.selector), Courtesy(actor.selector)
+        self._courtesy = Courtesy(actor.selector)
         actor.on_stopped = self._end_the_rest
 
     def start(self, cell: Cell, open_room: Callable[[], Room]) -> None:
@@ -130,7 +129,7 @@ class _LiveDesk(RoomDesk):
         self._actor.post(_call, cell, method, args)
 
     def give_way(self, *, after_input: bool = False) -> None:
-        self._courtesies[after_input].give_way()
+        (self._courtesy.on_input if after_input else self._courtesy.on_poll)()
 
     def _finished(self, cell: Cell) -> None:
         self._actor.recorder.ended(cell)

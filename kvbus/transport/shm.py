@@ -25,7 +25,7 @@ from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, Tran
 from kvbus.transport.copy.span import Ring, Span, Spans
 from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.landings import Landings
-from kvbus.transport.stream import HEADER, MAGIC, StreamEnd
+from kvbus.transport.stream import StreamEnd
 
 RING_SLOTS = 8
 RING_SLOT_BYTES = 512 << 10
@@ -120,12 +120,6 @@ def _ring(segment: Segment) -> Ring:
     return Ring(segment.bytes, RING_SLOT_BYTES, np.zeros(2, np.int64))
 
 
-def _order(piece: Piece) -> bytes:
-    *routes, _, target_row, rows = piece.move
-    header = HEADER.pack(MAGIC, piece.ticket, *routes, piece.source.first_row, target_row, rows)
-    return header + piece.source.pages.tobytes()
-
-
 class _DirectOutlet(StreamEnd, Outlet):
     """Sends only the source's page list, and waits until the receiver has copied."""
 
@@ -133,9 +127,13 @@ class _DirectOutlet(StreamEnd, Outlet):
         self.write_all([piece], lambda _: progress())
 
     def write_all(self, pieces: Sequence[Piece], progress: Callable[[int], None]) -> None:
-        self._sock.sendall(b"".join(map(_order, pieces)), socket.MSG_NOSIGNAL)
+        self._sock.sendall(b"".join(map(self._order, pieces)), socket.MSG_NOSIGNAL)
         self._receive(len(pieces))
         progress(pieces[-1].ticket)
+
+    def _order(self, piece: Piece) -> bytes:
+        move = piece.move._replace(source_row=piece.source.first_row)
+        return self._header(piece.ticket, move) + piece.source.pages.tobytes()
 
 
 class _DirectInlet(StreamEnd, Inlet):

@@ -148,10 +148,10 @@ FOREIGN = {
 @pytest.mark.parametrize("lie", FOREIGN)
 def test_a_foreign_write_is_refused(fleet, monkeypatch, transport, lie):
     prefill, decode = fleet.pair(grid(aux_slots=0), transports=[transport])
-    send = StreamEnd._send_header
+    send = StreamEnd._header
     with monkeypatch.context() as patch:
         lying = lambda self, t, m, *a, **k: send(self, *FOREIGN[lie](t, m), *a, **k)  # noqa: E731
-        patch.setattr(StreamEnd, "_send_header", lying)
+        patch.setattr(StreamEnd, "_header", lying)
         fails(begin(prefill, decode, 8, prefix=4, below_layer=0), "protocol", ["peer sent"], decode)
     assert decode.wrong() == []
     hand_off(prefill, decode)
@@ -163,9 +163,9 @@ def test_a_peer_cannot_write_to_another_peers_room(fleet, monkeypatch):
     decode.open(1, "p1")
     decode.init(1, 8, below_layer=0)
     decode.reach(1, "Transferring")
-    victim, send = decode.rooms[1][0][1]._cell.room.ticket, StreamEnd._send_header
+    victim, send = decode.rooms[1][0][1]._cell.room.ticket, StreamEnd._header
     with monkeypatch.context() as patch:
-        patch.setattr(StreamEnd, "_send_header", lambda s, _, *a, **k: send(s, victim, *a, **k))
+        patch.setattr(StreamEnd, "_header", lambda s, _, *a, **k: send(s, victim, *a, **k))
         room = begin(liar, decode, 8, below_layer=0)
         until(lambda: liar.outcomes(room)[0]["bytes"])
     hand_off(liar, decode)  # behind the lie on the same link; it compares the whole pool

@@ -26,6 +26,7 @@ send = loop.send
 receive = loop.receive
 ring_put = loop.ring_put
 checksum = loop.checksum
+nudge = loop.nudge
 
 
 def copy(target: Span, source: Span, start: int, stop: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import select
+import socket
 from collections.abc import Iterator
 
 import numpy as np
@@ -72,6 +73,10 @@ def checksum(span: Span, places: NDArray[np.int64], start: int, stop: int) -> tu
             weighted += int((words * np.arange(number, number + words.size, dtype="u8")).sum())
         first += size
     return plain, weighted % (1 << 64)
+
+
+def nudge(sock: socket.socket) -> None:
+    sock.send(b"\0", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 def _next_slot(ring: Ring) -> Bytes:

@@ -2,6 +2,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <sys/socket.h>
+
 #include "loop.h"
 
 /* Copying this much takes less time than handing the GIL to another thread and back. */
@@ -175,6 +177,14 @@ static PyObject *py_checksum(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_BuildValue("KK", (unsigned long long)sums.plain, (unsigned long long)sums.weighted);
 }
 
+/* Unlike socket.send, it keeps the GIL, so its caller does not wait out the thread that it wakes. */
+static PyObject *py_nudge(PyObject *Py_UNUSED(module), PyObject *sock) {
+    int fd = PyObject_AsFileDescriptor(sock);
+    if (fd < 0) return NULL;
+    send(fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_widest_stores(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyLong_FromLong(widest_stores());
 }
@@ -186,6 +196,7 @@ static PyMethodDef methods[] = {
     {"ring_put", py_ring_put, METH_VARARGS, NULL},
     {"ring_take", py_ring_take, METH_VARARGS, NULL},
     {"checksum", py_checksum, METH_VARARGS, NULL},
+    {"nudge", py_nudge, METH_O, NULL},
     {"widest_stores", py_widest_stores, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
