@@ -1,0 +1,220 @@
+"""Runs each measure in turns with its yardstick, and prints the ratio beside its target."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import kvbus
+from benchmarks.rooms import overlap
+from benchmarks.rooms.sides import STEP_S
+from kvbus.apps.local import nats_binary
+from kvbus.apps.local.child import Child
+from kvbus.apps.local.nats_server import NatsServer
+
+SHM_AND_TCP = {"shm": {"transports": ["shm"]}, "tcp": {"transports": ["tcp"]}}
+IN_FLIGHT = 256
+
+rooms = itertools.count(1)
+
+
+class Row(NamedTuple):
+    measure: str
+    figures: str
+    ratio: float
+    target: float
+    at_least: bool = False
+
+
+@contextlib.contextmanager
+def pair(url: str, layers: int, pages: int, variants: dict[str, Any]) -> Iterator[list[Child]]:
+    """Both sides, after a room on each variant that has touched every page."""
+    variants = {name: {**options, "nats": url} for name, options in variants.items()}
+    shape = {"layers": layers, "pages": pages, "variants": variants}
+    with contextlib.ExitStack() as stack:
+        sides = [
+            stack.enter_context(Child(role, "benchmarks.rooms.sides:Side", {"role": role, **shape}))
+            for role in ("prefill", "decode")
+        ]
+        for side in sides:
+            side.ready()
+        for variant in variants:
+            hand_off(sides, variant, 16 * pages, "wait")
+        yield sides
+
+
+@contextlib.contextmanager
+def bare_nats(url: str) -> Iterator[Child]:
+    kind = "benchmarks.rooms.bare:Bare"
+    with Child("echo", kind, {"url": url}) as echo, Child("asker", kind, {"url": url}) as asker:
+        echo.ready()
+        echo.begin("echo")
+        asker.ready()
+        asker.call("round_trip", 0.5)
+        yield asker
+
+
+def both(sides: list[Child], *call: Any) -> list[Any]:
+    for side in sides:
+        side.begin(*call)
+    return [side.result() for side in sides]
+
+
+def hand_off(sides: list[Child], variant: str, tokens: int, manner: str, last: int = 1) -> Any:
+    """The figures of the side that gives its pages last: by default, decode."""
+    room = next(rooms)
+    both(sides, "open", variant, [(room, tokens)])
+    sides[1 - last].call("give", room)
+    sides[1 - last].begin("run", room, manner, None)
+    figures = sides[last].call("run", room, manner, random.uniform(0.01, 0.02))
+    sides[1 - last].result()
+    both(sides, "verify")
+    return figures
+
+
+def latency(url: str) -> Iterator[Row]:
+    with pair(url, 32, 64, SHM_AND_TCP) as sides, bare_nats(url) as bare:
+        trips, runs = [], {key: [] for key in itertools.product(SHM_AND_TCP, ("wait", "spin"))}
+        for _ in range(60):
+            trips.append(bare.call("round_trip", random.uniform(0.01, 0.02)))
+            for (variant, manner), figures in runs.items():
+                figures.append(hand_off(sides, variant, 16, manner))
+    for variant in SHM_AND_TCP:
+        calm_s, busy_s = (median(r["seconds"] for r in runs[variant, m]) for m in ("wait", "spin"))
+        copy_s, trip_s = median(run["wire_s"] for run in runs[variant, "wait"]), median(trips)
+        allowed_s = 2 * trip_s + copy_s
+        figures = f"{ms(calm_s)}; round trip {ms(trip_s)}, copy {ms(copy_s)}"
+        yield Row(
+            f"Latency on {variant}, over two round trips and its copy",
+            figures,
+            calm_s / allowed_s,
+            1,
+        )
+        steps = (busy_s - allowed_s) / STEP_S
+        yield Row("  with both schedulers busy, in steps beyond that", ms(busy_s), steps, 3)
+
+
+def rate(url: str) -> Iterator[Row]:
+    count = 16 * IN_FLIGHT
+    with pair(url, 1, IN_FLIGHT, SHM_AND_TCP) as sides, bare_nats(url) as bare:
+        requests, rates = [], {variant: [] for variant in SHM_AND_TCP}
+        for _ in range(5):
+            requests.append(bare.call("rate", 4 * count, IN_FLIGHT))
+            for variant, seen in rates.items():
+                seen.append(both(sides, "flood", variant, next(rooms) << 32, count, IN_FLIGHT)[1])
+    for variant, seen in rates.items():
+        figures = f"{median(seen):,.0f} rooms, {median(requests):,.0f} requests"
+        ratio = median(seen) / median(requests)
+        yield Row(f"Rooms a second on {variant}, over bare requests", figures, ratio, 0.2, True)
+
+
+def share(url: str) -> Iterator[Row]:
+    with pair(url, 32, 256, {"shm": {}}) as sides:
+        for manner, target in (("sleep", "sleeps"), ("spin", "is busy")):
+            runs = [hand_off(sides, "shm", 2048, manner, last=0) for _ in range(11)]
+            inside_s, total_s = (
+                median(run[key] for run in runs) for key in ("inside_s", "seconds")
+            )
+            measure = f"Share of case A in `send` and `poll`, if the scheduler {target}"
+            yield Row(measure, f"{ms(inside_s)} of {ms(total_s)}", inside_s / total_s, 0.02)
+        yield Row(
+            "Share of a core for an idle, paired manager", "", max(both(sides, "idle", 5)), 0.01
+        )
+
+
+def fairness(url: str) -> Iterator[Row]:
+    with pair(url, 32, 1025, SHM_AND_TCP) as sides:
+        for variant in SHM_AND_TCP:
+            runs = []
+            for _ in range(5):
+                large, small = next(rooms), next(rooms)
+                both(sides, "open", variant, [(large, 16384), (small, 16)])
+                for room in (large, small):
+                    sides[0].call("give", room)
+                runs.append(sides[1].call("behind", large, small, random.uniform(0.01, 0.03)))
+                both(sides, "verify")
+            small_s, large_s = (median(run[key] for run in runs) for key in ("small_s", "large_s"))
+            measure = f"A small room's time behind 2 GiB on {variant}, over the large one's"
+            yield Row(measure, f"{ms(small_s)} of {ms(large_s)}", small_s / large_s, 0.05)
+
+
+def integrity(url: str) -> Iterator[Row]:
+    variants = {
+        "plain": {"transports": ["tcp"]},
+        "summed": {"transports": ["tcp"], "checksum": True},
+    }
+    with pair(url, 32, 256, variants) as sides:
+        runs = [
+            [hand_off(sides, name, 2048, "wait")["seconds"] for name in variants] for _ in range(11)
+        ]
+    plain_s, summed_s = map(median, zip(*runs, strict=True))
+    figures = f"{ms(summed_s)} against {ms(plain_s)}"
+    yield Row(
+        "Share of tcp throughput that the checksum costs", figures, 1 - plain_s / summed_s, 0.25
+    )
+
+
+def layerwise(url: str) -> Iterator[Row]:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the other core is the link's
+    options = {"nats": url, "transports": ["tcp"]}
+    arguments = {"options": {**options, "chunk_tokens": 1024}}
+    with Child("paced", "benchmarks.rooms.overlap:PacedPrefill", arguments) as prefill:
+        prefill.ready()
+        layout = kvbus.KVLayout.attention(**prefill.call("layout"))
+        pool = kvbus.KVPool.allocate(layout, pages=64, aux_bytes=kvbus.FirstToken.nbytes())
+        with kvbus.KVManager("decode", "decode", pool, **options) as manager:
+
+            def run() -> Any:
+                room = next(rooms)
+                receiver = overlap.receive(
+                    manager, room, prefill.call("timed", room, "word " * 480)
+                )
+                [figures] = prefill.items()
+                if receiver.wait() is not kvbus.KVPoll.Success:
+                    receiver.failure_exception()
+                return figures
+
+            free = [run() for _ in range(4)][1:]
+            transfer_s = median(figures["compute_s"] for figures in free)
+            prefill.call("pace", int(free[0]["bytes"] / transfer_s))
+            left_s = median(run()["handoff_s"] for _ in range(5))
+    measure = "Wait after the last layer on a link as slow as the compute, over the transfer"
+    yield Row(measure, f"{ms(left_s)} of {ms(transfer_s)}", left_s / transfer_s, 0.1)
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms"
+
+
+MEASURES: dict[str, Callable[[str], Iterator[Row]]] = {
+    measure.__name__: measure for measure in (latency, rate, share, fairness, integrity, layerwise)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run rooms", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
+    table = Table("Measure", "Medians", "Result", "Target", "Met", box=box.MARKDOWN)
+    names = parser.parse_args().only
+    with NatsServer(nats_binary.find(print)) as server:
+        for row in (row for name in names for row in MEASURES[name](server.url)):
+            met = row.ratio >= row.target if row.at_least else row.ratio <= row.target
+            target = f"{'at least' if row.at_least else 'at most'} {row.target:g}"
+            table.add_row(
+                row.measure, row.figures, f"{row.ratio:.3g}", target, "yes" if met else "no"
+            )
+    Console(markup=False, width=180).print(table)
+
+
+if __name__ == "__main__":
+    main()
