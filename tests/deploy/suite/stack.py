@@ -19,6 +19,7 @@ from tests.deploy.waiting import PATIENCE_S, eventually
 
 MODEL = "synthetic"
 WORKERS = {"prefill": 2, "decode": 2}
+STALL_S = 280  # outlasts a few commands on a busy machine, but not waiting_timeout
 
 
 def endpoint(name):
@@ -44,7 +45,7 @@ class Stack:
             base_url=f"{endpoint('GATEWAY')}/v1",
             api_key=endpoint("API_KEY"),
             max_retries=0,
-            timeout=PATIENCE_S,
+            timeout=STALL_S,
         )
         self.transports = set(endpoint("TRANSPORTS").split(","))
         self.names = eventually(self._find_workers)
@@ -100,7 +101,7 @@ class Stack:
         with contextlib.ExitStack() as undo:
             for name in self.names["prefill"]:
                 undo.callback(self.send, name, control.SlowDown(seconds=0))
-                self.send(name, control.SlowDown(seconds=PATIENCE_S))
+                self.send(name, control.SlowDown(seconds=STALL_S))
             yield
 
     @contextlib.contextmanager

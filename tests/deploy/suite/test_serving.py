@@ -58,3 +58,5 @@ def test_every_pair_serves_and_aux_is_shared_wherever_memory_is(stack):
 
     links = [link for load in stack.loads().values() for link in load["peers"]]
     assert {link["transport"] for link in links} == stack.transports
+    for link in links:
+        assert link["aux_path"] == ("shm" if link["transport"] == "shm" else "status")
