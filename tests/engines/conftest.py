@@ -1,4 +1,3 @@
-import signal
 import socket
 
 import pytest
@@ -14,7 +13,6 @@ def pytest_addoption(parser):
 def pytest_configure():
     if [name for _, name in socket.if_nameindex() if name != "lo" and _has_routes(name)]:
         raise pytest.UsageError("engines reach out to the network; use tests/engines/run")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that fixtures stop the servers
 
 
 def pytest_collection_modifyitems(config, items):

@@ -158,6 +158,7 @@ class Server:
 @contextlib.contextmanager
 def running(*servers):
     """Starts them side by side, waits until all are healthy, and kills them at the end."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or they would outlive us
     with contextlib.ExitStack() as stack:
         for server in servers:
             stack.callback(server.kill)
