@@ -74,10 +74,13 @@ class Site:
         self._backend = backend
         self._model = model
         self._switches = tempfile.TemporaryDirectory()
-        self._env = {"KVBUS_NATS": nats_url, **env}
-        if backend == "kvbus":
-            plugin = str(Path(__file__).parent / "plugin")
-            self._env |= {"PYTHONPATH": plugin, "TEST_SWITCHES": self._switches.name}
+        self._env = {
+            "KVBUS_NATS": nats_url,
+            "PYTHONPATH": str(Path(__file__).parent / "plugin"),
+            "TEST_BACKEND": backend,
+            "TEST_SWITCHES": self._switches.name,
+            **env,
+        }
 
     def prefill(self, name="prefill", flags="", ranks=1):
         port = free_port()

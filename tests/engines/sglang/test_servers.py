@@ -70,7 +70,8 @@ def test_an_abort_ends_both_calls_and_goes_through_deferred_release(pair, aborte
         return pair.decode.metric("decode_deferred_kv_release_total", 'outcome="drained"')
 
     before = drained()
-    with pair.both_stalled(prompts.story(22), rid=aborter) as calls:
+    one_chunk = prompts.story(22, sentences=4)  # between chunks, prefill reports no error
+    with pair.both_stalled(one_chunk, rid=aborter) as calls:
         getattr(pair, aborter).post("/abort_request", {"rid": aborter}).text()
         for call in calls:
             with pytest.raises(RequestFailed, match=f"{aborter} .* aborted room"):
@@ -123,6 +124,8 @@ def test_a_parallel_prefill_feeds_a_plain_decode(pair, single, name, flags, rank
         for prompt in (prompts.SHORT[0], prompts.story(name), prompts.story(name)):
             assert wider.complete(prompt) == single.complete(prompt)
         wider.wait_until_no_pages_are_held()
+        pairings = pair.decode.log().count(f"with prefill '127.0.0.1:{prefill.bootstrap_port}'")
+        assert pairings == ranks
 
 
 def test_a_refusal_stops_the_server_and_names_its_cause(site):

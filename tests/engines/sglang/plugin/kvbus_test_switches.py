@@ -1,6 +1,7 @@
 """An SGLang plugin for tests. Files in the folder TEST_SWITCHES make a running server misbehave.
 
 `stall`: prefill holds back each chunk. `zero`: decode finds zeros where the KV has landed.
+It also steers MLA and Mooncake around code that needs a GPU.
 """
 
 import os
@@ -17,6 +18,15 @@ def register():
     HookRegistry.register(f"{ROOMS}.Receiver.clear", zero, HookType.BEFORE)
     if "TEST_MLA" in os.environ:
         always_attend_to_latents()
+    if os.environ.get("TEST_BACKEND") == "mooncake_tcp":
+        pin_no_memory_for_mooncake()
+
+
+def pin_no_memory_for_mooncake():
+    """SGLang copies its page lists through pinned memory, which needs a GPU."""
+    from sglang.srt.disaggregation.mooncake import MooncakeKVSender
+
+    MooncakeKVSender.supports_host_tensor_indices = False
 
 
 def always_attend_to_latents():
