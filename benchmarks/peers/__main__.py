@@ -34,7 +34,8 @@ def main() -> None:
         for name in options.cases:
             case = replace(CASES[name], tokens=options.tokens)
             case.check_fits()
-            results[name] = race(case, options.contenders, options.repeats, nats)
+            earlier = options.trials_from.get(name, {})
+            results[name] = race(case, options.contenders, options.repeats, nats, earlier)
     print(", ".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n")
     print(*report.paragraphs(results, options.tokens), sep="\n\n")
     if options.json:
@@ -57,6 +58,13 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=CASES["A"].tokens)
     parser.add_argument("--json", type=Path, metavar="FILE", help="with every sample and trial")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="an SVG")
+    parser.add_argument(
+        "--trials-from",
+        type=_earlier_results,
+        default={},
+        metavar="FILE",
+        help="an earlier --json, whose winning settings are used without new trials",
+    )
     options = parser.parse_args()
     if options.repeats < 1 or options.tokens < 1 or options.tokens % TOKEN_STEP:
         parser.error(f"--repeats must be positive, and --tokens a multiple of {TOKEN_STEP}")
@@ -70,6 +78,13 @@ def _some_of(known: Collection[str], text: str) -> list[str]:
     if unknown := set(text.split(",")) - set(known):
         raise argparse.ArgumentTypeError(f"{unknown.pop()!r} is not one of {', '.join(known)}")
     return [name for name in known if name in text.split(",")]
+
+
+def _earlier_results(path: str) -> report.Results:
+    try:
+        return dict(json.loads(Path(path).read_text())["results"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{path} is not a --json file ({error!r})") from None
 
 
 def _only_loopback() -> bool:

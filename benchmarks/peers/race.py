@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.peers.contenders import Contender, Engine, Kvbus, Memcpy, Stream, copy_threads
 from benchmarks.peers.meter import Sample
-from benchmarks.peers.trials import ENGINES, Choice, choose
+from benchmarks.peers.trials import ENGINES, Choice, choose, winner
 from kvbus.apps.bench.speed import Case
 from kvbus.apps.local.nats_server import NatsServer
 
@@ -30,8 +30,11 @@ LABELS = {
 Cell = dict[str, Any]
 
 
-def race(case: Case, names: Sequence[str], repeats: int, nats: NatsServer) -> dict[str, Cell]:
-    choices = {name: _choose(name, case) for name in names if name in ENGINES}
+def race(
+    case: Case, names: Sequence[str], repeats: int, nats: NatsServer, earlier: dict[str, Cell]
+) -> dict[str, Cell]:
+    """An engine that has a cell in `earlier` keeps the winner of those trials."""
+    choices = {name: _choose(name, case, earlier.get(name)) for name in names if name in ENGINES}
     samples: dict[str, list[Sample]] = {name: [] for name in names}
     with ExitStack() as stack:
         contenders = {name: _start(stack, name, case, nats, choices.get(name)) for name in names}
@@ -43,7 +46,9 @@ def race(case: Case, names: Sequence[str], repeats: int, nats: NatsServer) -> di
     return {name: _cell(contenders[name].case, samples[name], choices.get(name)) for name in names}
 
 
-def _choose(name: str, case: Case) -> Choice:
+def _choose(name: str, case: Case, earlier: Cell | None) -> Choice:
+    if earlier:
+        return winner(ENGINES[name], case, earlier["trials"])
     return choose(ENGINES[name], case, lambda news: _tell(f"{case.name}: {name} trial, {news}"))
 
 

@@ -14,8 +14,10 @@ from kvbus.apps.bench.speed import Case
 
 TOKEN_STEP = 16  # whole pages in every case
 _TRIAL_ROOMS = 3
-_TRIAL_TOKENS = 1024
-_LONGEST_ROOM_S = 3.0
+_TRIAL_TOKENS = 512
+_HOPELESS = 0.5  # of the best rate so far
+
+Trial = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,14 @@ class Candidates:
     first: Settings
     changes: list[Settings]  # each is kept if it beats the best so far
     trial_pieces: int  # an engine's time goes by pieces, so this bounds a trial's
+    longest_room_s: float = 5.0
 
 
 @dataclass(frozen=True)
 class Choice:
     settings: Settings
     case: Case  # with fewer tokens, if the engine is too slow for all of them
-    trials: list[dict[str, Any]]
+    trials: list[Trial]
 
 
 _THREADS = copy_threads()
@@ -49,8 +52,9 @@ _NIXL_CHANGES: list[Settings] = [
     {"target_progress": "sleeps"},
     {"batch": 1024},
     {"operation": "read"},
-    {"threads": _THREADS},
-    {"threads": 1, "num_threads": _THREADS, "batch": 0},
+    # A spinning target would take a core from these.
+    {"threads": _THREADS, "target_progress": "sleeps"},
+    {"threads": 1, "num_threads": _THREADS, "batch": 0, "target_progress": "sleeps"},
     {"poster_progress": "spins"},
     {"descriptors": "prepared"},
     {"descriptors": "unprepared"},
@@ -82,6 +86,7 @@ ENGINES = {
             {"threads": _THREADS, "batch": 2048 // _THREADS},
         ],
         4096,
+        longest_room_s=1.0,
     ),
 }
 
@@ -94,7 +99,7 @@ def choose(candidates: Candidates, case: Case, tell: Callable[[str], None]) -> C
         settings = {**best, **change}
         if any(trial["settings"] == settings for trial in trials):
             continue
-        trial = _try(candidates.side, small, settings)
+        trial = _try(candidates.side, small, settings, best_rate)
         trials.append(trial)
         outcome = trial.get("error") or f"{trial['gb_per_s']:.3g} GB/s"
         tell(f"{change or 'to begin with'}: {outcome}")
@@ -102,20 +107,30 @@ def choose(candidates: Candidates, case: Case, tell: Callable[[str], None]) -> C
             best, best_rate = settings, trial["gb_per_s"]
     if not best_rate:
         raise KVBusError(f"no setting of {candidates.side} works: {trials[0]['error']}")
-    tokens_per_s = best_rate * 1e9 * case.tokens / case.kv_bytes
-    return Choice(best, _at_most(case, _LONGEST_ROOM_S * tokens_per_s), trials)
+    return winner(candidates, case, trials)
 
 
-def _try(side: str, case: Case, settings: Settings) -> dict[str, Any]:
+def winner(candidates: Candidates, case: Case, trials: list[Trial]) -> Choice:
+    best = max(trials, key=lambda trial: trial.get("gb_per_s", 0.0))
+    tokens_per_s = best["gb_per_s"] * 1e9 * case.tokens / case.kv_bytes
+    tokens = candidates.longest_room_s * tokens_per_s
+    return Choice(best["settings"], _at_most(case, tokens), trials)
+
+
+def _try(side: str, case: Case, settings: Settings, best_rate: float) -> Trial:
     trial = {"settings": settings, "tokens": case.tokens}
     try:
         with ExitStack() as stack:
             engine = Engine(stack, case, side, settings)
             # Noise only ever adds time, so the fastest room says most about a setting.
-            seconds = min(engine.sample()["seconds"] for _ in range(_TRIAL_ROOMS))
+            rate = 0.0
+            for rooms in range(1, _TRIAL_ROOMS + 1):
+                rate = max(rate, case.kv_bytes / engine.sample()["seconds"] / 1e9)
+                if rooms > 1 and rate < _HOPELESS * best_rate:
+                    break
     except KVBusError as error:
         return {**trial, "error": str(error)}
-    return {**trial, "gb_per_s": case.kv_bytes / seconds / 1e9}
+    return {**trial, "gb_per_s": rate}
 
 
 def _at_most(case: Case, tokens: float) -> Case:
