@@ -33,7 +33,7 @@ def test_every_probe_passes_and_the_pods_serve(objects, tmp_path):
             gateway=f"http://{at['kvbus-gateway']}",
             nats=f"nats://operator:kvbus_operator_password@{at['kvbus-nats']}",
             api_key="kvbus_api_key",
-            transports="shm,tcp",
+            paths="shm/shm,tcp/status",
         )
         for (pod, _), (spec, container) in cluster.containers.items():
             assert "is no option" not in container.log()

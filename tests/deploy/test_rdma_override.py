@@ -27,5 +27,5 @@ def test_a_bridged_gateway_reaches_workers_on_the_hosts_network(tmp_path):
             gateway="http://127.0.0.1:18000",
             nats="nats://operator:another@127.0.0.1:14222",
             api_key="a-key",
-            transports="tcp",
+            paths="tcp/shm",  # aux takes shared memory, whatever carries the pages
         )

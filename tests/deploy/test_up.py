@@ -19,7 +19,7 @@ def test_the_suite_passes_against_kvbus_up():
             metrics=urls["metrics"],
             nats=urls["bus"],
             api_key="a-key",
-            transports="shm",
+            paths="shm/shm",
         )
         up.terminate()
         up.wait(60)

@@ -47,7 +47,7 @@ class Stack:
             max_retries=0,
             timeout=STALL_S,
         )
-        self.transports = set(endpoint("TRANSPORTS").split(","))
+        self.paths = set(endpoint("PATHS").split(","))
         self.names = eventually(self._find_workers)
         self.everyone = self.names["prefill"] + self.names["decode"]
 

@@ -55,7 +55,7 @@ def test_a_drained_worker_gets_no_requests_until_it_resumes(stack):
     def serves():
         assert served_of_four() > 0
 
-    name = stack.names["decode"][0]
+    name = stack.names["prefill"][0]
     try:
         assert stack.kvbus_json("ctl", name, "drain")["ok"]
         assert served_of_four() == 0

@@ -1,7 +1,7 @@
 """The synthetic model reads its answer from the KV, and gets the first token from aux."""
 
+import itertools
 import os
-from functools import partial
 
 import openai
 import pytest
@@ -40,23 +40,20 @@ def test_bad_requests_are_told_why(stack):
 
 
 def test_every_pair_serves_and_aux_is_shared_wherever_memory_is(stack):
-    def paired_with_every_decode(prefill):
+    def answer():
         try:
-            answers = [stack.complete("paired").choices[0].text for _ in stack.names["decode"]]
-        except openai.InternalServerError as error:  # it has yet to hear that a worker resumed
+            return stack.complete("paired").choices[0].text
+        except openai.InternalServerError as error:
+            # The gateway may have yet to hear that a worker resumed.
             if error.code != "unavailable":
                 raise
             raise AssertionError(error) from None
-        if set(answers) != {"paired"}:
-            pytest.fail(f"the answers were {answers}")
-        assert len(stack.send(prefill, control.Loads())["peers"]) == len(stack.names["decode"])
 
-    # Left alone, the gateway's two rotations stay in step, and never try the other pairs.
-    for prefill in stack.names["prefill"]:
-        with stack.drained(set(stack.names["prefill"]) - {prefill}):
-            eventually(partial(paired_with_every_decode, prefill))
-
-    links = [link for load in stack.loads().values() for link in load["peers"]]
-    assert {link["transport"] for link in links} == stack.transports
-    for link in links:
-        assert link["aux_path"] == ("shm" if link["transport"] == "shm" else "status")
+    paths = set()
+    for prefill, decode in itertools.product(stack.names["prefill"], stack.names["decode"]):
+        with stack.drained(set(stack.everyone) - {prefill, decode}):
+            assert eventually(answer) == "paired"
+        links = stack.send(decode, control.Loads())["peers"]
+        (link,) = (link for link in links if link["peer"] == f"prefill {prefill!r}")
+        paths.add(f"{link['transport']}/{link['aux_path']}")
+    assert paths == stack.paths
