@@ -45,7 +45,7 @@ soak: $(READY)
 	$(BIN)/kvbus bench --chaos --rooms 100000
 
 bench: $(READY)
-	$(BIN)/kvbus bench --case A,B,C $(ARGS)
+	benchmarks/run $(ARGS)
 
 $(READY): pyproject.toml setup.py $(C_SOURCES)
 	$(PYTHON) -m venv .venv

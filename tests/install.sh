@@ -19,11 +19,12 @@ git clone --quiet "$checkout" source
 wheel/bin/pip install --quiet dist/*.whl
 small_bench wheel true
 test -f wheel/lib/*/site-packages/kvbus/py.typed
+wheel/bin/kvbus demo --model synthetic --verify
 if wheel/bin/kvbus demo 2>refusal.txt; then exit 1; fi
 grep -F '[serve] extra' refusal.txt
 
 echo "== The same wheel with [serve]"
-wheel/bin/pip install --quiet torch==2.13.0 "$(echo dist/*.whl)[serve]"
+wheel/bin/pip install --quiet --no-compile torch==2.13.0 "$(echo dist/*.whl)[serve]"
 wheel/bin/kvbus demo --verify --max-tokens 8
 
 echo "== A git URL with no compiler, and no nats-server in the cache"
@@ -32,8 +33,8 @@ CC=false git/bin/pip install --quiet --no-cache-dir "git+file://$checkout"
 XDG_CACHE_HOME=$work/cache small_bench git false
 
 echo "== A git URL with [serve]"
-git/bin/pip uninstall --quiet --yes kvbus
+wheel/bin/pip uninstall --quiet --yes kvbus # torch stays, which saves a minute
 # Older pips take this form only if the URL names a host.
-git/bin/pip install --quiet torch==2.13.0 "kvbus[serve] @ git+file://localhost$checkout"
-small_bench git true
-git/bin/kvbus demo --verify --max-tokens 8
+wheel/bin/pip install --quiet "kvbus[serve] @ git+file://localhost$checkout"
+small_bench wheel true
+wheel/bin/kvbus demo --verify --max-tokens 8

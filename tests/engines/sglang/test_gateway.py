@@ -1,0 +1,5 @@
+from tests.engines.fronted import FrontedCases
+
+
+class TestGateway(FrontedCases):
+    engine = "sglang"
