@@ -20,7 +20,7 @@ def service(name, flags, env=None):
 class FrontedCases:
     engine: str
 
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def gateway(self, pair):
         urls = ["--prefill-urls", pair.prefill.url, "--decode-urls", pair.decode.url]
         with running(server := service("gateway", ["--engine", self.engine, *urls])):
