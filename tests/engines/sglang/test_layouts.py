@@ -22,7 +22,7 @@ HAND_OFFS = {
     "values narrower than keys": (Side(caches.narrow_values), Side(caches.narrow_values, tp=2)),
     "shuffled pages": (Side(caches.shuffled, 2, page_size=8), Side(caches.shuffled, page_size=8)),
     "a draft model": (Side(tp=2, pp=2, draft=caches.draft), Side(tp=4, draft=caches.draft)),
-    "MLA": (Side(caches.mla, tp=2, pp=2), Side(caches.mla, tp=4)),
+    "MLA": (Side(caches.mla, tp=2, pp=2), Side(caches.mla, tp=4, page_size=16)),
     "a sparse index": (
         Side(caches.sparse, pp=2, page_size=64, draft=caches.sparse_draft),
         Side(caches.sparse, tp=2, page_size=64, draft=caches.sparse_draft),
@@ -30,8 +30,8 @@ HAND_OFFS = {
     "a sliding window": (Side(caches.sliding_window, 2, pp=2), Side(caches.sliding_window, tp=4)),
     "gated delta, gathered": (Side(caches.gated_delta, tp=4), Side(caches.gated_delta, tp=2)),
     "gated delta, scattered": (Side(caches.gated_delta, pp=3), Side(caches.gated_delta, tp=2)),
-    "Kimi's state beside MLA": (Side(caches.kimi, tp=2), Side(caches.kimi, tp=4)),
-    "Mamba2": (Side(caches.mamba2, tp=2, pp=2), Side(caches.mamba2, tp=2)),
+    "Kimi's state beside MLA": (Side(caches.kimi, tp=2), Side(caches.kimi, 4, page_size=8)),
+    "Mamba2": (Side(caches.mamba2, tp=2, pp=2), Side(caches.mamba2, tp=2, page_size=1)),
 }
 
 
