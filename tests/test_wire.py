@@ -4,14 +4,18 @@ import typing
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 
-from kvbus.layout.moves import Sections
+from kvbus.layout.moves import Move, Sections
 from kvbus.layout.planner import Route
 from kvbus.layout.spec import BufferSpec, PoolSpec, Position
-from kvbus.messages import codec, wire
+from kvbus.messages import codec, fleet, wire
 from kvbus.messages.subjects import Subjects
+from kvbus.observability.story import Story
 from kvbus.transport import door, shm, stream, tcp
+from kvbus.transport.checksums import Checksums
+from kvbus.transport.copy.span import Span
 from kvbus.transport.engines import peer, staging
 
 POSITION = Position(tp=1, tp_size=2, pp=0, pp_size=3, dp=4, dp_size=5)
@@ -31,13 +35,13 @@ PROBE = peer.Probe(b"destination", 16, b"nonce")
 BIG = (1 << 64) - 1
 
 IN_A_CHANNEL = [
-    wire.Registration("p0", POOL, 5.0, (wire.Offer("tcp", b"\1"),), wire.Offer("shm", b"\2")),
+    wire.Registration("p0", POOL, 5.0, (wire.Offer("tcp", b"\1"),), wire.Offer("shm", b"\2"), True),
     wire.Plan(ROUTES, "tcp", True, True, FAILURE, "mori: no route", True),
     wire.Leaving((1, BIG)),
     wire.Open(1, BIG, "lora", "7"),
     wire.TransferInfo(1, 32, True, 16, {"swa": 2}, True, {"kv": bytes(16)}),
     wire.Progress(1),
-    wire.Status(1, FAILURE, True, 32, {"swa": 2}, 4096, 0.25, b"aux"),
+    wire.Status(1, FAILURE, True, 32, {"swa": 2}, 4096, 0.25, b"aux", bytes(16)),
 ]
 ON_THE_BUS = [
     wire.Lookup("p0"),
@@ -48,6 +52,15 @@ ON_THE_BUS = [
     wire.Pulse(True),
     wire.Frame(BIG, 2, 3, 4, b"batch", True, 5),
     wire.Reset(BIG, 2, FAILURE, True),
+]
+RANK = fleet.RankId("prefill", "p0", POSITION, BIG)
+OF_THE_FLEET = [
+    fleet.Report(RANK, 1, 2.0, (fleet.Series("kvbus_wire_seconds", ("a",), 0.5, (1, 2)),), True),
+    fleet.Part(BIG, 1, 2, 3, b"slice", 4.0, (BIG,)),
+    fleet.Order("abort", {"room": "1"}, True),
+    fleet.Answer(RANK, False, "no", [1]),
+    fleet.Worker(BIG, "decode", "d0", "model", "http://[::1]:80", "secret", True, 3, "7", True),
+    Story([(0.5, "opened the room")], 4096, "tcp", FAILURE, "a chunk"),
 ]
 
 
@@ -87,6 +100,19 @@ def test_what_is_sent_today_still_has_all_that_version_1_reads(message):
     assert contains(*map(msgspec.msgpack.decode, (today, golden(name_of(message)))))
 
 
+@pytest.mark.parametrize("message", OF_THE_FLEET, ids=name_of)
+def test_a_version_1_fleet_message_is_read(message):
+    assert fleet.decode(type(message), golden(name_of(message))) == message
+
+
+def test_a_checksum_is_as_in_version_1():
+    data = np.arange(3 * 1536).astype(np.uint8) // 3
+    checksum = Checksums(Sections(POOL, POOL, ROUTES)).of(
+        Move(1, 0, 2, 0, 5, 3), [(Span.flat(data), 0, data.size)]
+    )
+    assert checksum.to_bytes(16, "little") == golden("checksum")
+
+
 def test_every_message_has_a_golden_copy():
     kinds = {*typing.get_args(wire.Message), *typing.get_args(wire.Body)}
     assert kinds == set(map(type, IN_A_CHANNEL + ON_THE_BUS))
@@ -122,3 +148,8 @@ def test_subjects_are_as_in_version_1():
         "kvbus.a%2Eb.news.%C3%A9%2A",
     ]
     assert subjects.seat("prefill", "p0", POSITION) == "kvbus.a%2Eb.seat.prefill.p0.4-0-1"
+    assert [subjects.metrics(1), subjects.control("*"), subjects.control(None)] == [
+        "kvbus.a%2Eb.metrics.0000000000000001",
+        "kvbus.a%2Eb.control.named.%2A",
+        "kvbus.a%2Eb.control.all",
+    ]
