@@ -38,7 +38,7 @@ class WithoutACompiler:
     @pytest.fixture(autouse=True)
     def _numpy_loop(self, monkeypatch):
         monkeypatch.setattr(copy, "loop", fallback)
-        for name in ("send", "receive", "ring_put", "checksum"):
+        for name in ("send", "ring_put", "checksum"):
             monkeypatch.setattr(copy, name, getattr(fallback, name))
 
 

@@ -25,6 +25,9 @@ from kvbus.apps.local.nats_server import NatsServer
 SHM_AND_TCP = {"shm": {"transports": ["shm"]}, "tcp": {"transports": ["tcp"]}}
 IN_FLIGHT = 256
 
+Manners = tuple[str, str]  # of prefill's scheduler, and of decode's
+CALM = ("wait", "wait")
+
 rooms = itertools.count(1)
 
 
@@ -49,7 +52,7 @@ def pair(url: str, layers: int, pages: int, variants: dict[str, Any]) -> Iterato
         for side in sides:
             side.ready()
         for variant in variants:
-            hand_off(sides, variant, 16 * pages, "wait")
+            hand_off(sides, variant, 16 * pages)
         yield sides
 
 
@@ -70,38 +73,41 @@ def both(sides: list[Child], *call: Any) -> list[Any]:
     return [side.result() for side in sides]
 
 
-def hand_off(sides: list[Child], variant: str, tokens: int, manner: str, last: int = 1) -> Any:
+def hand_off(
+    sides: list[Child], variant: str, tokens: int, manners: Manners = CALM, last: int = 1
+) -> Any:
     """The figures of the side that gives its pages last: by default, decode."""
     room = next(rooms)
     both(sides, "open", variant, [(room, tokens)])
     sides[1 - last].call("give", room)
-    sides[1 - last].begin("run", room, manner, None)
-    figures = sides[last].call("run", room, manner, random.uniform(0.01, 0.02))
+    sides[1 - last].begin("run", room, manners[1 - last], None)
+    figures = sides[last].call("run", room, manners[last], random.uniform(0.01, 0.02))
     sides[1 - last].result()
     both(sides, "verify")
     return figures
 
 
 def latency(url: str) -> Iterator[Row]:
+    busy = {"decode's": ("wait", "spin"), "prefill's": ("spin", "wait"), "each": ("spin", "spin")}
+    kinds = [("shm", CALM), ("tcp", CALM), *(("shm", manners) for manners in busy.values())]
     with pair(url, 32, 64, SHM_AND_TCP) as sides, bare_nats(url) as bare:
-        trips, runs = [], {key: [] for key in itertools.product(SHM_AND_TCP, ("wait", "spin"))}
+        trips, runs = [], {kind: [] for kind in kinds}
         for _ in range(60):
             trips.append(bare.call("round_trip", random.uniform(0.01, 0.02)))
-            for (variant, manner), figures in runs.items():
-                figures.append(hand_off(sides, variant, 16, manner))
+            for (variant, manners), figures in runs.items():
+                figures.append(hand_off(sides, variant, 16, manners))
+    took_s = {kind: median(run["seconds"] for run in runs[kind]) for kind in kinds}
+    allowed_s = {}
     for variant in SHM_AND_TCP:
-        calm_s, busy_s = (median(r["seconds"] for r in runs[variant, m]) for m in ("wait", "spin"))
-        copy_s, trip_s = median(run["wire_s"] for run in runs[variant, "wait"]), median(trips)
-        allowed_s = 2 * trip_s + copy_s
-        figures = f"{ms(calm_s)}; round trip {ms(trip_s)}, copy {ms(copy_s)}"
-        yield Row(
-            f"Latency on {variant}, over two round trips and its copy",
-            figures,
-            calm_s / allowed_s,
-            1,
-        )
-        steps = (busy_s - allowed_s) / STEP_S
-        yield Row("  with both schedulers busy, in steps beyond that", ms(busy_s), steps, 3)
+        copy_s, trip_s = median(run["wire_s"] for run in runs[variant, CALM]), median(trips)
+        allowed_s[variant] = 2 * trip_s + copy_s
+        measure = f"Latency on {variant}, over two round trips and its copy"
+        figures = f"{ms(took_s[variant, CALM])}; round trip {ms(trip_s)}, copy {ms(copy_s)}"
+        yield Row(measure, figures, took_s[variant, CALM] / allowed_s[variant], 1)
+    for whose, manners in busy.items():
+        steps = (took_s["shm", manners] - allowed_s["shm"]) / STEP_S
+        measure = f"Steps beyond that on shm, with {whose} scheduler busy"
+        yield Row(measure, ms(took_s["shm", manners]), steps, 3)
 
 
 def rate(url: str) -> Iterator[Row]:
@@ -121,7 +127,7 @@ def rate(url: str) -> Iterator[Row]:
 def share(url: str) -> Iterator[Row]:
     with pair(url, 32, 256, {"shm": {}}) as sides:
         for manner, target in (("sleep", "sleeps"), ("spin", "is busy")):
-            runs = [hand_off(sides, "shm", 2048, manner, last=0) for _ in range(11)]
+            runs = [hand_off(sides, "shm", 2048, (manner, "wait"), last=0) for _ in range(11)]
             inside_s, total_s = (
                 median(run[key] for run in runs) for key in ("inside_s", "seconds")
             )
@@ -154,9 +160,7 @@ def integrity(url: str) -> Iterator[Row]:
         "summed": {"transports": ["tcp"], "checksum": True},
     }
     with pair(url, 32, 256, variants) as sides:
-        runs = [
-            [hand_off(sides, name, 2048, "wait")["seconds"] for name in variants] for _ in range(11)
-        ]
+        runs = [[hand_off(sides, name, 2048)["seconds"] for name in variants] for _ in range(11)]
     plain_s, summed_s = map(median, zip(*runs, strict=True))
     figures = f"{ms(summed_s)} against {ms(plain_s)}"
     yield Row(

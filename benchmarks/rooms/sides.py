@@ -56,9 +56,7 @@ class Side:
     def give(self, room: int) -> float:
         """Call `send` or `init`, and return how long that took."""
         handle, pages, slot = self._rooms[room]
-        started = time.perf_counter()
-        _give(handle, pages, slot)
-        return time.perf_counter() - started
+        return _give(handle, pages, slot)
 
     def run(self, room: int, manner: Manner, pause_s: float | None) -> dict[str, float]:
         """After the pause give the pages, unless it is None, and then see the room to its end."""
@@ -126,12 +124,15 @@ class Side:
         return manager.sender(room) if self._sends else manager.receiver(f"prefill-{variant}", room)
 
 
-def _give(handle: Handle, pages: Any, slot: int) -> None:
+def _give(handle: Handle, pages: Any, slot: int) -> float:
     if isinstance(handle, kvbus.KVSender):
         handle.init(16 * len(pages), slot)
+        started = time.perf_counter()
         handle.send(pages)
     else:
+        started = time.perf_counter()
         handle.init(pages, 16 * len(pages), slot)
+    return time.perf_counter() - started
 
 
 def _succeed(handle: Handle) -> None:

@@ -12,12 +12,13 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.protocol.command import pub_cmd
 
 from kvbus.errors import BusError, describe
 from kvbus.messages.access import Access, Server
@@ -64,9 +65,9 @@ class Bus:
     def publish(self, subject: str, data: bytes) -> None:
         if self._client is None or self._queued_bytes > _MAX_QUEUED_BYTES:
             self._events.bus_dropped()
-            return
-        self._queued_bytes += len(data)
-        self._enqueue(subject, data)
+        elif self._queue or not _write_now(self._client, subject, data):
+            self._queued_bytes += len(data)
+            self._enqueue(subject, data)
 
     def subscribe(self, subject: str, listener: Listener | None = None) -> None:
         """Its messages go to `listener`, or else to `bus_message`."""
@@ -236,13 +237,28 @@ class Bus:
             self._events.bus_message(message.data, message.reply)
 
 
+def _write_now(client: Client, subject: str, data: bytes) -> bool:
+    """Publish on a clear line without the two task switches that nats-py needs for it."""
+    writer = _stream_writer(client)
+    clear = writer and not (client.pending_data_size or writer.transport.get_write_buffer_size())
+    if not clear or writer.is_closing() or len(data) > client.max_payload:
+        return False
+    writer.write(pub_cmd(subject, "", data))
+    return True
+
+
+def _stream_writer(client: Client) -> Any:
+    """None on a WebSocket."""
+    return getattr(client._transport, "_io_writer", None)
+
+
 async def _discard(client: Client) -> None:
     """End a client for certain. This reaches into nats-py, whose own `close` is not enough.
 
     It waits for a write buffer that a frozen server never empties. On a socket that was reset it
     raises halfway, and leaves its tasks behind.
     """
-    if (writer := getattr(client._transport, "_io_writer", None)) is not None:
+    if writer := _stream_writer(client):
         writer.transport.abort()
     client._transport = None
     tasks = [client._reading_task, client._flusher_task, client._ping_interval_task]

@@ -11,6 +11,7 @@ import time
 _NAP_S = 20e-6
 _LONGEST_LOAN_S = 500e-6
 _BETWEEN_LOANS_S = 500e-6
+_BETWEEN_LOOKS_S = 5e-3  # at a thread that was not busy
 # A thread that has run for less of the time since its last call leaves gaps enough.
 _HOGGING = 0.25
 
@@ -38,7 +39,8 @@ class Courtesy:
         self._input_may_borrow = False
 
     def on_poll(self) -> None:
-        if (since_s := time.monotonic() - self._at) < _BETWEEN_LOANS_S:
+        since_s = time.monotonic() - self._at
+        if since_s < (_BETWEEN_LOANS_S if self._busy_steps else _BETWEEN_LOOKS_S):
             return
         busy = time.thread_time() - self._cpu_at > _HOGGING * since_s
         self._busy_steps = self._busy_steps + 1 if busy else 0

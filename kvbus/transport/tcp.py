@@ -1,4 +1,4 @@
-"""tcp: one long-lived connection a pairing, written from and read into the pools directly."""
+"""tcp: one long-lived connection a pairing, written straight from the pool."""
 
 from __future__ import annotations
 

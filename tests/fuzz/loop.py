@@ -39,13 +39,13 @@ def over_socket(rng, ends, target, source, start, stop, *, ring):
             else:
                 sent = sender.send(here.fileno(), source, sent, min(stop, sent + 50_000))
             while received < sent:
+                stores = int(rng.integers(receiver.widest_stores() + 1))
                 if ring:
-                    stores = int(rng.integers(receiver.widest_stores() + 1))
                     received = receiver.ring_take(
                         there.fileno(), rings[1], target, received, sent, stores
                     )
                 else:
-                    received = receiver.receive(there.fileno(), target, received, sent)
+                    received = receiver.receive(there.fileno(), target, received, sent, stores)
 
 
 def fuzz(native, seed, rounds):

@@ -23,7 +23,6 @@ _BYTES_PER_THREAD = 2 << 20
 _MAX_THREADS = 4
 
 send = loop.send
-receive = loop.receive
 ring_put = loop.ring_put
 checksum = loop.checksum
 nudge = loop.nudge
@@ -33,6 +32,10 @@ def copy(target: Span, source: Span, start: int, stop: int) -> None:
     wanted = (stop - start) // _BYTES_PER_THREAD
     threads = min(wanted, _MAX_THREADS, len(os.sched_getaffinity(0))) if wanted > 1 else 1
     loop.copy(target, source, start, stop, threads, _stores(stop))
+
+
+def receive(fd: int, span: Span, start: int, stop: int) -> int:
+    return loop.receive(fd, span, start, stop, _stores(stop))
 
 
 def ring_take(fd: int, ring: Ring, span: Span, start: int, stop: int) -> int:

@@ -36,7 +36,7 @@ def send(fd: int, span: Span, start: int, stop: int) -> int:
     return start + os.write(fd, _gather(span, start, min(stop, start + _STEP_BYTES)).data)
 
 
-def receive(fd: int, span: Span, start: int, stop: int) -> int:
+def receive(fd: int, span: Span, start: int, stop: int, stores: int) -> int:
     data = _read(fd, min(stop - start, _STEP_BYTES))
     _scatter(span, start, np.frombuffer(data, np.uint8))
     return start + len(data)

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
@@ -17,6 +18,7 @@ enum {
     BLOCK_BYTES = 512 << 10, /* what a copying thread claims at a time */
     MAX_IOVECS = 1024,
     SYSCALL_BYTES = 1 << 20,
+    LANDING_BYTES = 256 << 10,
     LINE_BYTES = 64,
     MIN_STREAMED_BYTES = 256,
 };
@@ -72,7 +74,10 @@ static void publish_stores(void) {}
 static void copy_pieces(cursor_t *to, cursor_t *from, int64_t bytes, int stores) {
     while (bytes > 0) {
         if (to->left == 0) next_piece(to);
-        if (from->left == 0) next_piece(from);
+        if (from->left == 0) {
+            next_piece(from);
+            look_ahead(from);
+        }
         int64_t step = least(bytes, least(to->left, from->left));
         store(to->at, from->at, step, stores);
         consume(to, step);
@@ -160,28 +165,35 @@ static int fill_iovecs(struct iovec *iovecs, cursor_t c, int64_t bytes) {
     return count;
 }
 
-static int64_t pump(int fd, const span_t *span, int64_t at, int64_t stop, short event) {
+int64_t send_span(int fd, const span_t *span, int64_t at, int64_t stop) {
     struct iovec iovecs[MAX_IOVECS];
-    cursor_t cursor = seek(span, at);
+    cursor_t from = seek(span, at);
     for (int64_t deadline_ms = now_ms() + TURN_MS; at < stop && now_ms() < deadline_ms;) {
         struct msghdr message = {.msg_iov = iovecs};
-        message.msg_iovlen = fill_iovecs(iovecs, cursor, least(stop - at, SYSCALL_BYTES));
-        ssize_t result = event == POLLOUT ? sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-                                          : recvmsg(fd, &message, MSG_DONTWAIT);
-        int64_t moved = settle(result, fd, event, deadline_ms);
-        if (moved < 0) return moved;
-        skip(&cursor, moved);
-        at += moved;
+        message.msg_iovlen = fill_iovecs(iovecs, from, least(stop - at, SYSCALL_BYTES));
+        ssize_t result = sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+        int64_t sent = settle(result, fd, POLLOUT, deadline_ms);
+        if (sent < 0) return sent;
+        skip(&from, sent);
+        at += sent;
     }
     return at;
 }
 
-int64_t send_span(int fd, const span_t *span, int64_t start, int64_t stop) {
-    return pump(fd, span, start, stop, POLLOUT);
-}
-
-int64_t receive_span(int fd, const span_t *span, int64_t start, int64_t stop) {
-    return pump(fd, span, start, stop, POLLIN);
+/* A second copy, out of the cache, costs less than the kernel's scattering into cold pages. */
+int64_t receive_span(int fd, const span_t *span, int64_t at, int64_t stop, int stores) {
+    char *landing = malloc(least(stop - at, LANDING_BYTES));
+    if (!landing) return -ENOMEM;
+    cursor_t to = seek(span, at);
+    for (int64_t deadline_ms = now_ms() + TURN_MS; 0 <= at && at < stop && now_ms() < deadline_ms;) {
+        ssize_t result = recv(fd, landing, least(stop - at, LANDING_BYTES), MSG_DONTWAIT);
+        int64_t received = settle(result, fd, POLLIN, deadline_ms);
+        cursor_t from = flat(landing, received);
+        copy_pieces(&to, &from, received, stores);
+        at = received < 0 ? received : at + received;
+    }
+    free(landing);
+    return at;
 }
 
 /* ---- The ring. The socket calls order the memory accesses, so there are no shared counters. ---- */

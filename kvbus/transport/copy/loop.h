@@ -45,7 +45,7 @@ sums_t sum_span(const span_t *span, const run_t *runs, int64_t start, int64_t st
 /* Each of these moves bytes [start, stop) of the span until they are done or its turn is over.
  * It returns how far it got, or -errno. */
 int64_t send_span(int fd, const span_t *span, int64_t start, int64_t stop);
-int64_t receive_span(int fd, const span_t *span, int64_t start, int64_t stop);
+int64_t receive_span(int fd, const span_t *span, int64_t start, int64_t stop, int stores);
 int64_t ring_put(int fd, const ring_t *ring, const span_t *span, int64_t start, int64_t stop);
 int64_t ring_take(int fd, const ring_t *ring, const span_t *span, int64_t start, int64_t stop,
                   int stores);

@@ -103,7 +103,7 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *over_socket(PyObject *args, int64_t (*move)(int, const span_t *, int64_t, int64_t)) {
+static PyObject *py_send(PyObject *Py_UNUSED(module), PyObject *args) {
     sized_span_t sized;
     long long start, stop;
     int fd;
@@ -112,17 +112,23 @@ static PyObject *over_socket(PyObject *args, int64_t (*move)(int, const span_t *
         !covers(&sized, start, stop))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    result = move(fd, &sized.span, start, stop);
+    result = send_span(fd, &sized.span, start, stop);
     Py_END_ALLOW_THREADS
     return offset_or_error(result);
 }
 
-static PyObject *py_send(PyObject *Py_UNUSED(module), PyObject *args) {
-    return over_socket(args, send_span);
-}
-
 static PyObject *py_receive(PyObject *Py_UNUSED(module), PyObject *args) {
-    return over_socket(args, receive_span);
+    sized_span_t sized;
+    long long start, stop;
+    int fd, stores;
+    int64_t result;
+    if (!PyArg_ParseTuple(args, "iO&LLi", &fd, to_span, &sized, &start, &stop, &stores) ||
+        !covers(&sized, start, stop) || !supported(stores))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    result = receive_span(fd, &sized.span, start, stop, stores);
+    Py_END_ALLOW_THREADS
+    return offset_or_error(result);
 }
 
 static PyObject *py_ring_put(PyObject *Py_UNUSED(module), PyObject *args) {
