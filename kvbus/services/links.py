@@ -25,7 +25,8 @@ from kvbus.transport.feeder import BATCH_BYTES, Feeder
 
 # Large, because a link's thread needs the GIL between pieces, and a busy scheduler is slow to
 # give it up. Bounded, because rooms take turns by the piece.
-PIECE_BYTES = 32 << 20
+PIECE_BYTES = 64 << 20
+ONE_SIDED_PIECE_BYTES = 32 << 20  # each must land within a stall's time
 
 FIRST_REPROBE_S = 2.0
 LAST_REPROBE_S = 60.0
@@ -102,8 +103,9 @@ class Outbound:
         self._lanes = Lanes(host.pool)
         accept = partial(host.transports.accept, plan.transport, handshake)
         checksums = Checksums(self._sections) if handshake.checksum else None
-        # A piece that fits in the cache is summed and moved for one read of memory.
-        self._piece_bytes = BATCH_BYTES if checksums else PIECE_BYTES
+        self._piece_bytes = ONE_SIDED_PIECE_BYTES if plan.one_sided else PIECE_BYTES
+        if checksums:  # a piece that fits in the cache is summed and moved for one read of memory
+            self._piece_bytes = BATCH_BYTES
         feeder = partial(Feeder, checksums=checksums)
         self._pages = self._aux = feeder(accept, _Relay(host, events), leased=plan.one_sided)
         host.spawn(f"{plan.transport}-out", self._pages.run)

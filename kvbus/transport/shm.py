@@ -28,7 +28,7 @@ from kvbus.transport.landings import Landings
 from kvbus.transport.stream import StreamEnd
 
 RING_SLOTS = 8
-RING_SLOT_BYTES = 512 << 10
+RING_SLOT_BYTES = 1 << 20
 _COPY_TURN_BYTES = 64 << 20
 _READ_AHEAD_BYTES = 64 << 10
 
