@@ -15,7 +15,10 @@ def test_a_page_matches_the_code_and_its_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings),
+        ]
 
 
 def test_every_error_code_is_explained():

@@ -10,6 +10,7 @@ import pytest
 import kvbus
 from kvbus import control
 from kvbus.apps.local.child import Child
+from kvbus.apps.workers import model
 from kvbus.apps.workers.single import SingleWorker
 from kvbus.cli import demo
 from tests.support.command import kvbus as run
@@ -24,16 +25,12 @@ def _one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests are running beside these
 
 
-@pytest.mark.parametrize(
-    ("transport", "options"),
-    [("shm", []), ("tcp", ["--transport", "tcp", "--prefill-page-size", "7"])],
-    ids=["defaults", "tcp with two page sizes"],
-)
-def test_the_demo_matches_plain_generate(transport, options):
+def test_the_demo_matches_plain_generate():
+    options = ["--transport", "tcp", "--prefill-page-size", "7"]  # test-install runs the defaults
     prompt = ["--prompt", "What is the capital of France?", "--max-tokens", "16"]
     output = run("demo", "--verify", *prompt, *options)
     assert "Paris" in output
-    assert f"{transport}, first token by shm" in output
+    assert "tcp, first token by shm" in output
     assert re.search(r"Verified: all \d+ tokens equal", output)
     assert len(set(re.search(r"prefill (\d+), decode (\d+)", output).groups())) == 2
 
@@ -91,11 +88,14 @@ def test_a_real_model_serves_through_the_gateway_and_takes_new_weights(nats):
 
 
 def test_a_folder_that_holds_no_model_is_named(tmp_path):
-    assert f"can't load model '{tmp_path}'" in refused("demo", "--model", str(tmp_path))
+    with pytest.raises(kvbus.KVBusError, match=f"can't load model '{tmp_path}' from that folder"):
+        model.load(str(tmp_path))
 
 
 def test_a_prompt_longer_than_the_pool_is_refused():
-    sentence = refused("demo", "--prompt", "word " * 100, "--pool-tokens", "64")
+    sentence = refused(
+        "demo", "--model", "synthetic", "--prompt", "word " * 100, "--pool-tokens", "64"
+    )
     assert re.search(r"the prompt has \d+ tokens, and the pool holds 64", sentence)
 
 

@@ -104,7 +104,9 @@ def test_malformed_messages_are_counted_and_dropped(fleet):
 
     asyncio.run(send())
     for host, own in subjects.items():
-        until(lambda: host.health().counters["rejected_messages"] == len(own) * len(junk))  # noqa: B023
+        probes = sum(".control." in subject for subject in own)  # where b"" is no mistake
+        count = len(own) * len(junk) - probes
+        until(lambda: host.health().counters["rejected_messages"] == count)  # noqa: B023
     hand_off(prefill, decode)
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import itertools
+import os
 import secrets
+import signal
 
 import kvbus
 from kvbus.apps.local.child import Child
@@ -20,8 +22,12 @@ class Remote:
 
     def __init__(self, prefix=(), kind="tests.support.host:Host"):
         self.child = Child("test-host", kind, {}, prefix)
-        self.signal = self.child.signal
         self._ready = False
+
+    def signal(self, number):
+        self.child.signal(number)
+        if number == signal.SIGSTOP:  # its threads run on until one of them has taken the signal
+            os.waitid(os.P_PID, self.child.pid, os.WSTOPPED | os.WNOWAIT)
 
     def __getattr__(self, method):
         return functools.partial(self._call, method)
