@@ -97,7 +97,7 @@ def test_malformed_messages_are_counted_and_dropped(fleet):
 
     async def send():
         client = await nats_py.connect(fleet.options["nats"])
-        for subject in sum(subjects.values(), []):  # noqa: RUF017
+        for subject in set().union(*subjects.values()):
             for data in junk:
                 await client.publish(subject, data)
         await client.drain()
