@@ -6,13 +6,16 @@ C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch])
 # The tests start hundreds of interpreters, and each would compile kvbus anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-install test-rdma test-engines test-deploy test-compose sim fuzz soak bench clean
+.PHONY: demo test test-long lint test-install test-rdma test-engines test-deploy test-compose sim fuzz soak bench clean
 
 demo: $(READY)
 	$(BIN)/kvbus demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -n 3 $(ARGS)
+	$(BIN)/pytest -q -n 3 -m "not long" $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/pytest -q -n 3 -m long $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -426,6 +426,7 @@ def test_the_order_of_preference_is_followed(fleet):
         assert received["transport"] == chosen
 
 
+@pytest.mark.long
 def test_a_rank_holds_65536_rooms_and_names_its_limit(sides, monkeypatch):
     prefill, decode = sides
     senders = [prefill.sender(room) for room in range(65536)]

@@ -47,6 +47,7 @@ def test_bench_takes_tp_sizes_and_a_bus_and_draws_progress_on_a_terminal(nats):
     assert all(words in table for words in ("4 to 3", "memcpy", "TCP stream", "Every byte"))
 
 
+@pytest.mark.long
 def test_the_soak_survives_each_kind_of_fault():
     report = json.loads(kvbus("bench", "--chaos", "--rooms", "4000", "--seed", "1", "--json"))
     assert report["faults"] == {"kill": 1, "stop": 1, "bus_restart": 1}

@@ -36,6 +36,7 @@ def test_the_native_loop_refuses_a_range_outside_its_span(change, stop):
         _native.copy(Span.flat(memory)._replace(**change), Span.flat(memory), 0, stop, 1, 0)
 
 
+@pytest.mark.long
 def test_the_loop_and_the_framing_under_asan_and_ubsan(tmp_path):
     library = builds.build(tmp_path, builds.SANITIZE)
     result = builds.run_sanitized(

@@ -61,6 +61,7 @@ def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
         demo._compare(zeroed, reference)
 
 
+@pytest.mark.long
 def test_a_real_model_serves_through_the_gateway_and_takes_new_weights(nats):
     with Site(nats.url) as site:
         site.start("p0", "d0", model=demo.MODEL, chunk_tokens=16, pool_tokens=1024)

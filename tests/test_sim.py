@@ -76,6 +76,7 @@ def test_it_finds_late_writes_without_the_fence_for_a_lost_sender(monkeypatch):
     finds("promise 2", range(1, 400, 2), rooms=60, strike=0.03)
 
 
+@pytest.mark.long
 def test_it_finds_late_writes_without_leases(monkeypatch):
     monkeypatch.setattr(DecodePeer, "_extend_lease", lambda s: s.link and s.link.extend_lease(1e9))
     finds("promise 2", range(1, 400, 4), rooms=60, strike=0.03)

@@ -201,6 +201,7 @@ def test_a_small_payload_limit_is_respected(server_binary):
         hand_off(*fleet.pair(grid(layers=200, aux_bytes=100_000), aux_over_shm=False))
 
 
+@pytest.mark.long
 def test_abort_completion_and_clear_race_on_reused_ids(fleet):
     prefill, decode = fleet.pair()
     (p,), (d,) = prefill.managers, decode.managers

@@ -230,6 +230,7 @@ def test_pages_are_read_only_after_ready_fires_and_other_rooms_go_on(fleet, tran
     succeeds(prefill, decode, 1)
 
 
+@pytest.mark.long
 def test_one_aux_slot_and_four_stages_in_any_order(fleet):
     shape = {"layers": 4, "aux_slots": 1, "pages": 2}
     prefill = fleet.start("prefill", "p0", grid(pp=4, **shape))

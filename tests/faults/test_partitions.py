@@ -115,6 +115,7 @@ def test_a_short_partition_loses_nothing(two_hosts):
     succeeds(prefill, decode, 1)
 
 
+@pytest.mark.long
 def test_a_dead_data_path_under_a_live_bus_is_named_long_before_the_timeouts(two_hosts):
     hosts, prefill, decode = two_hosts(**BRISK)
     waiting_room(prefill, decode)

@@ -28,6 +28,7 @@ def on_the_bus(site, monkeypatch):
         monkeypatch.setenv(name, text)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_up_serves_restarts_a_dead_worker_and_leaves_nothing_behind(number, status):
     arguments = ["up", "--model", "synthetic", "--metrics-interval", "0.1", *ANY_PORTS]
@@ -102,6 +103,7 @@ def test_a_service_reads_its_file_and_warns_of_a_misspelt_variable(site, tmp_pat
 
 
 @pytest.mark.usefixtures("on_the_bus")
+@pytest.mark.long
 def test_ps_and_why(fleet):
     prefill, decode = fleet.start("prefill", "p\x1b[2J[b]"), fleet.start("decode", "d0")
     hand_off(prefill, decode, name=prefill.managers[0].name)
@@ -131,6 +133,7 @@ def test_ps_and_why(fleet):
 
 
 @pytest.mark.usefixtures("on_the_bus")
+@pytest.mark.long
 def test_ctl_reads_typed_arguments_by_the_commands_types(fleet):
     engine = fleet.start("decode", "d0", rdma_devices="a")
     handle(engine, LoadAdapter, lambda _, command: {"name": command.name})

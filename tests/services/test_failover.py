@@ -82,6 +82,7 @@ def test_the_gateways_own_limit_and_a_full_pool_give_429(site, threads):
     assert (first.result(), second.result()) == ("a", "c")
 
 
+@pytest.mark.long
 def test_a_failed_hand_off_is_tried_on_another_pair_and_the_least_loaded_is_picked(site, threads):
     site.start("p0", "p1", "p2", "d0", gateway={"worker_timeout": 4})
     client, prefills = site.client(), {"p0", "p1", "p2"}
@@ -112,6 +113,7 @@ def test_a_failed_hand_off_is_tried_on_another_pair_and_the_least_loaded_is_pick
     site.wait_until_idle("d0")
 
 
+@pytest.mark.long
 def test_workers_join_and_leave_under_load_and_no_request_fails(site, threads):
     site.start("p0", "d0")
     client, done = site.client(), threading.Event()
