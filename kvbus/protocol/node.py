@@ -167,7 +167,7 @@ class Node(ABC):
     @property
     def hold(self) -> TransferError | None:
         """Why the caller may open no room. Peers hear of it room by room."""
-        if holds := self.holds and sorted(self.holds.copy()):
+        if holds := sorted(self.holds.copy()):
             return TransferError(ErrorCode.CLOSED, f"{self.name} {' and '.join(holds)}")
         return None
 

@@ -263,7 +263,8 @@ class Actor:
             await self._drain()
             self._halt()
             # After an internal error it must look like a rank that has died.
-            self.reporter.report(last=bool(self.end_error and self.end_error.code == "closed"))
+            closed = self.end_error is not None and self.end_error.code == ErrorCode.CLOSED
+            self.reporter.report(last=closed)
             await bus.flush(PARTING_S)
             self.recorder.tracer.finish(PARTING_S)
 

@@ -16,8 +16,6 @@ from kvbus.protocol.inputs import Chunker, Rules
 from kvbus.protocol.room import Tally
 from kvbus.protocol.states import FINAL, KVPoll
 
-_FOR_EVER_S = threading.TIMEOUT_MAX
-
 
 @dataclass(frozen=True, kw_only=True)
 class TransferStats:
@@ -154,7 +152,8 @@ class _Handle:
         (final := threading.Lock()).acquire()
         with self._cell.calling_when_final(lambda _: final.release()):
             if self._cell.poll not in FINAL:
-                final.acquire(True, -1 if timeout is None else min(max(timeout, 0), _FOR_EVER_S))
+                wait_s = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+                final.acquire(timeout=wait_s)
         return self._cell.poll
 
     def __await__(self) -> Generator[Any, None, KVPoll]:

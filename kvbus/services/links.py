@@ -106,14 +106,14 @@ class Outbound:
         self._piece_bytes = ONE_SIDED_PIECE_BYTES if plan.one_sided else PIECE_BYTES
         if checksums:  # a piece that fits in the cache is summed and moved for one read of memory
             self._piece_bytes = BATCH_BYTES
-        feeder = partial(Feeder, checksums=checksums)
-        self._pages = self._aux = feeder(accept, _Relay(host, events), leased=plan.one_sided)
+        new_feeder = partial(Feeder, checksums=checksums)
+        self._pages = self._aux = new_feeder(accept, _Relay(host, events), leased=plan.one_sided)
         host.spawn(f"{plan.transport}-out", self._pages.run)
         if self._sections.has_aux and not (plan.transport == "shm" and plan.aux_over_shm):
             relay = _AuxRelay(host, events)
             over_shm = partial(host.transports.accept_aux, handshake)
             accept_aux = over_shm if plan.aux_over_shm else partial(_StatusOutlet, relay)
-            self._aux = feeder(accept_aux, relay, leased=False)
+            self._aux = new_feeder(accept_aux, relay, leased=False)
             host.spawn("aux-out", self._aux.run)
 
     def ship(
