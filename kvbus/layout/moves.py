@@ -6,7 +6,7 @@ bytes make the room complete.
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -87,14 +87,23 @@ class Sections:
         return move.rows * (offsets[move.end_route] - offsets[move.first_route])
 
     def split(self, move: Move, max_bytes: int) -> Iterator[Move]:
-        """Cut `move` by rows into slices of at most `max_bytes`, or else of one row."""
-        step = max(1, max_bytes * move.rows // self.nbytes(move))
-        if step >= move.rows:
+        """Cut `move` into slices of at most `max_bytes`, or else of one row of one route.
+
+        Routes stay whole where they can: many pages of one buffer copy faster than a few of each.
+        """
+        if self.nbytes(move) <= max_bytes:
             yield move
             return
-        for done in range(0, move.rows, step):
-            rows = min(step, move.rows - done)
-            yield Move(*move[:3], move.source_row + done, move.target_row + done, rows)
+        section, first, end_route, source_row, target_row, rows = move
+        offsets = self.all[section].offsets
+        while first < end_route:
+            fitting = bisect_right(offsets, offsets[first] + max_bytes // rows) - 1
+            end = max(first + 1, min(fitting, end_route))
+            step = max(1, max_bytes // (offsets[end] - offsets[first]))
+            for done in range(0, rows, step):
+                count = min(step, rows - done)
+                yield Move(section, first, end, source_row + done, target_row + done, count)
+            first = end
 
     def kv(self, tokens: range, layers: range, first_page: int) -> Iterator[Move]:
         """The moves for `tokens` of `layers`, from a list that starts at page `first_page`."""
