@@ -51,6 +51,11 @@ def test_small_rooms_go_together_after_one_piece_of_a_large_one(link):
     assert [call.args[:2] for call in link.events.sent.mock_calls[1:3]] == [(2, 11), (3, 10)]
 
 
+def test_a_rooms_small_last_piece_rides_behind_its_large_one(link):
+    link.feed(1, [2 * BATCH_BYTES, 2 * BATCH_BYTES, 10])
+    assert [link.next() for _ in range(2)] == [[1], [1, 1]]
+
+
 def test_a_higher_priority_goes_first_and_equals_take_turns(link):
     for ticket, priority in ((1, -1), (2, 0), (3, 0), (4, 5)):
         link.feed(ticket, [BATCH_BYTES] * 2, priority)

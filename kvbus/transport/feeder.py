@@ -155,8 +155,9 @@ class Feeder:
             elif batch and piece.nbytes > space:
                 break
             else:
+                if batch or piece.nbytes <= space:  # small ones may ride behind a large one
+                    space -= piece.nbytes
                 batch.append(piece)
-                space -= piece.nbytes
                 queue.head, self._writing[ticket] = None, False
         if self._turns and self._turns[0][2] in self._writing:
             heapq.heappop(self._turns)  # it goes behind those that come during the write
