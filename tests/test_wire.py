@@ -132,7 +132,8 @@ def test_the_data_plane_is_as_in_version_1():
     assert decode(golden("destination"), type=peer.Destination) == DESTINATION
     assert decode(golden("probe"), type=peer.Probe) == PROBE
     assert (peer.BLOCK_BYTES.format, peer.GRANT.format, staging.SLOTS) == ("<I", "<I", 32)
-    assert (shm.RING_SLOTS, shm.RING_SLOT_BYTES, door._KNOCK_BYTES) == (8, 1 << 20, 32)
+    assert (shm.rings.SLOTS, shm.rings.SLOT_BYTES, shm.rings.SPREAD_BYTES) == (8, 1 << 20, 4 << 20)
+    assert door._KNOCK_BYTES == 32
     # Headers name sections and routes by number, so both ends must order them alike.
     order = [
         (s.index, [route.target for route in s.routes]) for s in Sections(POOL, POOL, ROUTES).all

@@ -10,13 +10,13 @@ from dataclasses import replace
 from benchmarks import markdown_table
 from benchmarks.growth.fleet import Cost, Fleet, Load
 from kvbus.apps.local.nats_server import NatsServer
-from kvbus.transport.shm import RING_SLOT_BYTES, RING_SLOTS
+from kvbus.transport.shm import rings
 
 TARGET = 1.5
 _FACTOR = 10
 _MIB = 1 << 20
 _TIMES = 3  # a Cost has this many, and then its sizes
-_STAGING_BYTES = RING_SLOTS * RING_SLOT_BYTES
+_STAGING_BYTES = rings.SLOTS * rings.SLOT_BYTES
 # Linux's counters and the allocators' arenas blur anything smaller.
 _LEAST_BYTES = 256 << 10
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 import signal
 from abc import ABC, abstractmethod
@@ -15,17 +14,11 @@ from benchmarks.peers.meter import Sample
 from kvbus.apps.bench.speed import Case
 from kvbus.apps.local.child import Child
 from kvbus.apps.local.nats_server import NatsServer
-from kvbus.transport import copy
 
 _HERE = "benchmarks.peers"
 _ANSWER_S = 120.0
 # A stopped child can't notice by itself that its parent has gone.
 _DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL")
-
-
-def copy_threads() -> int:
-    """How many threads kvbus gives to a large copy on this machine."""
-    return min(copy._MAX_THREADS, len(os.sched_getaffinity(0)))
 
 
 class Contender(ABC):

@@ -9,18 +9,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from benchmarks.peers.contenders import Contender, Engine, Kvbus, Memcpy, Stream, copy_threads
+from benchmarks.peers.contenders import Contender, Engine, Kvbus, Memcpy, Stream
 from benchmarks.peers.meter import Sample
 from benchmarks.peers.trials import ENGINES, Choice, choose, winner
 from kvbus.apps.bench.speed import Case
 from kvbus.apps.local.nats_server import NatsServer
+from kvbus.transport.copy import most_threads
 
 LABELS = {
     "kvbus-shm": "kvbus shm, allocated pools",
     "kvbus-wrapped": "kvbus shm, wrapped memory",
     "nixl-host": "NIXL, one host",
     "memcpy-1": "memcpy, 1 thread",
-    "memcpy": f"memcpy, as many threads ({copy_threads()})",
+    "memcpy": f"memcpy, as many threads ({most_threads()})",
     "kvbus-tcp": "kvbus tcp",
     "nixl-tcp": "NIXL, TCP",
     "mooncake-tcp": "Mooncake, TCP",
@@ -60,7 +61,7 @@ def _start(
     if name == "stream":
         return Stream(stack, case)
     if name.startswith("memcpy"):
-        return Memcpy(stack, case, 1 if name == "memcpy-1" else copy_threads())
+        return Memcpy(stack, case, 1 if name == "memcpy-1" else most_threads())
     transport = "tcp" if name == "kvbus-tcp" else "shm"
     return Kvbus(stack, case, nats, transport, wrapped=name == "kvbus-wrapped")
 

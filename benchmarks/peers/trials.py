@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks.peers.contenders import Engine, copy_threads
+from benchmarks.peers.contenders import Engine
 from benchmarks.peers.engine_side import Settings
 from kvbus import KVBusError
 from kvbus.apps.bench.speed import Case
+from kvbus.transport.copy import most_threads
 
 TOKEN_STEP = 16  # whole pages in every case
 _TRIAL_ROOMS = 3
@@ -36,7 +37,7 @@ class Choice:
     trials: list[Trial]
 
 
-_THREADS = copy_threads()
+_THREADS = most_threads()
 _NIXL = {
     "descriptors": "strided",
     "operation": "write",

@@ -1,11 +1,12 @@
 """Random spans through a build of the C loop, held against the NumPy one."""
 
+import contextlib
 import socket
 
 import numpy as np
 
 from kvbus.transport.copy import fallback
-from kvbus.transport.copy.span import Ring, Span
+from kvbus.transport.copy.span import Rings, Span
 
 
 def random_span(rng, sizes, rows):
@@ -24,28 +25,38 @@ def random_span(rng, sizes, rows):
     return Span(np.array(table, np.int64), pages, page_rows, first_row, rows), arrays
 
 
-def over_socket(rng, ends, target, source, start, stop, *, ring):
+def over_socket(rng, ends, target, source, start, stop):
     """Each end may be either loop. They take turns on one thread."""
     sender, receiver = ends
-    slot_bytes = (stop - start) // int(rng.integers(1, 4)) + 1
-    memory = np.zeros(3 * slot_bytes, np.uint8)
-    rings = [Ring(memory, slot_bytes, np.zeros(2, np.int64)) for _ in range(2)]
     sent = received = start
     here, there = socket.socketpair()
     with here, there:
         while received < stop:
-            if ring:
-                sent = sender.ring_put(here.fileno(), rings[0], source, sent, stop)
-            else:
-                sent = sender.send(here.fileno(), source, sent, min(stop, sent + 50_000))
+            sent = sender.send(here.fileno(), source, sent, min(stop, sent + 50_000))
             while received < sent:
                 stores = int(rng.integers(receiver.widest_stores() + 1))
-                if ring:
-                    received = receiver.ring_take(
-                        there.fileno(), rings[1], target, received, sent, stores
-                    )
-                else:
-                    received = receiver.receive(there.fileno(), target, received, sent, stores)
+                received = receiver.receive(there.fileno(), target, received, sent, stores)
+
+
+def over_rings(rng, ends, target, source, start, stop):
+    """Now and then there are too few slots, so that a turn ends with the rings full."""
+    sender, receiver = ends
+    count, slots = rng.integers(1, 4, 2).tolist()
+    most = count * slots * (3 if rng.random() < 0.1 else 1)
+    slot_bytes = (stop - start) // int(rng.integers(1, most + 1)) + 1
+    memory = np.zeros(count * slots * slot_bytes, np.uint8)
+    with contextlib.ExitStack() as stack:
+        pairs = [list(map(stack.enter_context, socket.socketpair())) for _ in range(count)]
+        tables = [np.array([(pair[end].fileno(), 0, 0, 0) for pair in pairs]) for end in (0, 1)]
+        ours, theirs = (Rings(memory, slots, slot_bytes, t).starting(count) for t in tables)
+        for table in tables:
+            table[:, 3] += start
+        received = start
+        while received < stop:
+            sent = sender.ring_put(ours, source, stop)
+            while received < sent:
+                stores = int(rng.integers(receiver.widest_stores() + 1))
+                received = receiver.ring_take(theirs, target, sent, stores)
 
 
 def fuzz(native, seed, rounds):
@@ -71,7 +82,7 @@ def fuzz(native, seed, rounds):
         before = [array.copy() for array in arrays]
         fallback.copy(target, source, start, stop, 1, 0)
         expected = [array.copy() for array in arrays]
-        for way in ("copy", "socket", "ring"):
+        for way in ("copy", "socket", "rings"):
             for array, old in zip(arrays, before, strict=True):
                 array[:] = old
             if way == "copy":
@@ -79,5 +90,6 @@ def fuzz(native, seed, rounds):
                 native.copy(target, source, start, stop, int(rng.integers(1, 4)), stores)
             else:
                 ends = [(native, native), (native, fallback), (fallback, native)][rng.integers(3)]
-                over_socket(rng, ends, target, source, start, stop, ring=way == "ring")
+                carry = over_rings if way == "rings" else over_socket
+                carry(rng, ends, target, source, start, stop)
             assert all(map(np.array_equal, arrays, expected)), f"{way} differs, with seed {seed}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from kvbus.transport.copy.span import Ring, Span
+from kvbus.transport.copy.span import Rings, Span
 
 try:
     from kvbus.transport.copy import _native as loop
@@ -23,14 +23,17 @@ _BYTES_PER_THREAD = 2 << 20
 _MAX_THREADS = 4
 
 send = loop.send
-ring_put = loop.ring_put
 checksum = loop.checksum
 nudge = loop.nudge
 
 
+def most_threads() -> int:
+    return min(_MAX_THREADS, len(os.sched_getaffinity(0)))
+
+
 def copy(target: Span, source: Span, start: int, stop: int) -> None:
     wanted = (stop - start) // _BYTES_PER_THREAD
-    threads = min(wanted, _MAX_THREADS, len(os.sched_getaffinity(0))) if wanted > 1 else 1
+    threads = min(wanted, most_threads()) if wanted > 1 else 1
     loop.copy(target, source, start, stop, threads, _stores(stop))
 
 
@@ -38,8 +41,12 @@ def receive(fd: int, span: Span, start: int, stop: int) -> int:
     return loop.receive(fd, span, start, stop, _stores(stop))
 
 
-def ring_take(fd: int, ring: Ring, span: Span, start: int, stop: int) -> int:
-    return loop.ring_take(fd, ring, span, start, stop, _stores(stop))
+def ring_put(rings: Rings, span: Span, start: int, stop: int) -> int:
+    return loop.ring_put(rings, span, stop)
+
+
+def ring_take(rings: Rings, span: Span, start: int, stop: int) -> int:
+    return loop.ring_take(rings, span, stop, _stores(stop))
 
 
 def _stores(nbytes: int) -> int:

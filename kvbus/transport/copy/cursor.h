@@ -47,14 +47,12 @@ static inline void next_piece(cursor_t *c) {
     }
 }
 
-/* Ask for the start of a piece two pages on. The hardware can't guess where a scattered page is. */
-static inline void look_ahead(const cursor_t *c) {
-    enum { PAGES_AHEAD = 2, BYTES = 512, LINE = 64 };
-    if (c->rows_left <= (PAGES_AHEAD + 1) * c->span->page_rows) return;
+/* Where the next piece would be if it were so many pages later, or NULL near a route's end. */
+static inline const char *pages_on(const cursor_t *c, int64_t pages) {
+    if (c->rows_left <= (pages + 1) * c->span->page_rows) return NULL;
     const route_t *route = c->route;
-    int64_t at = route->address + c->span->pages[c->page + PAGES_AHEAD] * route->page_stride +
-                 c->row * route->row_stride + c->part * route->head_stride;
-    for (int64_t i = 0; i < least(BYTES, c->left); i += LINE) __builtin_prefetch((char *)at + i);
+    return (char *)(route->address + c->span->pages[c->page + pages] * route->page_stride +
+                    c->row * route->row_stride + c->part * route->head_stride);
 }
 
 static inline void consume(cursor_t *c, int64_t bytes) {

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvbus.layout.memory import bytes_at
 from kvbus.layout.moves import Pages
-from kvbus.transport.copy.span import Ring, Span
+from kvbus.transport.copy.span import Rings, Span
 
 _TURN_MS = 20
 _STEP_BYTES = 1 << 20
@@ -42,24 +42,24 @@ def receive(fd: int, span: Span, start: int, stop: int, stores: int) -> int:
     return start + len(data)
 
 
-def ring_put(fd: int, ring: Ring, span: Span, start: int, stop: int) -> int:
-    slots = ring.memory.size // ring.slot_bytes
-    if ring.counters[0] - ring.counters[1] >= slots:
-        ring.counters[1] += len(_read(fd, slots))
-        return start
-    slot = _next_slot(ring)[: stop - start]
-    slot[:] = _gather(span, start, start + slot.size)
-    os.write(fd, b"\0")
-    return start + slot.size
+def ring_put(rings: Rings, span: Span, stop: int) -> int:
+    number = _slowest(rings)
+    fd, used, returned, at = rings.table[number].tolist()
+    if used - returned >= rings.slots:
+        rings.table[number, 2] += len(_read(fd, rings.slots))
+        return int(at)
+    slot = _slot(rings, number)[: stop - at]
+    slot[:] = _gather(span, at, at + slot.size)
+    return _hand_over(rings, number, stop)
 
 
-def ring_take(fd: int, ring: Ring, span: Span, start: int, stop: int, stores: int) -> int:
+def ring_take(rings: Rings, span: Span, stop: int, stores: int) -> int:
+    number = _slowest(rings)
+    fd, _, _, at = rings.table[number].tolist()
     if not _read(fd, 1):
-        return start
-    slot = _next_slot(ring)[: stop - start]
-    _scatter(span, start, slot)
-    os.write(fd, b"\0")
-    return start + slot.size
+        return int(at)
+    _scatter(span, at, _slot(rings, number)[: stop - at])
+    return _hand_over(rings, number, stop)
 
 
 def checksum(span: Span, places: NDArray[np.int64], start: int, stop: int) -> tuple[int, int]:
@@ -79,10 +79,19 @@ def nudge(sock: socket.socket) -> None:
     sock.send(b"\0", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
-def _next_slot(ring: Ring) -> Bytes:
-    at = int(ring.counters[0]) % (ring.memory.size // ring.slot_bytes) * ring.slot_bytes
-    ring.counters[0] += 1
-    return ring.memory[at : at + ring.slot_bytes]
+def _slowest(rings: Rings) -> int:
+    return int(rings.table[:, 3].argmin())
+
+
+def _slot(rings: Rings, number: int) -> Bytes:
+    place = number * rings.slots + int(rings.table[number, 1]) % rings.slots
+    return rings.memory[place * rings.slot_bytes :][: rings.slot_bytes]
+
+
+def _hand_over(rings: Rings, number: int, stop: int) -> int:
+    rings.table[number] += 0, 1, 0, len(rings.table) * rings.slot_bytes
+    os.write(rings.table[number, 0], b"\0")
+    return min(stop, int(rings.table[:, 3].min()))
 
 
 def _ready(fd: int, event: int) -> bool:

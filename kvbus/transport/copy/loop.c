@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "cursor.h"
+#include "stores.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -7,96 +7,61 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <time.h>
 
 enum {
     TURN_MS = 20, /* bounds how long a revoked room waits for its writer to leave */
-    MAX_THREADS = 16,
     BLOCK_BYTES = 512 << 10, /* what a copying thread claims at a time */
     MAX_IOVECS = 1024,
     SYSCALL_BYTES = 1 << 20,
     LANDING_BYTES = 256 << 10,
-    LINE_BYTES = 64,
-    MIN_STREAMED_BYTES = 256,
 };
 
-/* ---- Stores. Non-temporal ones skip the read of each target line, and spare the cache. ---- */
+int widest_stores(void) { return widest_stores_here(); }
 
-#if defined(__x86_64__) && !defined(KVBUS_PORTABLE)
-#include <immintrin.h>
+/* ---- Threads ---- */
 
-static void stream_sse2(char *to, const char *from, int64_t bytes) {
-    for (int64_t i = 0; i < bytes; i += 16)
-        _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
-}
+typedef void *work_t(void *job);
 
-__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, int64_t bytes) {
-    for (int64_t i = 0; i < bytes; i += 64) {
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + i));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + i + 32));
-        _mm256_stream_si256((__m256i *)(to + i), low);
-        _mm256_stream_si256((__m256i *)(to + i + 32), high);
+/* Left to itself, the kernel may queue a new thread behind its creator for the whole copy. */
+static void keep_off_this_cpu(pthread_attr_t *attributes) {
+    cpu_set_t others;
+    int here = sched_getcpu();
+    if (here >= 0 && sched_getaffinity(0, sizeof others, &others) == 0 && CPU_COUNT(&others) > 1) {
+        CPU_CLR(here, &others);
+        pthread_attr_setaffinity_np(attributes, sizeof others, &others);
     }
 }
 
-int widest_stores(void) { return __builtin_cpu_supports("avx2") ? 2 : 1; }
-
-static inline void store(char *to, const char *from, int64_t bytes, int stores) {
-    if (stores == 0 || bytes < MIN_STREAMED_BYTES) {
-        memcpy(to, from, bytes);
-        return;
+/* `work` claims shares of the job until none is left, so a thread that can't start loses none. */
+static void share_out(work_t *work, void *job, int64_t threads, bool elsewhere) {
+    pthread_t helpers[MAX_THREADS];
+    pthread_attr_t attributes;
+    int started = 0;
+    if (threads > 1 && pthread_attr_init(&attributes) == 0) {
+        if (elsewhere) keep_off_this_cpu(&attributes);
+        while (started < least(threads, MAX_THREADS) - 1 &&
+               pthread_create(&helpers[started], &attributes, work, job) == 0)
+            started++;
+        pthread_attr_destroy(&attributes);
     }
-    int64_t head = -(uintptr_t)to % LINE_BYTES;
-    int64_t tail = (bytes - head) % LINE_BYTES;
-    if (head) memcpy(to, from, head);
-    (stores == 1 ? stream_sse2 : stream_avx2)(to + head, from + head, bytes - head - tail);
-    if (tail) memcpy(to + bytes - tail, from + bytes - tail, tail);
+    work(job);
+    while (started > 0) pthread_join(helpers[--started], NULL);
 }
-
-/* Non-temporal stores are unordered until this. */
-static void publish_stores(void) { _mm_sfence(); }
-#else
-int widest_stores(void) { return 0; }
-
-static inline void store(char *to, const char *from, int64_t bytes, int stores) {
-    (void)stores;
-    memcpy(to, from, bytes);
-}
-
-static void publish_stores(void) {}
-#endif
 
 /* ---- Memory to memory ---- */
-
-static void copy_pieces(cursor_t *to, cursor_t *from, int64_t bytes, int stores) {
-    while (bytes > 0) {
-        if (to->left == 0) next_piece(to);
-        if (from->left == 0) {
-            next_piece(from);
-            look_ahead(from);
-        }
-        int64_t step = least(bytes, least(to->left, from->left));
-        store(to->at, from->at, step, stores);
-        consume(to, step);
-        consume(from, step);
-        bytes -= step;
-    }
-    if (stores) publish_stores();
-}
 
 typedef struct {
     const span_t *target, *source;
     _Atomic int64_t next;
     int64_t stop;
     int stores;
-} job_t;
+} copy_job_t;
 
-/* Threads claim blocks as they go, so one that starts late delays nobody. */
 static void *copy_blocks(void *argument) {
-    job_t *job = argument;
+    copy_job_t *job = argument;
     for (int64_t at; (at = atomic_fetch_add(&job->next, BLOCK_BYTES)) < job->stop;) {
         cursor_t to = seek(job->target, at), from = seek(job->source, at);
         copy_pieces(&to, &from, least(BLOCK_BYTES, job->stop - at), job->stores);
@@ -104,30 +69,9 @@ static void *copy_blocks(void *argument) {
     return NULL;
 }
 
-/* Left to itself, the kernel may queue a new thread behind its creator for the whole copy. */
-static bool start_on_another_cpu(pthread_t *thread, job_t *job) {
-    pthread_attr_t attributes;
-    cpu_set_t others;
-    int here = sched_getcpu();
-    if (pthread_attr_init(&attributes) != 0) return false;
-    if (here >= 0 && sched_getaffinity(0, sizeof others, &others) == 0 && CPU_COUNT(&others) > 1) {
-        CPU_CLR(here, &others);
-        pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
-    }
-    bool started = pthread_create(thread, &attributes, copy_blocks, job) == 0;
-    pthread_attr_destroy(&attributes);
-    return started;
-}
-
 void copy_span(const span_t *target, const span_t *source, int64_t start, int64_t stop,
                int threads, int stores) {
-    job_t job = {target, source, start, stop, stores};
-    pthread_t helpers[MAX_THREADS];
-    int started = 0;
-    while (started < least(threads, MAX_THREADS) - 1 && start_on_another_cpu(&helpers[started], &job))
-        started++;
-    copy_blocks(&job);
-    while (started > 0) pthread_join(helpers[--started], NULL);
+    share_out(copy_blocks, &(copy_job_t){target, source, start, stop, stores}, threads, true);
 }
 
 /* ---- Sockets ---- */
@@ -196,50 +140,75 @@ int64_t receive_span(int fd, const span_t *span, int64_t at, int64_t stop, int s
     return at;
 }
 
-/* ---- The ring. The socket calls order the memory accesses, so there are no shared counters. ---- */
+/* ---- Rings. The socket calls order the memory accesses, so there are no shared counters. ---- */
 
-static cursor_t next_slot(const ring_t *ring) {
-    return flat(ring->memory + (*ring->used)++ % ring->slots * ring->slot_bytes, ring->slot_bytes);
+typedef struct {
+    const rings_t *rings;
+    const span_t *span;
+    int64_t stop;
+    int stores;
+    bool puts;
+    _Atomic int64_t next_ring, failure;
+} ring_job_t;
+
+/* Each of these returns 1 if the ring's next slot is this end's to use, else 0, or -errno. */
+
+static int64_t await_empty_slot(ring_t *ring, int64_t slots, int64_t deadline_ms) {
+    if (ring->used - ring->returned < slots) return 1;
+    char bells[64];
+    ssize_t result = recv(ring->fd, bells, least(sizeof bells, slots), MSG_DONTWAIT);
+    int64_t returned = settle(result, ring->fd, POLLIN, deadline_ms);
+    if (returned > 0) ring->returned += returned;
+    return least(returned, 1);
 }
 
-/* With at most `slots` bytes unread, an honest peer's socket is never full. */
-static int ring_bell(int fd) { return send(fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0; }
-
-int64_t ring_put(int fd, const ring_t *ring, const span_t *span, int64_t at, int64_t stop) {
-    cursor_t from = seek(span, at);
-    for (int64_t deadline_ms = now_ms() + TURN_MS; at < stop && now_ms() < deadline_ms;) {
-        if (*ring->used - *ring->returned >= ring->slots) {
-            char bells[64];
-            ssize_t result = recv(fd, bells, least(sizeof bells, ring->slots), MSG_DONTWAIT);
-            int64_t returned = settle(result, fd, POLLIN, deadline_ms);
-            if (returned < 0) return returned;
-            *ring->returned += returned;
-            continue;
-        }
-        cursor_t to = next_slot(ring);
-        int64_t bytes = least(stop - at, ring->slot_bytes);
-        copy_pieces(&to, &from, bytes, 0);
-        int failure = ring_bell(fd);
-        if (failure) return failure;
-        at += bytes;
-    }
-    return at;
+static int64_t await_full_slot(const ring_t *ring, int64_t deadline_ms) {
+    char bell;
+    return settle(recv(ring->fd, &bell, 1, MSG_DONTWAIT), ring->fd, POLLIN, deadline_ms);
 }
 
-int64_t ring_take(int fd, const ring_t *ring, const span_t *span, int64_t at, int64_t stop,
-                  int stores) {
-    cursor_t to = seek(span, at);
-    for (int64_t deadline_ms = now_ms() + TURN_MS; at < stop && now_ms() < deadline_ms;) {
-        char bell;
-        int64_t filled = settle(recv(fd, &bell, 1, MSG_DONTWAIT), fd, POLLIN, deadline_ms);
-        if (filled < 0) return filled;
-        if (filled == 0) continue;
-        cursor_t from = next_slot(ring);
-        int64_t bytes = least(stop - at, ring->slot_bytes);
-        copy_pieces(&to, &from, bytes, stores);
-        int failure = ring_bell(fd);
-        if (failure) return failure;
-        at += bytes;
+static int64_t turn_ring(const ring_job_t *job, int64_t number) {
+    const rings_t *rings = job->rings;
+    ring_t *ring = &rings->each[number];
+    for (int64_t deadline_ms = now_ms() + TURN_MS; ring->at < job->stop && now_ms() < deadline_ms;) {
+        int64_t ready = job->puts ? await_empty_slot(ring, rings->slots, deadline_ms)
+                                  : await_full_slot(ring, deadline_ms);
+        if (ready < 0) return ready;
+        if (ready == 0) continue;
+        int64_t place = number * rings->slots + ring->used++ % rings->slots;
+        int64_t bytes = least(job->stop - ring->at, rings->slot_bytes);
+        cursor_t slot = flat(rings->memory + place * rings->slot_bytes, bytes);
+        cursor_t pool = seek(job->span, ring->at);
+        copy_pieces(job->puts ? &slot : &pool, job->puts ? &pool : &slot, bytes, job->stores);
+        ring->at += rings->count * rings->slot_bytes;
+        /* With at most `slots` bytes unread, an honest peer's socket is never full. */
+        if (send(ring->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0) return -errno;
     }
-    return at;
+    return 0;
+}
+
+static void *turn_rings(void *argument) {
+    ring_job_t *job = argument;
+    for (int64_t number; (number = atomic_fetch_add(&job->next_ring, 1)) < job->rings->count;) {
+        int64_t failure = turn_ring(job, number);
+        if (failure) job->failure = failure;
+    }
+    return NULL;
+}
+
+/* These threads are left free, so that the two of a ring can come to share a core and its cache. */
+static int64_t run_rings(ring_job_t *job) {
+    const rings_t *rings = job->rings;
+    share_out(turn_rings, job, rings->count, false);
+    int64_t reached = job->stop;
+    for (int64_t i = 0; i < rings->count; i++) reached = least(reached, rings->each[i].at);
+    return job->failure ? job->failure : reached;
+}
+
+int64_t ring_put(const rings_t *rings, const span_t *span, int64_t stop) {
+    return run_rings(&(ring_job_t){.rings = rings, .span = span, .stop = stop, .puts = true});
+}
+
+int64_t ring_take(const rings_t *rings, const span_t *span, int64_t stop, int stores) {
+    return run_rings(&(ring_job_t){.rings = rings, .span = span, .stop = stop, .stores = stores});
 }

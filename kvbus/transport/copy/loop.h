@@ -3,6 +3,7 @@
 #define KVBUS_LOOP_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* One row of a span's table. */
@@ -17,12 +18,20 @@ typedef struct {
     int64_t route_count, page_rows, first_row, rows;
 } span_t;
 
-/* Slots in shared memory. A byte on the socket hands a slot over, and a byte back returns it. */
+/* One end of a ring of slots in shared memory. A byte on its socket hands a slot over, and a byte
+ * back returns it. `at` is the next offset of the span that passes through this ring. */
 typedef struct {
-    char *memory;
-    int64_t slots, slot_bytes;
-    int64_t *used, *returned;
+    int64_t fd, used, returned, at;
 } ring_t;
+
+/* Rings that take a span's slots in turn, each on a thread of its own. */
+typedef struct {
+    ring_t *each;
+    char *memory;
+    int64_t count, slots, slot_bytes; /* `slots` in each ring */
+} rings_t;
+
+enum { MAX_THREADS = 16 };
 
 /* How to store: 0 is memcpy, and each higher number a wider non-temporal store. */
 int widest_stores(void);
@@ -46,8 +55,9 @@ sums_t sum_span(const span_t *span, const run_t *runs, int64_t start, int64_t st
  * It returns how far it got, or -errno. */
 int64_t send_span(int fd, const span_t *span, int64_t start, int64_t stop);
 int64_t receive_span(int fd, const span_t *span, int64_t start, int64_t stop, int stores);
-int64_t ring_put(int fd, const ring_t *ring, const span_t *span, int64_t start, int64_t stop);
-int64_t ring_take(int fd, const ring_t *ring, const span_t *span, int64_t start, int64_t stop,
-                  int stores);
+
+/* Likewise, but each ring goes on from where it is. They return how far the slowest got. */
+int64_t ring_put(const rings_t *rings, const span_t *span, int64_t stop);
+int64_t ring_take(const rings_t *rings, const span_t *span, int64_t stop, int stores);
 
 #endif

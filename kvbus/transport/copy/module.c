@@ -57,20 +57,22 @@ static int to_span(PyObject *tuple, void *out) {
     return 1;
 }
 
-static int to_ring(PyObject *tuple, void *out) {
-    PyObject *memory_array, *counters_array;
-    long long slot_bytes;
-    void *memory, *counters;
-    int64_t memory_bytes, counters_bytes;
-    if (!PyTuple_Check(tuple)) return refuse("a ring must be a tuple");
-    if (!PyArg_ParseTuple(tuple, "OLO", &memory_array, &slot_bytes, &counters_array) ||
-        !borrow(memory_array, &memory, &memory_bytes) ||
-        !borrow(counters_array, &counters, &counters_bytes))
+static int to_rings(PyObject *tuple, void *out) {
+    PyObject *memory_array, *table_array;
+    long long slots, slot_bytes;
+    void *memory, *table;
+    int64_t memory_bytes, table_bytes;
+    if (!PyTuple_Check(tuple)) return refuse("rings must be a tuple");
+    if (!PyArg_ParseTuple(tuple, "OLLO", &memory_array, &slots, &slot_bytes, &table_array) ||
+        !borrow(memory_array, &memory, &memory_bytes) || !borrow(table_array, &table, &table_bytes))
         return 0;
-    if (slot_bytes < 1 || slot_bytes > memory_bytes || counters_bytes != 2 * sizeof(int64_t))
-        return refuse("the ring needs at least one slot, and two counters");
-    int64_t *used = counters;
-    *(ring_t *)out = (ring_t){memory, memory_bytes / slot_bytes, slot_bytes, used, used + 1};
+    rings_t rings = {table, memory, table_bytes / sizeof(ring_t), slots, slot_bytes};
+    if (rings.count < 1 || slots < 1 || slot_bytes < 1 ||
+        memory_bytes / slot_bytes / slots < rings.count)
+        return refuse("the rings' slots lie outside their memory");
+    for (const ring_t *ring = rings.each; ring < rings.each + rings.count; ring++)
+        if (ring->used < 0 || ring->at < 0) return refuse("a ring's counter is negative");
+    *(rings_t *)out = rings;
     return 1;
 }
 
@@ -132,32 +134,30 @@ static PyObject *py_receive(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *py_ring_put(PyObject *Py_UNUSED(module), PyObject *args) {
-    ring_t ring;
+    rings_t rings;
     sized_span_t sized;
-    long long start, stop;
-    int fd;
+    long long stop;
     int64_t result;
-    if (!PyArg_ParseTuple(args, "iO&O&LL", &fd, to_ring, &ring, to_span, &sized, &start, &stop) ||
-        !covers(&sized, start, stop))
+    if (!PyArg_ParseTuple(args, "O&O&L", to_rings, &rings, to_span, &sized, &stop) ||
+        !covers(&sized, 0, stop))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    result = ring_put(fd, &ring, &sized.span, start, stop);
+    result = ring_put(&rings, &sized.span, stop);
     Py_END_ALLOW_THREADS
     return offset_or_error(result);
 }
 
 static PyObject *py_ring_take(PyObject *Py_UNUSED(module), PyObject *args) {
-    ring_t ring;
+    rings_t rings;
     sized_span_t sized;
-    long long start, stop;
-    int fd, stores;
+    long long stop;
+    int stores;
     int64_t result;
-    if (!PyArg_ParseTuple(args, "iO&O&LLi", &fd, to_ring, &ring, to_span, &sized, &start, &stop,
-                          &stores) ||
-        !covers(&sized, start, stop) || !supported(stores))
+    if (!PyArg_ParseTuple(args, "O&O&Li", to_rings, &rings, to_span, &sized, &stop, &stores) ||
+        !covers(&sized, 0, stop) || !supported(stores))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    result = ring_take(fd, &ring, &sized.span, start, stop, stores);
+    result = ring_take(&rings, &sized.span, stop, stores);
     Py_END_ALLOW_THREADS
     return offset_or_error(result);
 }

@@ -90,12 +90,23 @@ Block = tuple[Span, int, int]
 Fill = Callable[[Span | None, int, int], int]
 
 
-class Ring(NamedTuple):
-    """One end's view of a shared ring. `counters` are its own: slots used, slots returned."""
+class Rings(NamedTuple):
+    """One end's view of some shared rings, which take a span's slots in turn.
+
+    `table` has a row for each: its socket, slots used, slots returned, and the next offset of the
+    span that passes through it.
+    """
 
     memory: NDArray[np.uint8]
+    slots: int  # in each ring
     slot_bytes: int
-    counters: NDArray[np.int64]
+    table: NDArray[np.int64]
+
+    def starting(self, count: int) -> Rings:
+        """The first `count` of them, set to the start of a new span."""
+        table = self.table[:count]
+        table[:, 3] = range(0, len(table) * self.slot_bytes, self.slot_bytes)
+        return Rings(self.memory, self.slots, self.slot_bytes, table)
 
 
 class Spans:

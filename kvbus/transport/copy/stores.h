@@ -1,0 +1,123 @@
+/* Copies between two cursors. Non-temporal stores skip the read of each target line. */
+#ifndef KVBUS_STORES_H
+#define KVBUS_STORES_H
+
+#include "cursor.h"
+
+#include <string.h>
+
+enum {
+    LINE_BYTES = 64,
+    MIN_STREAMED_BYTES = 256,
+    /* The hardware finds a longer piece by itself, once it has been shown the start. */
+    SHORT_PIECE_BYTES = 4096,
+    START_BYTES = 512,
+    FLAT_AHEAD_BYTES = 1024,
+};
+
+/* Each of these copies whole lines, and asks for as many at `later`, unless that is NULL. */
+
+static inline void copy_lines(char *to, const char *from, int64_t bytes, const char *later) {
+    if (!later) {
+        memcpy(to, from, bytes);
+        return;
+    }
+    for (int64_t i = 0; i < bytes; i += LINE_BYTES) {
+        __builtin_prefetch(later + i);
+        memcpy(to + i, from + i, LINE_BYTES);
+    }
+}
+
+#if defined(__x86_64__) && !defined(KVBUS_PORTABLE)
+#include <immintrin.h>
+
+static void stream_sse2(char *to, const char *from, int64_t bytes, const char *later) {
+    for (int64_t i = 0; i < bytes; i += 16) {
+        if (later && i % LINE_BYTES == 0) __builtin_prefetch(later + i);
+        _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+    }
+}
+
+__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, int64_t bytes,
+                                                        const char *later) {
+    for (int64_t i = 0; i < bytes; i += LINE_BYTES) {
+        if (later) __builtin_prefetch(later + i);
+        __m256i low = _mm256_loadu_si256((const __m256i *)(from + i));
+        __m256i high = _mm256_loadu_si256((const __m256i *)(from + i + 32));
+        _mm256_stream_si256((__m256i *)(to + i), low);
+        _mm256_stream_si256((__m256i *)(to + i + 32), high);
+    }
+}
+
+static inline int widest_stores_here(void) { return __builtin_cpu_supports("avx2") ? 2 : 1; }
+
+static inline void store_lines(char *to, const char *from, int64_t bytes, const char *later,
+                               int stores) {
+    (stores == 0 ? copy_lines : stores == 1 ? stream_sse2 : stream_avx2)(to, from, bytes, later);
+}
+
+/* Non-temporal stores are unordered until this. */
+static inline void publish_stores(void) { _mm_sfence(); }
+#else
+static inline int widest_stores_here(void) { return 0; }
+
+static inline void store_lines(char *to, const char *from, int64_t bytes, const char *later,
+                               int stores) {
+    (void)stores;
+    copy_lines(to, from, bytes, later);
+}
+
+static inline void publish_stores(void) {}
+#endif
+
+static inline void store(char *to, const char *from, int64_t bytes, const char *later, int stores) {
+    if (bytes < MIN_STREAMED_BYTES) {
+        memcpy(to, from, bytes);
+        return;
+    }
+    int64_t head = -(uintptr_t)to % LINE_BYTES;
+    int64_t tail = (bytes - head) % LINE_BYTES;
+    if (head) memcpy(to, from, head);
+    store_lines(to + head, from + head, bytes - head - tail, later ? later + head : NULL, stores);
+    if (tail) memcpy(to + bytes - tail, from + bytes - tail, tail);
+}
+
+/* The hardware can't guess where a scattered page is, so each step asks for one further on.
+ * For a short piece this returns the rest, to be asked for during the copy. */
+static inline const char *next_source(cursor_t *from) {
+    next_piece(from);
+    const char *later = pages_on(from, 2);
+    if (!later) return NULL;
+    if (from->left <= SHORT_PIECE_BYTES) {
+        __builtin_prefetch(later);
+        return later;
+    }
+    for (int64_t i = 0; i < START_BYTES; i += LINE_BYTES) __builtin_prefetch(later + i);
+    return NULL;
+}
+
+/* A piece's ragged ends are read before they are written, and its page must be looked up. */
+static inline void next_target(cursor_t *to) {
+    next_piece(to);
+    const char *later = pages_on(to, 4);
+    if (later && (uintptr_t)later % LINE_BYTES) {
+        __builtin_prefetch(later, 1);
+        __builtin_prefetch(later + to->left - 1, 1);
+    }
+}
+
+static inline void copy_pieces(cursor_t *to, cursor_t *from, int64_t bytes, int stores) {
+    for (const char *later = from->span ? NULL : from->at + FLAT_AHEAD_BYTES; bytes > 0;) {
+        if (to->left == 0) next_target(to);
+        if (from->left == 0) later = next_source(from);
+        int64_t step = least(bytes, least(to->left, from->left));
+        store(to->at, from->at, step, later, stores);
+        consume(to, step);
+        consume(from, step);
+        if (later) later += step;
+        bytes -= step;
+    }
+    if (stores) publish_stores();
+}
+
+#endif

@@ -1,0 +1,76 @@
+"""shm: pages between processes on one host.
+
+If the sender's pool is in shared memory, the receiver maps it and copies out of it. Otherwise the
+bytes pass through shared rings. Either way only a pool's owner writes to it. The memory has no
+name and the socket is abstract, so a SIGKILL leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+
+import msgspec
+
+from kvbus.errors import KVBusError, describe
+from kvbus.transport.contract import Inlet, Link, Outlet, Transport, TransportContext
+from kvbus.transport.door import HANDSHAKE_S, Door, knock
+from kvbus.transport.shm.direct import DirectInlet, DirectOutlet
+from kvbus.transport.shm.rings import RingInlet, RingOutlet
+
+
+class _Descriptor(msgspec.Struct):
+    name: bytes
+    invitation: bytes
+    offsets: list[int] | None  # of each buffer in the shared pool; None where rings are used
+
+
+class ShmTransport(Transport):
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
+        pool = context.pool
+        shared = pool.segment
+        self._offsets = [at - shared.address for at in pool.addresses] if shared else None
+        self._name = f"kvbus-{os.urandom(16).hex()}".encode()
+        self._door: Door | None = None
+        if context.sends:
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(b"\0" + self._name)
+            listener.listen(1024)
+            self._door = Door(listener, "shm", context)
+
+    def describe(self) -> bytes:
+        if self._door is None:
+            return b""
+        return msgspec.msgpack.encode(_Descriptor(self._name, self._door.invite(), self._offsets))
+
+    def connect(self, link: Link) -> Inlet:
+        peer = msgspec.msgpack.decode(link.peer_descriptor, type=_Descriptor)
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.settimeout(HANDSHAKE_S)
+            sock.connect(b"\0" + peer.name)
+            knock(sock, peer.invitation)
+        except (OSError, KVBusError) as error:
+            sock.close()
+            raise KVBusError(
+                f"the peer is on another host or in another network namespace ({describe(error)})"
+            ) from error
+        if peer.offsets is None:
+            return RingInlet(sock)
+        return DirectInlet(sock, link.sections, peer.offsets)
+
+    def accept(self, link: Link) -> Outlet:
+        assert self._door is not None
+        own = msgspec.msgpack.decode(link.own_descriptor, type=_Descriptor)
+        shared_pool = self.context.pool.segment
+        sock = self._door.take(own.invitation)
+        try:
+            return DirectOutlet(sock, shared_pool) if shared_pool else RingOutlet(sock)
+        except BaseException:
+            sock.close()
+            raise
+
+    def close(self) -> None:
+        if self._door is not None:
+            self._door.close()

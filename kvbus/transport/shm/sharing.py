@@ -1,0 +1,37 @@
+"""How a link begins: the sender passes its memory, read-only, and any more sockets."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from kvbus.errors import ErrorCode, TransferError
+from kvbus.layout.memory import Segment
+
+
+def share(sock: socket.socket, segment: Segment, sockets: list[socket.socket]) -> None:
+    read_only = os.open(f"/proc/self/fd/{segment.fd}", os.O_RDONLY | os.O_CLOEXEC)
+    try:
+        socket.send_fds(sock, [b"\0"], [read_only, *(other.fileno() for other in sockets)])
+    finally:
+        os.close(read_only)
+
+
+def receive_shared(sock: socket.socket, most_sockets: int) -> tuple[Segment, list[socket.socket]]:
+    data, fds, flags, _ = socket.recv_fds(sock, 1, 1 + most_sockets)
+    try:
+        if not data:
+            raise ConnectionAbortedError("the peer hung up before sharing its memory")
+        if not fds or flags & socket.MSG_CTRUNC:
+            raise violation("the peer shared no memory, or this process is out of descriptors")
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        segment = Segment(fds.pop(0), writable=False)
+        return segment, [socket.socket(socket.AF_UNIX, fileno=os.dup(fd)) for fd in fds]
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+def violation(message: str) -> TransferError:
+    return TransferError(ErrorCode.PROTOCOL, message)
