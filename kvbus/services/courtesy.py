@@ -9,11 +9,12 @@ import selectors
 import time
 
 _NAP_S = 20e-6
-_LONGEST_LOAN_S = 500e-6
-_BETWEEN_LOANS_S = 500e-6
+_LONGEST_LOAN_S = 900e-6
+_BETWEEN_LOANS_S = _LONGEST_LOAN_S  # so the caller keeps at least half
 _BETWEEN_LOOKS_S = 5e-3  # at a thread that was not busy
 # A thread that has run for less of the time since its last call leaves gaps enough.
 _HOGGING = 0.25
+_CLOCK_SLACK_NS = 100_000  # beyond this, the last look was from another thread
 
 
 class Selector(selectors.DefaultSelector):
@@ -37,6 +38,7 @@ class Courtesy:
         self._at = self._cpu_at = 0.0
         self._busy_steps = 0  # in a row; one alone may be a scheduler that is about to sleep
         self._input_may_borrow = False
+        self._others_ns = 0  # the CPU time of all other threads, at most, before the last loan
 
     def on_poll(self) -> None:
         since_s = time.monotonic() - self._at
@@ -44,7 +46,8 @@ class Courtesy:
             return
         busy = time.thread_time() - self._cpu_at > _HOGGING * since_s
         self._busy_steps = self._busy_steps + 1 if busy else 0
-        if hogging := self._busy_steps > 1:
+        hogging = self._busy_steps > 1
+        if hogging and self._another_thread_ran():
             self._lend()
         self._input_may_borrow = hogging
         self._at, self._cpu_at = time.monotonic(), time.thread_time()
@@ -55,8 +58,15 @@ class Courtesy:
             self._input_may_borrow = False
             self._lend()
 
+    def _another_thread_ran(self) -> bool:
+        """A thread that waits for the GIL has had to wake first, which shows on the CPU clocks."""
+        before, total, after = time.thread_time_ns(), time.process_time_ns(), time.thread_time_ns()
+        if ran := not total - after <= self._others_ns <= total - before + _CLOCK_SLACK_NS:
+            self._others_ns = total - before
+        return ran
+
     def _lend(self) -> None:
-        """Nothing tells whether a thread is waiting for the GIL, so the first nap finds out."""
+        """Naps until one passes in which the actor had nothing to do."""
         selector, wakings = self._selector, -1
         until = time.monotonic() + _LONGEST_LOAN_S
         while (wakings != selector.wakings or not selector.asleep) and time.monotonic() < until:
