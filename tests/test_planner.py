@@ -61,7 +61,7 @@ def test_each_destination_byte_is_written_once_and_rightly(banks, tokens, prefix
             sections = Sections(source.pool.spec, target.pool.spec, routes)
             wish = Target(wanted, range(prefix, tokens), False)
             moves = [*sections.state(tokens, {k: len(v) for k, v in held.items()}, wish)]
-            moves += sections.aux()
+            moves += sections.aux
             step = chunk_pages * source.shape.page_size
             for start in range(0, tokens, step):
                 chunk = range(max(start, prefix), min(start + step, tokens))

@@ -73,7 +73,13 @@ class Sections:
             grouped[key].append(route)
         self.all = [self._section(key, found) for key, found in sorted(grouped.items())]
         self.has_kv = any(section.index == KV for section in self.all)
-        self.has_aux = any(section.index == AUX for section in self.all)
+        self.has_state = any(section.index not in (KV, AUX) for section in self.all)
+        self.aux = [
+            Move(number, 0, len(section.routes), 0, 0, 1)
+            for number, section in enumerate(self.all)
+            if section.index == AUX
+        ]
+        self.aux_bytes = sum(map(self.nbytes, self.aux))
 
     def _section(self, key: tuple[str, bool, int, int, int], routes: list[Route]) -> Section:
         buffers = self.target.buffers
@@ -143,11 +149,6 @@ class Sections:
                 )
             if rows:
                 yield Move(number, 0, len(section.routes), source_row, target_row, rows)
-
-    def aux(self) -> Iterator[Move]:
-        for number, section in enumerate(self.all):
-            if section.index == AUX:
-                yield Move(number, 0, len(section.routes), 0, 0, 1)
 
 
 def pages_for(tokens: int, page_size: int) -> int:

@@ -43,7 +43,7 @@ def events(role: Role, tally: Tally) -> list[tuple[float, str]]:
         (tally.asked_at, "heard that decode has opened the room"),
         (tally.opened_at, "opened the room"),
         (tally.input_at, "send() was first called" if sends else "init() was called"),
-        *((at, _STEPS[role].get(state)) for at, state in tally.steps),
+        *((at, _STEPS[role].get(state)) for state, at in tally.steps.copy().items()),
         (tally.wire_from, None if sends else "the first bytes arrived"),
     ]
     return sorted(((at, what) for at, what in moments if at and what), key=lambda event: event[0])

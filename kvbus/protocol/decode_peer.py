@@ -83,10 +83,6 @@ class DecodePeer(Pairing):
 
     def _handle(self, message: Message) -> None:
         match message:
-            case Registration() if self.theirs is None:
-                self._on_registration(message)
-            case Plan() if self.theirs and self.plan is None:
-                self._on_plan(self.theirs, message)
             case Open() if self._roster and self.takes_part and message.ticket not in self.legs:
                 self._on_open(self._roster, message)
             case TransferInfo(ticket):
@@ -99,6 +95,10 @@ class DecodePeer(Pairing):
             case Progress(ticket):
                 if leg := self.legs.get(ticket):
                     leg.room.progress()
+            case Registration() if self.theirs is None:
+                self._on_registration(message)
+            case Plan() if self.theirs and self.plan is None:
+                self._on_plan(self.theirs, message)
             case _:
                 raise self.violation(f"an unexpected {type(message).__name__}")
 

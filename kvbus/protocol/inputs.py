@@ -98,10 +98,12 @@ class Rules:
         return {AUX: np.array([slot], np.int64)}
 
     def state(self, state: Any) -> dict[str, Pages]:
-        if not isinstance(state, Mapping | None):
+        if state is None:
+            return {}
+        if not isinstance(state, Mapping):
             raise UsageError(f"state must map names to indices, not be a {type(state).__name__}")
         lists = {}
-        for name, indices in (state or {}).items():
+        for name, indices in state.items():
             if name not in self._states:
                 raise UsageError(f"the pool has no state {name!r}; it has {self._states}")
             lists[name] = as_indices(f"state {name!r}", indices)

@@ -12,6 +12,7 @@ from kvbus.layout.spec import AUX, KV
 from kvbus.messages.wire import Failure, Open, Status, TransferInfo
 from kvbus.protocol.inputs import Chunk
 from kvbus.protocol.ports import Lists
+from kvbus.protocol.room import Request
 
 if TYPE_CHECKING:
     from kvbus.protocol.decode_peer import DecodePeer
@@ -45,6 +46,15 @@ class Leg:
             self._target = self._read_lists(info)
         self.info = info
 
+    def check_labels(self, request: Request) -> None:
+        for field in ("tag", "weights_version"):
+            ours, theirs = getattr(request, field), getattr(self.opening, field)
+            if ours != theirs:
+                raise mismatch(
+                    f"{field} differs in room {self.room.id}: "
+                    f"prefill has {ours!r}, decode has {theirs!r}"
+                )
+
     def check_counts(self, num_tokens: int, has_aux: bool) -> None:
         assert self.info is not None
         info, page_size = self.info, self.peer.sections.target.page_size
@@ -54,7 +64,7 @@ class Leg:
                 f"num_tokens differs in room {self.room.id}: the sender has {num_tokens}, "
                 f"and {self.peer.name} expects {info.num_tokens}"
             )
-        if info.wants_aux and self.peer.sections.has_aux and not has_aux:
+        if info.wants_aux and self.peer.sections.aux and not has_aux:
             raise mismatch(
                 f"aux differs in room {self.room.id}: {self.peer.name} gave an aux_index, "
                 "and the sender gave none"
@@ -72,9 +82,10 @@ class Leg:
             )
         first_page = chunk.tokens.start // sections.source.page_size
         moves = list(sections.kv(tokens, chunk.layers, first_page))
-        if last:
+        if last and sections.has_state:
             moves += sections.state(num_tokens, _counts(chunk), self.info)
-            moves += sections.aux() if self.info.wants_aux else ()
+        if last and self.info.wants_aux:
+            moves += sections.aux
         return moves
 
     def ship(self, moves: list[Move], source: Lists, priority: int) -> None:
@@ -83,7 +94,7 @@ class Leg:
             self.peer.link.ship(self.ticket, moves, source, self._target, priority)
 
     def finish(self, chunk: Chunk, num_tokens: int) -> None:
-        self._final = num_tokens, _counts(chunk)
+        self._final = num_tokens, _counts(chunk) if chunk.state else {}
         self.count_sent(0)
 
     def count_sent(self, nbytes: int) -> None:

@@ -64,7 +64,7 @@ class Pairing(ABC):
 
     @property
     def aux_path(self) -> str | None:
-        if self.plan is None or self.transport is None or not self.sections.has_aux:
+        if self.plan is None or self.plan.transport is None or not self.sections.aux:
             return None
         return "shm" if self.plan.aux_over_shm else "status"
 

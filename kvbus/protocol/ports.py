@@ -102,7 +102,8 @@ class ReceiveEvents(LinkEvents, Protocol):
 class SendLink(Protocol):
     def ship(
         self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists, priority: int
-    ) -> None: ...
+    ) -> None:
+        """There is at least one move, and those of aux come last."""
 
     def cancel(self, ticket: int) -> bool:
         """Start no more of a room. If False, a write is out, and `drained` will follow."""

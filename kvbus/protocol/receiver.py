@@ -10,6 +10,7 @@ from kvbus.layout.moves import mismatch, pages_for
 from kvbus.layout.spec import AUX, KV, Seat
 from kvbus.messages.wire import Failure, Open, Progress, Status, TransferInfo
 from kvbus.protocol.inputs import Target
+from kvbus.protocol.ports import Lists
 from kvbus.protocol.room import Request, Room, Watcher, join_names
 from kvbus.protocol.states import RECEIVER, Event, State
 
@@ -85,7 +86,7 @@ class ReceiverRoom(Room):
         """All of its senders have been told."""
         self.forget()
         if self.live:
-            self.tally.transport = join_names(peer.transport for peer in self._sources)
+            self.tally.transport = join_names(*[peer.transport for peer in self._sources])
             self._step(Event.GATHERED)
             if self._target:
                 self._invite(self._target)
@@ -167,7 +168,7 @@ class ReceiverRoom(Room):
 
     def _invite(self, target: Target) -> None:
         if AUX in target.lists:
-            self.tally.aux_path = join_names(peer.aux_path for peer in self._sources)
+            self.tally.aux_path = join_names(*[peer.aux_path for peer in self._sources])
             if self.tally.aux_path is None:
                 reason = "the receiver gave an aux_index, and prefill's pool has no aux"
                 self.fail(mismatch(f"aux differs in room {self.id}: {reason}"))
@@ -178,7 +179,6 @@ class ReceiverRoom(Room):
             if peer.link:
                 peer.link.expect(self.ticket, target.lists, target.tokens)
             source.exposed = peer.one_sided
-            lists = target.lists if peer.one_sided else {}
             info = TransferInfo(
                 self.ticket,
                 num_tokens=target.tokens.stop,
@@ -186,7 +186,7 @@ class ReceiverRoom(Room):
                 prefix_tokens=target.tokens.start,
                 state_counts=target.state_counts,
                 wants_aux=AUX in target.lists,
-                lists={name: pages.astype("<i8").tobytes() for name, pages in lists.items()},
+                lists=_packed(target.lists) if source.exposed else {},
             )
             peer.send(info)
         self._inject_failure()
@@ -215,10 +215,9 @@ class ReceiverRoom(Room):
                 f"num_tokens differs in room {self.id}: {peer.name} sent {tokens}, "
                 f"and the receiver expects {target.tokens.stop}"
             )
-        moves = [
-            *sections.kv(range(target.tokens.start, tokens), pool.layer_range, 0),
-            *sections.state(tokens, status.state_counts, target),
-        ]
+        moves = list(sections.kv(range(target.tokens.start, tokens), pool.layer_range, 0))
+        if sections.has_state:
+            moves += sections.state(tokens, status.state_counts, target)
         return sum(map(sections.nbytes, moves)) + _aux_bytes(peer, target)
 
     def _advance(self) -> None:
@@ -273,5 +272,9 @@ def _delivered(source: _Source) -> bool:
     return source.landed_bytes == source.promised_bytes
 
 
+def _packed(lists: Lists) -> dict[str, bytes]:
+    return {name: pages.astype("<i8").tobytes() for name, pages in lists.items()}
+
+
 def _aux_bytes(peer: PrefillPeer, target: Target) -> int:
-    return sum(map(peer.sections.nbytes, peer.sections.aux())) if AUX in target.lists else 0
+    return peer.sections.aux_bytes if AUX in target.lists else 0

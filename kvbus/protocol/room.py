@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
@@ -41,7 +41,7 @@ class Tally:
     wire_s: float = 0.0
     wire_from: float | None = None
     wire_until: float = 0.0
-    steps: list[tuple[float, State]] = field(default_factory=list)
+    steps: dict[State, float] = field(default_factory=dict)  # when each state was entered
 
     def waits(self, now: float) -> tuple[float, float]:
         """Seconds spent Bootstrapping, and seconds after that with no byte moving."""
@@ -57,7 +57,8 @@ class Tally:
         self.wire_until = max(self.wire_until, ended)
 
 
-def join_names(names: Iterable[str | None]) -> str | None:
+@functools.lru_cache(maxsize=256)
+def join_names(*names: str | None) -> str | None:
     """For a tally: the paths that a room's pairings use, such as "shm+tcp"."""
     return "+".join(sorted(set(filter(None, names)))) or None
 
@@ -76,17 +77,13 @@ class Room(ABC):
     def __init__(self, node: Node, room_id: int) -> None:
         self.id = room_id
         self.state = State.GATHERING
+        self.live = True  # neither failed nor done
         self.error: TransferError | None = None
         self.request: Request | None = None  # None until the local caller has opened it
         self.tally = Tally()
         self._node = node
         self._watcher: Watcher | None = None
         self._progress_at = node.timers.now
-
-    @property
-    def live(self) -> bool:
-        """Neither failed nor done."""
-        return self.error is None and self.state is not State.SUCCEEDED
 
     @property
     @abstractmethod
@@ -128,9 +125,9 @@ class Room(ABC):
             self.fail(refusal)
 
     def _step(self, event: Event) -> None:
-        self.state = self.TABLE[self.state][event]
-        self.progress()
-        self.tally.steps.append((self._progress_at, self.state))
+        state = self.state = self.TABLE[self.state][event]
+        self.live = self.error is None and state is not State.SUCCEEDED
+        self.tally.steps[state] = self._progress_at = self._node.timers.now
         if event is Event.GATHERED:
             self.tally.gathered_at = self._progress_at
             self._node.timers.set(self._check_deadline, self._patience_s())

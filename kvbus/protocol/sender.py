@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from typing import TYPE_CHECKING
 
 from kvbus.errors import ErrorCode, TransferError, describe
@@ -32,8 +31,9 @@ class SenderRoom(Room):
         self.roster: Roster | None = None
         self.legs: dict[Seat, Leg] = {}
         self._declared: tuple[int | None, Lists] | None = None
-        self._chunks: deque[Chunk] = deque()
+        self._chunks: list[Chunk] = []
         self._covered = 0
+        self._confirmed = 0  # legs
         self._slowed_since: float | None = None
         self._forgotten = False
         node.rooms.setdefault(room_id, []).append(self)
@@ -85,13 +85,13 @@ class SenderRoom(Room):
         elif self.live:
             if self.state is not State.CONFIRMING or leg.pending_bytes:
                 raise leg.peer.violation("a Success for a room that was not yet sent")
-            first = not any(other.confirmed for other in self.legs.values())
             # Receivers time the wire better: a sender's writes end in a socket buffer.
-            self.tally.wire_s = max(status.wire_s, 0.0 if first else self.tally.wire_s)
+            self.tally.wire_s = max(status.wire_s, self.tally.wire_s if self._confirmed else 0.0)
+            self._confirmed += 1
             leg.confirmed = True
             leg.close()
             self.progress()
-            if all(other.confirmed for other in self.legs.values()):
+            if self._confirmed == len(self.legs):
                 self._step(Event.COMPLETE)
                 self.forget()
 
@@ -118,6 +118,7 @@ class SenderRoom(Room):
 
     def forget(self) -> None:
         self._forgotten = True
+        self.legs = {}  # they refer back to it, and a cycle would wait for the collector
         uses = self._node.rooms[self.id]
         uses.remove(self)
         if not uses:
@@ -149,21 +150,20 @@ class SenderRoom(Room):
             raise roster.refusal
         if self.request is None or roster is None:
             return
+        infos = []
         for leg in self.legs.values():
-            for field in ("tag", "weights_version"):
-                ours, theirs = getattr(self.request, field), getattr(leg.opening, field)
-                if ours != theirs:
-                    raise mismatch(
-                        f"{field} differs in room {self.id}: "
-                        f"prefill has {ours!r}, decode has {theirs!r}"
-                    )
-        if roster.receivers is None or any(seat not in self.legs for seat in roster.receivers):
+            leg.check_labels(self.request)
+            if leg.info:
+                infos.append(leg.info)
+        if len(infos) < len(self.legs) or not self._has_every_leg():
             return
-        infos = [leg.info for leg in self.legs.values() if leg.info]
-        if len(infos) == len(self.legs):
-            self.tally.prefix_tokens = min(info.prefix_tokens for info in infos)
-            self.tally.transport, self.tally.aux_path = _paths(list(self.legs.values()))
-            self._step(Event.GATHERED)
+        peers = [leg.peer for leg in self.legs.values()]
+        self.tally.prefix_tokens = min([info.prefix_tokens for info in infos])
+        self.tally.transport = join_names(*[peer.transport for peer in peers])
+        self.tally.aux_path = join_names(
+            *[peer.aux_path for peer, info in zip(peers, infos, strict=True) if info.wants_aux]
+        )
+        self._step(Event.GATHERED)
 
     def _send_chunks(self, declared_tokens: int | None, aux: Lists) -> None:
         if self.tally.num_tokens is None:
@@ -176,7 +176,7 @@ class SenderRoom(Room):
                 self._node.timers.ensure(self.advance, READY_POLL_S)
                 return
             self._slowed_since = None
-            self._dispatch(self._chunks.popleft(), declared_tokens, aux)
+            self._dispatch(self._chunks.pop(0), declared_tokens, aux)
 
     def _agree(self, num_tokens: int | None, has_aux: bool) -> int:
         if num_tokens is None:  # take the most exact count that a receiver gave
@@ -210,15 +210,12 @@ class SenderRoom(Room):
         if self.state is State.CONFIRMING:
             return
         self._covered = max(chunk.covered, 0)
-        no_pages_needed = (self.tally.prefix_tokens or 0) >= num_tokens or not any(
-            leg.peer.sections.has_kv for leg in self.legs.values()
-        )
         last = chunk.last
         if last is None:
             # Even with no pages needed, only an empty send ends it early: aux may be unwritten.
             empty = not chunk.tokens and chunk.covered >= 0
-            last = chunk.covered >= num_tokens or (empty and no_pages_needed)
-        if last and self._covered < num_tokens and not no_pages_needed:
+            last = chunk.covered >= num_tokens or (empty and self._needs_no_pages(num_tokens))
+        if last and self._covered < num_tokens and not self._needs_no_pages(num_tokens):
             if declared_tokens is not None:
                 raise self._miscount(self._covered, num_tokens)
             num_tokens = self.tally.num_tokens = self._agree(self._covered, AUX in aux)
@@ -232,6 +229,10 @@ class SenderRoom(Room):
             self._step(Event.LAST_CHUNK)
             for leg in self.legs.values():
                 leg.finish(chunk, num_tokens)
+
+    def _needs_no_pages(self, num_tokens: int) -> bool:
+        cached = (self.tally.prefix_tokens or 0) >= num_tokens
+        return cached or not any(leg.peer.sections.has_kv for leg in self.legs.values())
 
     def _miscount(self, sent: int, expected: int) -> TransferError:
         return mismatch(
@@ -249,11 +250,12 @@ class SenderRoom(Room):
         self._forget_if_all_know()
 
     def _forget_if_all_know(self) -> None:
-        receivers = self.roster.receivers if self.roster else None
-        if self._forgotten or self.request is None or receivers is None:
-            return
-        if all(seat in self.legs for seat in receivers):
+        if not self._forgotten and self.request is not None and self._has_every_leg():
             self.forget()
+
+    def _has_every_leg(self) -> bool:
+        receivers = self.roster.receivers if self.roster else None
+        return receivers is not None and all(map(self.legs.__contains__, receivers))
 
     def _leave_roster(self) -> None:
         if self.roster:
@@ -271,9 +273,3 @@ class SenderRoom(Room):
             seats = [seat for seat, leg in self.legs.items() if leg.info is None]
             did = "did not call init()"
         return f"{roster.name} {', '.join(map(roster.position.name_seat, seats))} {did}"
-
-
-def _paths(legs: list[Leg]) -> tuple[str | None, str | None]:
-    transports = {leg.peer.transport for leg in legs}
-    aux_paths = {leg.peer.aux_path for leg in legs if leg.info and leg.info.wants_aux}
-    return join_names(transports), join_names(aux_paths)

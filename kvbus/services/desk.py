@@ -44,14 +44,18 @@ class RoomDesk(ABC):
         if self._open.setdefault(room, cell) is not cell:
             raise UsageError(f"room {room} is already open on {self.name}; clear() it first")
         handle = kind(self, cell)
-        self._handles[cell] = weakref.ref(handle, lambda _: self._forget(cell))
+        self._handles[cell] = weakref.ref(handle)
         self.unfinished.add(cell)
         return handle, cell
 
     def release(self, cell: Cell) -> None:
         self._open.pop(cell.room_id, None)
         if cell.poll in FINAL:
-            self._forget(cell)
+            self.forget(cell)
+
+    def forget(self, cell: Cell) -> None:
+        self._handles.pop(cell, None)
+        self._completed.pop(cell, None)
 
     def completed(self) -> list[KVSender | KVReceiver]:
         handles: list[KVSender | KVReceiver] = []
@@ -71,7 +75,3 @@ class RoomDesk(ABC):
         self._completed[cell] = None
         if cell not in self._handles:
             self._completed.pop(cell, None)
-
-    def _forget(self, cell: Cell) -> None:
-        self._handles.pop(cell, None)
-        self._completed.pop(cell, None)

@@ -59,7 +59,8 @@ class Cell:
         self.error: TransferError | None = None
         self.tally = Tally()
         self.caller_span: Any = None
-        self._callbacks: list[Callable[[Cell], None]] = [on_final]
+        self._on_final = on_final
+        self._waiters: tuple[Callable[[], object], ...] = ()
         self._lock = threading.RLock()
 
     def update(self, poll: KVPoll, error: TransferError | None) -> None:
@@ -71,9 +72,9 @@ class Cell:
                 self.poll = self.poll if self.error else poll
                 return
             self.poll = KVPoll.Failed if self.error else poll
-            callbacks, self._callbacks = self._callbacks, []
-            for callback in callbacks:
-                callback(self)
+            self._on_final(self)
+            for wake in self._waiters:
+                wake()
 
     def set_error(self, error: TransferError) -> bool:
         """True if the room was live."""
@@ -82,15 +83,15 @@ class Cell:
                 self.error = error
             return live
 
-    @contextlib.contextmanager
-    def calling_when_final(self, callback: Callable[[Cell], None]) -> Generator[None]:
+    def add_waiter(self, wake: Callable[[], object]) -> bool:
+        """False if the room is final, and `wake` will not be called."""
         with self._lock:
-            self._callbacks.append(callback)
-        try:
-            yield
-        finally:
-            with self._lock, contextlib.suppress(ValueError):
-                self._callbacks.remove(callback)
+            self._waiters += (wake,)
+            return self.poll not in FINAL
+
+    def remove_waiter(self, wake: Callable[[], object]) -> None:
+        with self._lock:
+            self._waiters = tuple(other for other in self._waiters if other is not wake)
 
 
 class Desk(Protocol):
@@ -104,6 +105,9 @@ class Desk(Protocol):
 
     def release(self, cell: Cell) -> None:
         """Free the room id. Takes no lock."""
+
+    def forget(self, cell: Cell) -> None:
+        """Its handle is gone. Takes no lock."""
 
     def give_way(self, *, after_input: bool = False) -> None:
         """Let kvbus's threads have the GIL for a moment, if the caller never does."""
@@ -150,10 +154,13 @@ class _Handle:
         if self._cell.poll in FINAL:
             return self._cell.poll
         (final := threading.Lock()).acquire()
-        with self._cell.calling_when_final(lambda _: final.release()):
-            if self._cell.poll not in FINAL:
+        wake = final.release
+        try:
+            if self._cell.add_waiter(wake):
                 wait_s = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
                 final.acquire(timeout=wait_s)
+        finally:
+            self._cell.remove_waiter(wake)
         return self._cell.poll
 
     def __await__(self) -> Generator[Any, None, KVPoll]:
@@ -183,6 +190,7 @@ class _Handle:
             if self._cell.poll not in FINAL:
                 self._desk.tell(self._cell, "fail", self._aborted("its handle was dropped"))
             self._desk.release(self._cell)
+        self._desk.forget(self._cell)
 
     def __repr__(self) -> str:
         error = f": {self.error}" if self.error else ""
@@ -204,13 +212,15 @@ class _Handle:
     async def _until_final(self) -> KVPoll:
         loop, final = asyncio.get_running_loop(), asyncio.Event()
 
-        def wake(_: Cell) -> None:
+        def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the caller's loop has closed
                 loop.call_soon_threadsafe(final.set)
 
-        with self._cell.calling_when_final(wake):
-            if self._cell.poll not in FINAL:
+        try:
+            if self._cell.add_waiter(wake):
                 await final.wait()
+        finally:
+            self._cell.remove_waiter(wake)
         return self._cell.poll
 
 

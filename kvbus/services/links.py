@@ -109,7 +109,7 @@ class Outbound:
         new_feeder = partial(Feeder, checksums=checksums)
         self._pages = self._aux = new_feeder(accept, _Relay(host, events), leased=plan.one_sided)
         host.spawn(f"{plan.transport}-out", self._pages.run)
-        if self._sections.has_aux and not (plan.transport == "shm" and plan.aux_over_shm):
+        if self._sections.aux and not (plan.transport == "shm" and plan.aux_over_shm):
             relay = _AuxRelay(host, events)
             over_shm = partial(host.transports.accept_aux, handshake)
             accept_aux = over_shm if plan.aux_over_shm else partial(_StatusOutlet, relay)
@@ -119,10 +119,12 @@ class Outbound:
     def ship(
         self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists, priority: int
     ) -> None:
-        for move in moves:
-            index = self._sections.all[move.section].index
-            feeder = self._aux if index == AUX else self._pages
-            feeder.feed(ticket, self._pieces(ticket, move, index, source, target), priority)
+        aux = self._sections.aux
+        apart = self._aux is not self._pages and moves[-1] in aux
+        if pages := moves[: -len(aux)] if apart else moves:
+            self._pages.feed(ticket, self._pieces(ticket, pages, source, target), priority)
+        if apart:
+            self._aux.feed(ticket, self._pieces(ticket, aux, source, target), priority)
 
     def cancel(self, ticket: int) -> bool:
         if self._aux is not self._pages:
@@ -137,12 +139,15 @@ class Outbound:
         self._aux.close()
 
     def _pieces(
-        self, ticket: int, move: Move, index: str, source: Lists, target: Lists
+        self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists
     ) -> Iterator[Piece]:
-        for part in self._sections.split(move, self._piece_bytes):
-            span = self._spans.of(part, source[index])
-            nbytes, lease = self._sections.nbytes(part), self._pages.await_lease
-            yield Piece(ticket, part, nbytes, span, target.get(index), self._lanes.of(index), lease)
+        sections, lease = self._sections, self._pages.await_lease
+        for move in moves:
+            index = sections.all[move.section].index
+            lane = self._lanes.of(index)
+            for part in sections.split(move, self._piece_bytes):
+                nbytes, span = sections.nbytes(part), self._spans.of(part, source[index])
+                yield Piece(ticket, part, nbytes, span, target.get(index), lane, lease)
 
 
 class Inbound:
@@ -201,7 +206,7 @@ class Inbound:
                 copy.copy(target, Span.flat(np.frombuffer(data, np.uint8)), start, stop)
             return stop
 
-        self._landings.land(ticket, next(self._handshake.sections.aux()), fill)
+        self._landings.land(ticket, self._handshake.sections.aux[0], fill)
 
     def _run(self) -> None:
         transports = self._host.transports

@@ -93,14 +93,14 @@ class KVManager(BaseManager):
         sender, cell = self._desk.open(KVSender, request.room)
         node = self._actor.node
         assert isinstance(node, PrefillNode)
-        self._desk.start(cell, lambda: node.open(request, cell))
+        self._desk.start(cell, node.open, request, cell)
         return sender
 
     def _open_receiver(self, request: Request, prefill: str, dp: int | None) -> KVReceiver:
         receiver, cell = self._desk.open(KVReceiver, request.room)
         node = self._actor.node
         assert isinstance(node, DecodeNode)
-        self._desk.start(cell, lambda: node.open(request, cell, prefill, dp))
+        self._desk.start(cell, node.open, request, cell, prefill, dp)
         return receiver
 
     def _handle(self, kind: type[Command], handler: Handler) -> None:
@@ -119,9 +119,9 @@ class _LiveDesk(RoomDesk):
         self._courtesy = Courtesy(actor.selector)
         actor.on_stopped = self._end_the_rest
 
-    def start(self, cell: Cell, open_room: Callable[[], Room]) -> None:
+    def start(self, cell: Cell, open_room: Callable[..., Room], *args: Any) -> None:
         cell.caller_span = tracing.current_span()
-        self._actor.post(lambda: setattr(cell, "room", open_room()))
+        self._actor.post(_open, cell, open_room, args)
         if self._stopped:
             cell.update(KVPoll.Failed, self._end_error())
 
@@ -151,6 +151,10 @@ class _LiveDesk(RoomDesk):
 
     def _end_error(self) -> TransferError:
         return self._actor.end_error or TransferError(ErrorCode.CLOSED, f"{self.name} was closed")
+
+
+def _open(cell: Cell, open_room: Callable[..., Room], args: tuple[Any, ...]) -> None:
+    cell.room = open_room(*args)
 
 
 def _call(cell: Cell, method: str, args: tuple[Any, ...]) -> None:

@@ -106,7 +106,7 @@ class Transports:
 
     def may_share_aux(self, handshake: Handshake) -> bool:
         offered = handshake.own.aux_offer and handshake.peer.aux_offer
-        return bool(offered) and handshake.sections.has_aux
+        return bool(offered and handshake.sections.aux)
 
     def connect_aux(self, handshake: Handshake) -> Inlet | None:
         """None if the peer turns out to be on another host."""

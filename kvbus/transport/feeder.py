@@ -73,10 +73,11 @@ class Feeder:
         self._writing: dict[int, bool] = {}  # and whether it has been cancelled meanwhile
         self._closing = False
         self._outlet: Outlet | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     def feed(self, ticket: int, pieces: Iterator[Piece], priority: int) -> None:
-        with self._changed:
+        with self._lock:
             if (queue := self._queues.get(ticket)) is None:
                 queue = self._queues[ticket] = _Queue(priority)
                 self._line_up(ticket, queue)
@@ -85,7 +86,7 @@ class Feeder:
 
     def cancel(self, ticket: int) -> bool:
         """Start no more of a room. False means that a piece is out, and `drained` will follow."""
-        with self._changed:
+        with self._lock:
             self._queues.pop(ticket, None)
             if ticket not in self._writing:
                 return True
@@ -93,12 +94,12 @@ class Feeder:
             return False
 
     def extend_lease(self, until: float) -> None:
-        with self._changed:
+        with self._lock:
             self._lease_end = max(self._lease_end, until)
             self._changed.notify()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closing = True
             self._queues.clear()
             self._changed.notify()
@@ -120,7 +121,7 @@ class Feeder:
         except BaseException as error:
             if not self._closing:
                 self._events.link_broken(error)
-        with self._changed:
+        with self._lock:
             finished, self._outlet = self._outlet, None
         with contextlib.suppress(StillWriting):  # then the peer must go on holding its pages
             if finished is not None:
@@ -128,13 +129,13 @@ class Feeder:
             self._events.link_closed()
 
     def await_lease(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._closing or time.monotonic() < self._lease_end)
             if self._closing:
                 raise ConnectionAbortedError("the link is closing")
 
     def _next_batch(self) -> list[Piece]:
-        with self._changed:
+        with self._lock:
             while not self._closing:
                 if not self._turns or time.monotonic() >= self._lease_end:
                     self._changed.wait()
@@ -167,7 +168,7 @@ class Feeder:
         sizes: dict[int, int] = {}
         for piece in batch:
             sizes[piece.ticket] = sizes.get(piece.ticket, 0) + piece.nbytes
-        with self._changed:
+        with self._lock:
             cancelled, self._writing = self._writing, {}
             for ticket in sizes:
                 if (queue := self._queues.get(ticket)) and queue.peek():

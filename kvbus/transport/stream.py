@@ -18,6 +18,8 @@ from kvbus.transport.copy.span import Span
 HEADER = struct.Struct("<4sQIIIQQQ")
 MAGIC = b"KVB1"
 
+_NO_SIGNAL, MORE = int(socket.MSG_NOSIGNAL), int(socket.MSG_MORE)  # flags are slow to combine
+
 # More than a socket's buffers swallow, so writing this much proves that the peer is reading.
 _BEYOND_BUFFERS_BYTES = 16 << 20
 
@@ -43,11 +45,8 @@ class StreamEnd(LinkEnd):
     def close(self) -> None:
         self._sock.close()
 
-    def _header(self, ticket: int, move: Move) -> bytes:
-        return HEADER.pack(MAGIC, ticket, *move)
-
     def _send_header(self, ticket: int, move: Move, body: bytes = b"", flags: int = 0) -> None:
-        self._sock.sendall(self._header(ticket, move) + body, flags | socket.MSG_NOSIGNAL)
+        self._sock.sendall(HEADER.pack(MAGIC, ticket, *move) + body, flags | _NO_SIGNAL)
 
     def _send_body(
         self, piece: Piece, turn: Callable[[Span, int, int], int], progress: Callable[[], None]

@@ -15,7 +15,7 @@ from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, Tran
 from kvbus.transport.copy.span import Span
 from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.landings import Landings
-from kvbus.transport.stream import StreamEnd
+from kvbus.transport.stream import MORE, StreamEnd
 
 _MIN_STALL_S = 10.0
 _MAX_PROBE_S = 60
@@ -107,7 +107,7 @@ def _tune(sock: socket.socket, context: TransportContext) -> None:
 
 class _TcpOutlet(StreamEnd, Outlet):
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
-        self._send_header(piece.ticket, piece.move, flags=socket.MSG_MORE)
+        self._send_header(piece.ticket, piece.move, flags=MORE)
         self._send_body(piece, partial(copy.send, self._sock.fileno()), progress)
 
 

@@ -41,7 +41,7 @@ class Inlet:
         return self._landings.pop(ticket, None) is None or self._inside != ticket
 
     def put_aux(self, ticket, data):
-        move, lists = next(self.sections.aux()), self._landings[ticket]
+        move, lists = self.sections.aux[0], self._landings[ticket]
         self._write(ticket, move, lists, [_aux_value(data)], len(data))
 
     def fenced(self):
