@@ -8,6 +8,7 @@ words of a route is always seen, and misplaced rows nearly always. It does not s
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -22,16 +23,17 @@ _ROUTE_SPACING = 4 * ((1 << 38) + 1)
 
 class Checksums:
     def __init__(self, sections: Sections) -> None:
-        self._row_bytes = [np.diff(section.offsets) for section in sections.all]
-        self._origins, routes = [], 0
-        for sizes in self._row_bytes:
-            self._origins.append(np.arange(routes, routes := routes + len(sizes)) * _ROUTE_SPACING)
+        # For each route: the bytes in a row, and where its places begin.
+        self._routes: list[list[tuple[int, int]]] = []
+        origins = itertools.count(0, _ROUTE_SPACING)
+        for section in sections.all:
+            sizes = np.diff(section.offsets).tolist()
+            self._routes.append([(size, next(origins)) for size in sizes])
 
     def of(self, move: Move, blocks: Iterable[Block]) -> int:
         """The share of these blocks of `move`. Shares are added, and compared modulo 2 ** 128."""
-        routes = slice(move.first_route, move.end_route)
-        row_bytes = self._row_bytes[move.section][routes]
-        first_places = self._origins[move.section][routes] + move.target_row * row_bytes
-        places = np.stack([move.rows * row_bytes, first_places], axis=1)
+        routes = self._routes[move.section][move.first_route : move.end_route]
+        runs = [(move.rows * size, origin + move.target_row * size) for size, origin in routes]
+        places = np.array(runs, np.int64)
         sums = [copy.checksum(span, places, start, stop) for span, start, stop in blocks]
         return sum(plain + (weighted << 64) for plain, weighted in sums)

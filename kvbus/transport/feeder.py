@@ -112,11 +112,10 @@ class Feeder:
             self._outlet = outlet = self._accept()
             while batch := self._next_batch():
                 started = time.monotonic()
-                if self._checksums:
-                    for piece in batch:
-                        checksum = self._checksums.of(piece.move, piece.host_blocks())
-                        self._events.summed(piece.ticket, checksum)
+                shares = self._sum(batch)
                 outlet.write_all(batch, self._events.progressed)
+                for ticket, checksum in shares:  # only now, so that the actor wakes once
+                    self._events.summed(ticket, checksum)
                 self._finish(batch, started)
         except BaseException as error:
             if not self._closing:
@@ -133,6 +132,11 @@ class Feeder:
             self._changed.wait_for(lambda: self._closing or time.monotonic() < self._lease_end)
             if self._closing:
                 raise ConnectionAbortedError("the link is closing")
+
+    def _sum(self, batch: list[Piece]) -> list[tuple[int, int]]:
+        if (checksums := self._checksums) is None:
+            return []
+        return [(piece.ticket, checksums.of(piece.move, piece.host_blocks())) for piece in batch]
 
     def _next_batch(self) -> list[Piece]:
         with self._lock:

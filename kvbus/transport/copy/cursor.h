@@ -4,6 +4,13 @@
 
 #include "loop.h"
 
+enum {
+    LINE_BYTES = 64,
+    /* The hardware finds the rest of a longer piece by itself, once it has been shown the start. */
+    SHORT_PIECE_BYTES = 4096,
+    START_BYTES = 512,
+};
+
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 typedef struct {
@@ -53,6 +60,20 @@ static inline const char *pages_on(const cursor_t *c, int64_t pages) {
     const route_t *route = c->route;
     return (char *)(route->address + c->span->pages[c->page + pages] * route->page_stride +
                     c->row * route->row_stride + c->part * route->head_stride);
+}
+
+/* The hardware can't guess where a scattered page is, so each step asks for one further on.
+ * For a short piece this returns the rest, to be asked for during the copy. */
+static inline const char *next_source(cursor_t *from) {
+    next_piece(from);
+    const char *later = pages_on(from, 2);
+    if (!later) return NULL;
+    if (from->left <= SHORT_PIECE_BYTES) {
+        __builtin_prefetch(later);
+        return later;
+    }
+    for (int64_t i = 0; i < START_BYTES; i += LINE_BYTES) __builtin_prefetch(later + i);
+    return NULL;
 }
 
 static inline void consume(cursor_t *c, int64_t bytes) {

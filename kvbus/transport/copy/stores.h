@@ -6,14 +6,7 @@
 
 #include <string.h>
 
-enum {
-    LINE_BYTES = 64,
-    MIN_STREAMED_BYTES = 256,
-    /* The hardware finds a longer piece by itself, once it has been shown the start. */
-    SHORT_PIECE_BYTES = 4096,
-    START_BYTES = 512,
-    FLAT_AHEAD_BYTES = 1024,
-};
+enum { MIN_STREAMED_BYTES = 256, FLAT_AHEAD_BYTES = 1024 };
 
 /* Each of these copies whole lines, and asks for as many at `later`, unless that is NULL. */
 
@@ -80,20 +73,6 @@ static inline void store(char *to, const char *from, int64_t bytes, const char *
     if (head) memcpy(to, from, head);
     store_lines(to + head, from + head, bytes - head - tail, later ? later + head : NULL, stores);
     if (tail) memcpy(to + bytes - tail, from + bytes - tail, tail);
-}
-
-/* The hardware can't guess where a scattered page is, so each step asks for one further on.
- * For a short piece this returns the rest, to be asked for during the copy. */
-static inline const char *next_source(cursor_t *from) {
-    next_piece(from);
-    const char *later = pages_on(from, 2);
-    if (!later) return NULL;
-    if (from->left <= SHORT_PIECE_BYTES) {
-        __builtin_prefetch(later);
-        return later;
-    }
-    for (int64_t i = 0; i < START_BYTES; i += LINE_BYTES) __builtin_prefetch(later + i);
-    return NULL;
 }
 
 /* A piece's ragged ends are read before they are written, and its page must be looked up. */

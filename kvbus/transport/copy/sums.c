@@ -7,7 +7,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words are read as the
 
 typedef uint64_t lanes_t __attribute__((vector_size(32)));
 
-enum { STEP_BYTES = sizeof(lanes_t), STEP_WORDS = STEP_BYTES / 4, AHEAD_BYTES = 1024 };
+enum { LANE_WORDS = sizeof(lanes_t) / 4, LINE_WORDS = LINE_BYTES / 4 };
 
 static inline void add_byte(sums_t *sums, unsigned char byte, uint64_t place) {
     uint64_t share = (uint64_t)byte << (place % 4 * 8);
@@ -15,20 +15,38 @@ static inline void add_byte(sums_t *sums, unsigned char byte, uint64_t place) {
     sums->weighted += share * (place / 4);
 }
 
-/* A running sum of running sums weighs each step by its distance from the end, with no product. */
-static inline void add_steps(sums_t *sums, const char *at, int64_t steps, uint64_t first_word) {
-    lanes_t even = {0}, odd = {0}, running = {0}, pairs;
-    for (int64_t step = 0; step < steps; step++, at += STEP_BYTES) {
-        __builtin_prefetch(at + AHEAD_BYTES);
-        memcpy(&pairs, at, STEP_BYTES);
-        even += pairs & 0xFFFFFFFF;
-        odd += pairs >> 32;
-        running += even + odd;
+/* Each lane reads two words as one number, so the even words' sum is what the odd ones' leaves. */
+typedef struct {
+    lanes_t pairs, odd;
+} tally_t;
+
+static inline uint64_t words(const tally_t *tally, int lane) {
+    return tally->pairs[lane] - (tally->odd[lane] << 32) + tally->odd[lane];
+}
+
+/* A running sum of running sums weighs each line by its distance from the end, with no product. */
+static inline void add_lines(sums_t *sums, const char *at, int64_t lines, uint64_t first_word,
+                             const char *later) {
+    tally_t halves[2] = {0}, running = {0};
+    for (int64_t i = 0; i < lines * LINE_BYTES; i += LINE_BYTES) {
+        if (later) __builtin_prefetch(later + i);
+        for (int half = 0; half < 2; half++) {
+            lanes_t pairs;
+            memcpy(&pairs, at + i + half * sizeof pairs, sizeof pairs);
+            halves[half].pairs += pairs;
+            halves[half].odd += pairs >> 32;
+        }
+        running.pairs += halves[0].pairs + halves[1].pairs;
+        running.odd += halves[0].odd + halves[1].odd;
     }
-    for (int lane = 0; lane < STEP_WORDS / 2; lane++) {
-        uint64_t both = even[lane] + odd[lane], past_end = first_word + STEP_WORDS * steps;
-        sums->plain += both;
-        sums->weighted += (past_end + 2 * lane) * both + odd[lane] - STEP_WORDS * running[lane];
+    uint64_t past_end = first_word + LINE_WORDS * lines;
+    for (int lane = 0; lane < LANE_WORDS / 2; lane++) {
+        for (int half = 0; half < 2; half++) {
+            uint64_t both = words(&halves[half], lane);
+            sums->plain += both;
+            sums->weighted += (past_end + half * LANE_WORDS + 2 * lane) * both + halves[half].odd[lane];
+        }
+        sums->weighted -= LINE_WORDS * words(&running, lane);
     }
 }
 
@@ -36,14 +54,15 @@ static inline __attribute__((always_inline)) sums_t sum(const span_t *span, cons
                                                         int64_t at, int64_t stop) {
     sums_t sums = {0, 0};
     cursor_t from = seek(span, at);
+    const char *later = NULL;
     for (int64_t run_start = 0; at < stop;) {
         for (; at - run_start >= run->bytes; run++) run_start += run->bytes;
-        if (from.left == 0) next_piece(&from);
+        if (from.left == 0) later = next_source(&from);
         int64_t bytes = least(least(from.left, stop - at), run->bytes - (at - run_start));
         uint64_t place = (uint64_t)run->place + (at - run_start);
-        if (place % 4 == 0 && bytes >= STEP_BYTES) {
-            bytes -= bytes % STEP_BYTES;
-            add_steps(&sums, from.at, bytes / STEP_BYTES, place / 4);
+        if (place % 4 == 0 && bytes >= LINE_BYTES) {
+            bytes -= bytes % LINE_BYTES;
+            add_lines(&sums, from.at, bytes / LINE_BYTES, place / 4, later);
         } else {
             bytes = 1;
             add_byte(&sums, *from.at, place);
