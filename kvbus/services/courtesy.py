@@ -5,8 +5,11 @@ CPython takes the GIL from a busy thread only after 5 ms, and a hand-off needs i
 
 from __future__ import annotations
 
+import select
 import selectors
 import time
+
+from kvbus.transport import copy
 
 _NAP_S = 20e-6
 _LONGEST_LOAN_S = 900e-6
@@ -31,6 +34,12 @@ class Selector(selectors.DefaultSelector):
             self.asleep = False
             self.wakings += 1
 
+    def has_work(self) -> bool:
+        if not self.asleep:
+            return True
+        (poller := select.poll()).register(self.fileno(), select.POLLIN)
+        return bool(poller.poll(0))
+
 
 class Courtesy:
     def __init__(self, selector: Selector) -> None:
@@ -47,7 +56,7 @@ class Courtesy:
         busy = time.thread_time() - self._cpu_at > _HOGGING * since_s
         self._busy_steps = self._busy_steps + 1 if busy else 0
         hogging = self._busy_steps > 1
-        if hogging and self._another_thread_ran():
+        if hogging and (self._another_thread_ran() or copy.claimants()):
             self._lend()
         self._input_may_borrow = hogging
         self._at, self._cpu_at = time.monotonic(), time.thread_time()
@@ -66,9 +75,10 @@ class Courtesy:
         return ran
 
     def _lend(self) -> None:
-        """Naps until one passes in which the actor had nothing to do."""
-        selector, wakings = self._selector, -1
-        until = time.monotonic() + _LONGEST_LOAN_S
-        while (wakings != selector.wakings or not selector.asleep) and time.monotonic() < until:
-            wakings = selector.wakings
+        """Naps until one passes in which none of kvbus's threads is known to want the GIL."""
+        selector, until = self._selector, time.monotonic() + _LONGEST_LOAN_S
+        while time.monotonic() < until:
+            before = selector.wakings, copy.claimants()
             time.sleep(_NAP_S)
+            if before == (selector.wakings, 0) and not (copy.claimants() or selector.has_work()):
+                return

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import Move
+from kvbus.transport import copy
 from kvbus.transport.contract import LinkEnd, Piece
 from kvbus.transport.copy.span import Span
 
@@ -68,4 +69,7 @@ class StreamEnd(LinkEnd):
         return ticket, Move(*move)
 
     def _receive(self, nbytes: int) -> bytes:
-        return receive_exactly(self._sock, nbytes)
+        data = b""
+        while len(data) < nbytes:
+            data += copy.read(self._sock.fileno(), nbytes - len(data))
+        return data

@@ -24,6 +24,8 @@ _MAX_THREADS = 4
 
 send = loop.send
 checksum = loop.checksum
+read = loop.read
+claimants = loop.claimants
 nudge = loop.nudge
 
 

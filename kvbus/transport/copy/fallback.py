@@ -75,6 +75,16 @@ def checksum(span: Span, places: NDArray[np.int64], start: int, stop: int) -> tu
     return plain, weighted % (1 << 64)
 
 
+def read(fd: int, at_most: int) -> bytes:
+    if data := os.read(fd, at_most):
+        return data
+    raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+
+
+def claimants() -> int:
+    return 0
+
+
 def nudge(sock: socket.socket) -> None:
     sock.send(b"\0", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
@@ -102,11 +112,7 @@ def _ready(fd: int, event: int) -> bool:
 
 def _read(fd: int, at_most: int) -> bytes:
     """What has arrived, or nothing after one turn."""
-    if not _ready(fd, select.POLLIN):
-        return b""
-    if data := os.read(fd, at_most):
-        return data
-    raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+    return read(fd, at_most) if _ready(fd, select.POLLIN) else b""
 
 
 def _gather(span: Span, start: int, stop: int) -> Bytes:

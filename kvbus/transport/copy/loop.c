@@ -93,6 +93,12 @@ static int64_t settle(ssize_t result, int fd, short event, int64_t deadline_ms) 
     return 0;
 }
 
+int64_t read_some(int fd, char *data, int64_t at_most) {
+    int64_t result = 0;
+    while (result == 0) result = settle(recv(fd, data, at_most, 0), fd, POLLIN, now_ms() + TURN_MS);
+    return result;
+}
+
 static int fill_iovecs(struct iovec *iovecs, cursor_t c, int64_t bytes) {
     int count = 0;
     for (char *end = NULL; bytes > 0 && count < MAX_IOVECS;) {

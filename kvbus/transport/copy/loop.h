@@ -51,6 +51,9 @@ typedef struct {
 /* The runs cover at least `stop` bytes. */
 sums_t sum_span(const span_t *span, const run_t *runs, int64_t start, int64_t stop);
 
+/* Waits for at least one byte, however long. Returns how many came, or -errno. */
+int64_t read_some(int fd, char *data, int64_t at_most);
+
 /* Each of these moves bytes [start, stop) of the span until they are done or its turn is over.
  * It returns how far it got, or -errno. */
 int64_t send_span(int fd, const span_t *span, int64_t start, int64_t stop);

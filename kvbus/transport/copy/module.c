@@ -2,12 +2,30 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <pthread.h>
 #include <sys/socket.h>
 
 #include "loop.h"
 
-/* Copying this much takes less time than handing the GIL to another thread and back. */
-enum { BRIEF_BYTES = 128 << 10 };
+enum {
+    INSTANT_BYTES = 128 << 10, /* copied sooner than the GIL passes to another thread and back */
+    BRIEF_BYTES = 4 << 20,     /* copied within one loan of the GIL: see courtesy.py */
+    READ_BYTES = 16 << 10,
+};
+
+/* Threads that are waiting to have the GIL back, or are in a brief copy and soon will be. */
+static _Atomic int claimants;
+
+#define WITHOUT_GIL(is_brief, statement)                  \
+    do {                                                  \
+        const bool brief = (is_brief);                    \
+        claimants += brief;                               \
+        PyThreadState *released = PyEval_SaveThread();    \
+        statement;                                        \
+        claimants += !brief;                              \
+        PyEval_RestoreThread(released);                   \
+        claimants--;                                      \
+    } while (0)
 
 /* Each converter borrows from its argument, a tuple of arrays that the caller holds. */
 
@@ -99,9 +117,11 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
                           &threads, &stores) ||
         !covers(&target, start, stop) || !covers(&source, start, stop) || !supported(stores))
         return NULL;
-    PyThreadState *released = stop - start > BRIEF_BYTES ? PyEval_SaveThread() : NULL;
-    copy_span(&target.span, &source.span, start, stop, threads, stores);
-    if (released) PyEval_RestoreThread(released);
+    if (stop - start <= INSTANT_BYTES)
+        copy_span(&target.span, &source.span, start, stop, threads, stores);
+    else
+        WITHOUT_GIL(stop - start <= BRIEF_BYTES,
+                    copy_span(&target.span, &source.span, start, stop, threads, stores));
     Py_RETURN_NONE;
 }
 
@@ -113,9 +133,7 @@ static PyObject *py_send(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "iO&LL", &fd, to_span, &sized, &start, &stop) ||
         !covers(&sized, start, stop))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    result = send_span(fd, &sized.span, start, stop);
-    Py_END_ALLOW_THREADS
+    WITHOUT_GIL(false, result = send_span(fd, &sized.span, start, stop));
     return offset_or_error(result);
 }
 
@@ -127,9 +145,7 @@ static PyObject *py_receive(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "iO&LLi", &fd, to_span, &sized, &start, &stop, &stores) ||
         !covers(&sized, start, stop) || !supported(stores))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    result = receive_span(fd, &sized.span, start, stop, stores);
-    Py_END_ALLOW_THREADS
+    WITHOUT_GIL(false, result = receive_span(fd, &sized.span, start, stop, stores));
     return offset_or_error(result);
 }
 
@@ -141,9 +157,7 @@ static PyObject *py_ring_put(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&O&L", to_rings, &rings, to_span, &sized, &stop) ||
         !covers(&sized, 0, stop))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    result = ring_put(&rings, &sized.span, stop);
-    Py_END_ALLOW_THREADS
+    WITHOUT_GIL(false, result = ring_put(&rings, &sized.span, stop));
     return offset_or_error(result);
 }
 
@@ -156,9 +170,7 @@ static PyObject *py_ring_take(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&O&Li", to_rings, &rings, to_span, &sized, &stop, &stores) ||
         !covers(&sized, 0, stop) || !supported(stores))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    result = ring_take(&rings, &sized.span, stop, stores);
-    Py_END_ALLOW_THREADS
+    WITHOUT_GIL(false, result = ring_take(&rings, &sized.span, stop, stores));
     return offset_or_error(result);
 }
 
@@ -177,10 +189,24 @@ static PyObject *py_checksum(PyObject *Py_UNUSED(module), PyObject *args) {
         unplaced -= runs[i].bytes;
     if (unplaced > 0) return PyErr_Format(PyExc_ValueError, "some bytes have no place");
     sums_t sums;
-    Py_BEGIN_ALLOW_THREADS
-    sums = sum_span(&sized.span, runs, start, stop);
-    Py_END_ALLOW_THREADS
+    WITHOUT_GIL(false, sums = sum_span(&sized.span, runs, start, stop));
     return Py_BuildValue("KK", (unsigned long long)sums.plain, (unsigned long long)sums.weighted);
+}
+
+/* Like socket.recv on a blocking socket, but counted among the claimants once it has woken. */
+static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    Py_ssize_t at_most;
+    char data[READ_BYTES];
+    int64_t result;
+    if (!PyArg_ParseTuple(args, "in", &fd, &at_most)) return NULL;
+    if (at_most < 1) return PyErr_Format(PyExc_ValueError, "there is nothing to read");
+    WITHOUT_GIL(false, result = read_some(fd, data, at_most < READ_BYTES ? at_most : READ_BYTES));
+    return result < 0 ? offset_or_error(result) : PyBytes_FromStringAndSize(data, result);
+}
+
+static PyObject *py_claimants(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(claimants);
 }
 
 /* Unlike socket.send, it keeps the GIL, so its caller does not wait out the thread that it wakes. */
@@ -202,6 +228,8 @@ static PyMethodDef methods[] = {
     {"ring_put", py_ring_put, METH_VARARGS, NULL},
     {"ring_take", py_ring_take, METH_VARARGS, NULL},
     {"checksum", py_checksum, METH_VARARGS, NULL},
+    {"read", py_read, METH_VARARGS, NULL},
+    {"claimants", py_claimants, METH_NOARGS, NULL},
     {"nudge", py_nudge, METH_O, NULL},
     {"widest_stores", py_widest_stores, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -210,4 +238,9 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }
+static void forget_claimants(void) { claimants = 0; }
+
+PyMODINIT_FUNC PyInit__native(void) {
+    pthread_atfork(NULL, NULL, forget_claimants);
+    return PyModuleDef_Init(&definition);
+}

@@ -71,7 +71,7 @@ class DirectInlet(StreamEnd, Inlet):
             if self._copied:
                 self._sock.sendall(bytes(self._copied), socket.MSG_NOSIGNAL)
                 self._copied = 0
-            data = bytes(self._unread) + self._sock.recv(_READ_AHEAD_BYTES)
+            data = bytes(self._unread) + copy.read(self._sock.fileno(), _READ_AHEAD_BYTES)
             self._unread = memoryview(data + super()._receive(nbytes - len(data)))
         taken, self._unread = self._unread[:nbytes], self._unread[nbytes:]
         return bytes(taken)
