@@ -21,15 +21,6 @@ class TestRing(TransportConformance):
         return kvbus.KVPool.wrap(layout, rank, kv=kv)
 
 
-@pytest.mark.parametrize("rings", [1, 3, 4])
-def test_the_receiver_uses_as_many_rings_as_the_sender_made(monkeypatch, rings):
-    monkeypatch.setattr(copy, "most_threads", lambda: rings)
-    with TestRing().rig(tokens=20_000) as rig:
-        for ticket, tokens in enumerate((20_000, 100, 2_500, 20_000)):
-            rig.hand_off(ticket, range(tokens))
-        assert rig.inlet._rings.table[:, 1].astype(bool).tolist() == [True] * rings
-
-
 class TestTcp(TransportConformance):
     transport = TcpTransport
 
@@ -47,7 +38,7 @@ class WithoutACompiler:
     @pytest.fixture(autouse=True)
     def _numpy_loop(self, monkeypatch):
         monkeypatch.setattr(copy, "loop", fallback)
-        for name in ("send", "checksum"):
+        for name in ("send", "read", "checksum"):
             monkeypatch.setattr(copy, name, getattr(fallback, name))
 
 

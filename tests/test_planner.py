@@ -78,6 +78,25 @@ def test_each_destination_byte_is_written_once_and_rightly(banks, tokens, prefix
     assert heard == sources.keys(), "a prefill rank would never hear of the room"
 
 
+@given(rows=st.integers(1, 40), max_bytes=st.integers(1, 3000), first=st.integers(0, 5))
+def test_a_split_covers_a_move_once_and_cuts_rows_only_where_it_must(rows, max_bytes, first):
+    spec = Bank(Shape(layers=3, heads=2, dim=2, extras=["scales"])).pool.spec
+    sections = Sections(spec, spec, plan({(0, 0): spec}, spec)[0, 0])
+    whole = next(sections.kv(range(3, 3 + rows), spec.layer_range, 0))._replace(first_route=first)
+
+    def cells(move):
+        routes = range(move.first_route, move.end_route)
+        return [
+            (r, move.source_row + n, move.target_row + n) for r in routes for n in range(move.rows)
+        ]
+
+    parts = list(sections.split(whole, max_bytes))
+    assert sorted(cell for part in parts for cell in cells(part)) == cells(whole)
+    for part in parts:
+        assert sections.nbytes(part) <= max_bytes or len(cells(part)) == 1
+        assert part.rows == rows or sections.nbytes(part._replace(rows=rows)) > max_bytes
+
+
 def test_replicas_share_the_load_across_decode_dp_ranks():
     def specs(**sizes):
         return [Bank(Shape(**shape)).pool.spec for shape in grid(heads=0, **sizes)]

@@ -46,8 +46,11 @@ class StreamEnd(LinkEnd):
     def close(self) -> None:
         self._sock.close()
 
+    def _header(self, ticket: int, move: Move) -> bytes:
+        return HEADER.pack(MAGIC, ticket, *move)
+
     def _send_header(self, ticket: int, move: Move, body: bytes = b"", flags: int = 0) -> None:
-        self._sock.sendall(HEADER.pack(MAGIC, ticket, *move) + body, flags | _NO_SIGNAL)
+        self._sock.sendall(self._header(ticket, move) + body, flags | _NO_SIGNAL)
 
     def _send_body(
         self, piece: Piece, turn: Callable[[Span, int, int], int], progress: Callable[[], None]

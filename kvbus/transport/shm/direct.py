@@ -16,7 +16,7 @@ from kvbus.transport.contract import Inlet, Outlet, Piece
 from kvbus.transport.copy.span import Span, Spans
 from kvbus.transport.landings import Landings
 from kvbus.transport.shm.sharing import receive_shared, share, violation
-from kvbus.transport.stream import HEADER, MAGIC, StreamEnd
+from kvbus.transport.stream import StreamEnd
 
 _COPY_TURN_BYTES = 64 << 20
 _READ_AHEAD_BYTES = 64 << 10
@@ -38,9 +38,8 @@ class DirectOutlet(StreamEnd, Outlet):
         progress(pieces[-1].ticket)
 
     def _order(self, piece: Piece) -> bytes:
-        move, source = piece.move, piece.source
-        header = HEADER.pack(MAGIC, piece.ticket, *move[:3], source.first_row, *move[4:])
-        return header + source.pages.tobytes()
+        move = Move(*piece.move[:3], piece.source.first_row, *piece.move[4:])
+        return self._header(piece.ticket, move) + piece.source.pages.tobytes()
 
 
 class DirectInlet(StreamEnd, Inlet):
