@@ -9,6 +9,8 @@ import pytest
 from kvbus.layout.spec import KV
 from kvbus.transport import copy
 from kvbus.transport.copy import fallback
+from kvbus.transport.copy.span import AT, USED
+from kvbus.transport.shm import ShmTransport
 from tests import test_conformance
 from tests.support.host import PATIENCE_S, until
 
@@ -33,7 +35,15 @@ def test_the_receiver_uses_as_many_rings_as_the_sender_made(monkeypatch, rings):
     with rig_with(monkeypatch, rings) as rig:
         for ticket, tokens in enumerate((TOKENS, 100, 2_500, TOKENS)):
             rig.hand_off(ticket, range(tokens))
-        assert rig.inlet._rings.table[:, 1].astype(bool).tolist() == [True] * rings
+        assert rig.inlet._rings.table[:, USED].astype(bool).tolist() == [True] * rings
+
+
+def test_a_receiver_that_names_no_number_gets_one_ring(monkeypatch):
+    describe = ShmTransport.describe
+    monkeypatch.setattr(ShmTransport, "describe", lambda t: describe(t) if t.context.sends else b"")
+    with rig_with(monkeypatch, 4) as rig:
+        rig.hand_off(1, range(TOKENS))
+        assert (len(rig.inlet._rings.table), rig.inlet._rings.slots) == (1, 8)
 
 
 def test_a_room_revoked_in_mid_piece_takes_no_more_and_the_next_arrives(monkeypatch):
@@ -64,12 +74,12 @@ def test_one_broken_ring_breaks_the_link_at_both_ends(monkeypatch):
 
 def test_an_interrupt_reaches_a_receiver_that_waits_on_a_later_ring(monkeypatch):
     def fill_only_the_first(rings, span, start, stop):
-        rings.table[1, 3] = stop
+        rings.table[1, AT] = stop
         return copy.loop.ring_put(rings, span, stop)
 
     with rig_with(monkeypatch, 2) as rig:
         monkeypatch.setattr(copy, "ring_put", fill_only_the_first)
         rig.write(*expect(rig, 1))
-        until(lambda: rig.inlet._rings.table[0, 3] == rig.outlet._rings.table[0, 3])
+        until(lambda: rig.inlet._rings.table[0, AT] == rig.outlet._rings.table[0, AT])
         rig.inlet.interrupt()
         assert isinstance(rig.broken.get(timeout=PATIENCE_S), ConnectionError)

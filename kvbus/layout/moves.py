@@ -100,16 +100,19 @@ class Sections:
         if self.nbytes(move) <= max_bytes:
             yield move
             return
-        section, first, end_route, source_row, target_row, rows = move
-        offsets = self.all[section].offsets
-        while first < end_route:
-            fitting = bisect_right(offsets, offsets[first] + max_bytes // rows) - 1
-            end = max(first + 1, min(fitting, end_route))
-            step = max(1, max_bytes // (offsets[end] - offsets[first]))
-            for done in range(0, rows, step):
-                count = min(step, rows - done)
-                yield Move(section, first, end, source_row + done, target_row + done, count)
+        first, offsets = move.first_route, self.all[move.section].offsets
+        while first < move.end_route:
+            fitting = bisect_right(offsets, offsets[first] + max_bytes // move.rows) - 1
+            end = max(first + 1, min(fitting, move.end_route))
+            yield from self.split_rows(move._replace(first_route=first, end_route=end), max_bytes)
             first = end
+
+    def split_rows(self, move: Move, max_bytes: int) -> Iterator[Move]:
+        """Cut `move` by rows alone into slices of at most `max_bytes`, or else of one row."""
+        step = max(1, max_bytes * move.rows // self.nbytes(move))
+        for done in range(0, move.rows, step):
+            rows = min(step, move.rows - done)
+            yield Move(*move[:3], move.source_row + done, move.target_row + done, rows)
 
     def kv(self, tokens: range, layers: range, first_page: int) -> Iterator[Move]:
         """The moves for `tokens` of `layers`, from a list that starts at page `first_page`."""

@@ -39,8 +39,9 @@ class PrefillNode(Node):
     def open(self, request: Request, watcher: Watcher) -> SenderRoom:
         unclaimed = (room for room in self.rooms.get(request.room, ()) if room.request is None)
         room = next(unclaimed, None) or SenderRoom(self, request.room)
+        unasked = not room.legs
         room.claim(request, watcher)
-        if self.draining and not room.legs:  # refused: let its receivers come and hear why
+        if self.draining and unasked:  # refused: let its receivers come and hear why
             self._tell_peers(wire.Leaving((room.id,)))
         for seeker, name, ticket in self._seekers.pop(request.room, ()):
             self._tell_location(seeker, name, [ticket])

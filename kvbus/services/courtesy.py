@@ -13,7 +13,7 @@ from kvbus.transport import copy
 
 _NAP_S = 20e-6
 _LONGEST_LOAN_S = 900e-6
-_BETWEEN_LOANS_S = _LONGEST_LOAN_S  # so the caller keeps at least half
+_BETWEEN_LOANS_S = 900e-6  # of polls; an input may borrow once in each gap
 _BETWEEN_LOOKS_S = 5e-3  # at a thread that was not busy
 # A thread that has run for less of the time since its last call leaves gaps enough.
 _HOGGING = 0.25
@@ -37,7 +37,11 @@ class Selector(selectors.DefaultSelector):
     def has_work(self) -> bool:
         if not self.asleep:
             return True
-        (poller := select.poll()).register(self.fileno(), select.POLLIN)
+        poller = select.poll()
+        try:
+            poller.register(self.fileno(), select.POLLIN)
+        except ValueError:  # the loop has just closed
+            return False
         return bool(poller.poll(0))
 
 
@@ -65,14 +69,18 @@ class Courtesy:
         """Once a step, so that the pages go out now and not at the next poll."""
         if self._input_may_borrow:
             self._input_may_borrow = False
+            started = time.monotonic()
             self._lend()
+            self._at += time.monotonic() - started  # a loan is no part of the gap before the next
 
     def _another_thread_ran(self) -> bool:
         """A thread that waits for the GIL has had to wake first, which shows on the CPU clocks."""
         before, total, after = time.thread_time_ns(), time.process_time_ns(), time.thread_time_ns()
-        if ran := not total - after <= self._others_ns <= total - before + _CLOCK_SLACK_NS:
-            self._others_ns = total - before
-        return ran
+        least, most = total - after, total - before
+        if least <= self._others_ns <= most + _CLOCK_SLACK_NS:
+            return False
+        self._others_ns = most
+        return True
 
     def _lend(self) -> None:
         """Naps until one passes in which none of kvbus's threads is known to want the GIL."""

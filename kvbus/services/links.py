@@ -106,6 +106,8 @@ class Outbound:
         self._piece_bytes = ONE_SIDED_PIECE_BYTES if plan.one_sided else PIECE_BYTES
         if checksums:  # a piece that fits in the cache is summed and moved for one read of memory
             self._piece_bytes = BATCH_BYTES
+        # An engine may work on all of a piece's buffers at once.
+        self._split = self._sections.split_rows if plan.one_sided else self._sections.split
         new_feeder = partial(Feeder, checksums=checksums)
         self._pages = self._aux = new_feeder(accept, _Relay(host, events), leased=plan.one_sided)
         host.spawn(f"{plan.transport}-out", self._pages.run)
@@ -121,7 +123,8 @@ class Outbound:
     ) -> None:
         aux = self._sections.aux
         apart = self._aux is not self._pages and moves[-1] in aux
-        if pages := moves[: -len(aux)] if apart else moves:
+        pages = moves[: -len(aux)] if apart else moves
+        if pages:
             self._pages.feed(ticket, self._pieces(ticket, pages, source, target), priority)
         if apart:
             self._aux.feed(ticket, self._pieces(ticket, aux, source, target), priority)
@@ -145,7 +148,7 @@ class Outbound:
         for move in moves:
             index = sections.all[move.section].index
             lane = self._lanes.of(index)
-            for part in sections.split(move, self._piece_bytes):
+            for part in self._split(move, self._piece_bytes):
                 nbytes, span = sections.nbytes(part), self._spans.of(part, source[index])
                 yield Piece(ticket, part, nbytes, span, target.get(index), lane, lease)
 

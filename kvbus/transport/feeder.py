@@ -160,7 +160,7 @@ class Feeder:
             elif batch and piece.nbytes > space:
                 break
             else:
-                if batch or piece.nbytes <= space:  # small ones may ride behind a large one
+                if batch or piece.nbytes <= space:  # an oversized first piece is not charged
                     space -= piece.nbytes
                 batch.append(piece)
                 queue.head, self._writing[ticket] = None, False

@@ -6,7 +6,7 @@ import socket
 import numpy as np
 
 from kvbus.transport.copy import fallback
-from kvbus.transport.copy.span import Rings, Span
+from kvbus.transport.copy.span import AT, Rings, Span
 
 
 def random_span(rng, sizes, rows):
@@ -50,7 +50,7 @@ def over_rings(rng, ends, target, source, start, stop):
         tables = [np.array([(pair[end].fileno(), 0, 0, 0) for pair in pairs]) for end in (0, 1)]
         ours, theirs = (Rings(memory, slots, slot_bytes, t).starting(count) for t in tables)
         for table in tables:
-            table[:, 3] += start
+            table[:, AT] += start
         received = start
         while received < stop:
             sent = sender.ring_put(ours, source, stop)

@@ -2,6 +2,7 @@
 
 The calls that use a socket move bytes [start, stop) of a span until they are done or a short turn
 is over, and return how far they got. That keeps a writer from holding a revoked room for long.
+Each ring remembers its own place, so a ring call must start where the last one ended.
 """
 
 from __future__ import annotations

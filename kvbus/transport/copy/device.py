@@ -20,7 +20,6 @@ from kvbus.layout.regions import Region, regions_of
 from kvbus.layout.spec import AUX
 from kvbus.transport.copy.span import Block, Fill, Span, Stretch
 
-# A multiple of a ring's slot, which is filled and emptied in one go.
 BLOCK_BYTES = 4 << 20
 
 

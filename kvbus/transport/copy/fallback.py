@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvbus.layout.memory import bytes_at
 from kvbus.layout.moves import Pages
-from kvbus.transport.copy.span import Rings, Span
+from kvbus.transport.copy.span import AT, FD, RETURNED, USED, Rings, Span
 
 _TURN_MS = 20
 _STEP_BYTES = 1 << 20
@@ -46,7 +46,7 @@ def ring_put(rings: Rings, span: Span, stop: int) -> int:
     number = _slowest(rings)
     fd, used, returned, at = rings.table[number].tolist()
     if used - returned >= rings.slots:
-        rings.table[number, 2] += len(_read(fd, rings.slots))
+        rings.table[number, RETURNED] += len(_read(fd, rings.slots))
         return int(at)
     slot = _slot(rings, number)[: stop - at]
     slot[:] = _gather(span, at, at + slot.size)
@@ -90,18 +90,19 @@ def nudge(sock: socket.socket) -> None:
 
 
 def _slowest(rings: Rings) -> int:
-    return int(rings.table[:, 3].argmin())
+    return int(rings.table[:, AT].argmin())
 
 
 def _slot(rings: Rings, number: int) -> Bytes:
-    place = number * rings.slots + int(rings.table[number, 1]) % rings.slots
+    place = number * rings.slots + int(rings.table[number, USED]) % rings.slots
     return rings.memory[place * rings.slot_bytes :][: rings.slot_bytes]
 
 
 def _hand_over(rings: Rings, number: int, stop: int) -> int:
-    rings.table[number] += 0, 1, 0, len(rings.table) * rings.slot_bytes
-    os.write(rings.table[number, 0], b"\0")
-    return min(stop, int(rings.table[:, 3].min()))
+    rings.table[number, USED] += 1
+    rings.table[number, AT] += len(rings.table) * rings.slot_bytes
+    os.write(rings.table[number, FD], b"\0")
+    return min(stop, int(rings.table[:, AT].min()))
 
 
 def _ready(fd: int, event: int) -> bool:

@@ -193,7 +193,8 @@ static PyObject *py_checksum(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_BuildValue("KK", (unsigned long long)sums.plain, (unsigned long long)sums.weighted);
 }
 
-/* Like socket.recv on a blocking socket, but counted among the claimants once it has woken. */
+/* Unlike socket.recv, it counts as a claimant once it has woken. It knows no timeout, brings at most
+ * READ_BYTES, and raises at the end of the stream. */
 static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd;
     Py_ssize_t at_most;

@@ -90,11 +90,14 @@ Block = tuple[Span, int, int]
 Fill = Callable[[Span | None, int, int], int]
 
 
+FD, USED, RETURNED, AT = range(4)
+
+
 class Rings(NamedTuple):
     """One end's view of some shared rings, which take a span's slots in turn.
 
-    `table` has a row for each: its socket, slots used, slots returned, and the next offset of the
-    span that passes through it.
+    `table` has a row for each: its socket's FD, slots USED, slots RETURNED, and the offset of the
+    span that it is AT.
     """
 
     memory: NDArray[np.uint8]
@@ -105,7 +108,7 @@ class Rings(NamedTuple):
     def starting(self, count: int) -> Rings:
         """The first `count` of them, set to the start of a new span."""
         table = self.table[:count]
-        table[:, 3] = range(0, len(table) * self.slot_bytes, self.slot_bytes)
+        table[:, AT] = range(0, len(table) * self.slot_bytes, self.slot_bytes)
         return Rings(self.memory, self.slots, self.slot_bytes, table)
 
 

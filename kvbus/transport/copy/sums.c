@@ -15,6 +15,15 @@ static inline void add_byte(sums_t *sums, unsigned char byte, uint64_t place) {
     sums->weighted += share * (place / 4);
 }
 
+static inline void add_words(sums_t *sums, const char *at, int64_t count, uint64_t first_word) {
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t word;
+        memcpy(&word, at + 4 * i, 4);
+        sums->plain += word;
+        sums->weighted += word * (first_word + i);
+    }
+}
+
 /* Each lane reads two words as one number, so the even words' sum is what the odd ones' leaves. */
 typedef struct {
     lanes_t pairs, odd;
@@ -63,6 +72,9 @@ static inline __attribute__((always_inline)) sums_t sum(const span_t *span, cons
         if (place % 4 == 0 && bytes >= LINE_BYTES) {
             bytes -= bytes % LINE_BYTES;
             add_lines(&sums, from.at, bytes / LINE_BYTES, place / 4, later);
+        } else if (place % 4 == 0 && bytes >= 4) {
+            bytes -= bytes % 4;
+            add_words(&sums, from.at, bytes / 4, place / 4);
         } else {
             bytes = 1;
             add_byte(&sums, *from.at, place);

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import os
 import socket
+from typing import Annotated
 
 import msgspec
 
 from kvbus.errors import KVBusError, describe
+from kvbus.transport import copy
 from kvbus.transport.contract import Inlet, Link, Outlet, Transport, TransportContext
 from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.shm.direct import DirectInlet, DirectOutlet
@@ -23,6 +25,12 @@ class _Descriptor(msgspec.Struct):
     name: bytes
     invitation: bytes
     offsets: list[int] | None  # of each buffer in the shared pool; None where rings are used
+
+
+class _Guest(msgspec.Struct):
+    """Decode's descriptor. An empty one stands for these defaults."""
+
+    rings: Annotated[int, msgspec.Meta(ge=1)] = 1
 
 
 class ShmTransport(Transport):
@@ -41,7 +49,7 @@ class ShmTransport(Transport):
 
     def describe(self) -> bytes:
         if self._door is None:
-            return b""
+            return msgspec.msgpack.encode(_Guest(copy.most_threads()))
         return msgspec.msgpack.encode(_Descriptor(self._name, self._door.invite(), self._offsets))
 
     def connect(self, link: Link) -> Inlet:
@@ -63,10 +71,13 @@ class ShmTransport(Transport):
     def accept(self, link: Link) -> Outlet:
         assert self._door is not None
         own = msgspec.msgpack.decode(link.own_descriptor, type=_Descriptor)
+        peer = link.peer_descriptor
+        guest = msgspec.msgpack.decode(peer, type=_Guest) if peer else _Guest()
+        rings = min(guest.rings, copy.most_threads())
         shared_pool = self.context.pool.segment
         sock = self._door.take(own.invitation)
         try:
-            return DirectOutlet(sock, shared_pool) if shared_pool else RingOutlet(sock)
+            return DirectOutlet(sock, shared_pool) if shared_pool else RingOutlet(sock, rings)
         except BaseException:
             sock.close()
             raise

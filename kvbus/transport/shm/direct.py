@@ -19,7 +19,7 @@ from kvbus.transport.shm.sharing import receive_shared, share, violation
 from kvbus.transport.stream import StreamEnd
 
 _COPY_TURN_BYTES = 64 << 20
-_READ_AHEAD_BYTES = 64 << 10
+_READ_AHEAD_BYTES = 16 << 10
 
 
 class DirectOutlet(StreamEnd, Outlet):

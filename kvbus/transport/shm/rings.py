@@ -16,6 +16,7 @@ import numpy as np
 from kvbus.layout.memory import Segment
 from kvbus.transport import copy
 from kvbus.transport.contract import Inlet, Outlet, Piece
+from kvbus.transport.copy.device import BLOCK_BYTES
 from kvbus.transport.copy.span import Rings, Span
 from kvbus.transport.landings import Landings
 from kvbus.transport.shm.sharing import receive_shared, share, violation
@@ -24,6 +25,8 @@ from kvbus.transport.stream import StreamEnd
 SLOTS = 8  # of all rings together
 SLOT_BYTES = 1 << 20
 SPREAD_BYTES = 4 << 20  # a smaller piece keeps to the first ring, and starts no thread
+
+assert BLOCK_BYTES % SLOT_BYTES == 0, "a slot is copied whole, so it must lie in one device block"
 
 
 class _RingEnd(StreamEnd):
@@ -49,15 +52,15 @@ class _RingEnd(StreamEnd):
         self._rings = Rings(segment.bytes, SLOTS // len(table), SLOT_BYTES, table)
 
     def _rings_for(self, nbytes: int) -> Rings:
-        return self._rings.starting(SLOTS if nbytes >= SPREAD_BYTES else 1)
+        return self._rings.starting(len(self._rings.table) if nbytes >= SPREAD_BYTES else 1)
 
 
 class RingOutlet(_RingEnd, Outlet):
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, rings: int) -> None:
         super().__init__(sock)
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             far_ends = []
-            for _ in range(copy.most_threads() - 1):
+            for _ in range(rings - 1):
                 near, far = socket.socketpair()
                 self._more.append(ours.enter_context(near))
                 far_ends.append(theirs.enter_context(far))
