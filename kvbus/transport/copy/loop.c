@@ -21,6 +21,12 @@ enum {
 
 int widest_stores(void) { return widest_stores_here(); }
 
+static int64_t now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000) + now.tv_nsec / 1000000;
+}
+
 /* ---- Threads ---- */
 
 typedef void *work_t(void *job);
@@ -51,6 +57,14 @@ static void share_out(work_t *work, void *job, int64_t threads, bool elsewhere) 
     while (started > 0) pthread_join(helpers[--started], NULL);
 }
 
+/* A large copy may hold every core, so it lets threads that have just woken go first. False means
+ * that one of those kept the core, and that to go on yielding would starve the copy. */
+static bool give_way(void) {
+    int64_t before_ms = now_ms();
+    sched_yield();
+    return now_ms() - before_ms <= 1;
+}
+
 /* ---- Memory to memory ---- */
 
 typedef struct {
@@ -58,29 +72,27 @@ typedef struct {
     _Atomic int64_t next;
     int64_t stop;
     int stores;
+    bool large;
 } copy_job_t;
 
 static void *copy_blocks(void *argument) {
     copy_job_t *job = argument;
+    bool polite = job->large;
     for (int64_t at; (at = atomic_fetch_add(&job->next, BLOCK_BYTES)) < job->stop;) {
         cursor_t to = seek(job->target, at), from = seek(job->source, at);
         copy_pieces(&to, &from, least(BLOCK_BYTES, job->stop - at), job->stores);
+        polite = polite && give_way();
     }
     return NULL;
 }
 
 void copy_span(const span_t *target, const span_t *source, int64_t start, int64_t stop,
                int threads, int stores) {
-    share_out(copy_blocks, &(copy_job_t){target, source, start, stop, stores}, threads, true);
+    copy_job_t job = {target, source, start, stop, stores, .large = threads > 1};
+    share_out(copy_blocks, &job, threads, true);
 }
 
 /* ---- Sockets ---- */
-
-static int64_t now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000) + now.tv_nsec / 1000000;
-}
 
 /* Judge a non-blocking call's result: the bytes moved, 0 to try again, or -errno. */
 static int64_t settle(ssize_t result, int fd, short event, int64_t deadline_ms) {
