@@ -19,10 +19,14 @@ _HERE = "benchmarks.peers"
 _ANSWER_S = 120.0
 # A stopped child can't notice by itself that its parent has gone.
 _DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL")
+# glibc keeps its fastest stores for blocks that may be larger than one thread's share.
+_FASTEST_MEMCPY = ("env", f"GLIBC_TUNABLES=glibc.cpu.x86_non_temporal_threshold={1 << 20:#x}")
 
 
 class Contender(ABC):
     """Its processes end with `stack`. It has moved one room, untimed, by the time it is built."""
+
+    _prefix: tuple[str, ...] = _DIES_WITH_US
 
     def __init__(self, stack: ExitStack, case: Case) -> None:
         self.case = case
@@ -37,7 +41,7 @@ class Contender(ABC):
 
     def _start(self, *sides: tuple[str, dict[str, Any]], quiet: bool = False) -> list[Child]:
         for kind, arguments in sides:
-            child = Child(kind.partition(":")[2], kind, arguments, _DIES_WITH_US, quiet=quiet)
+            child = Child(kind.partition(":")[2], kind, arguments, self._prefix, quiet=quiet)
             self._children.append(self._stack.enter_context(child))
         for child in self._children:
             child.result(_ANSWER_S)
@@ -106,6 +110,8 @@ class Engine(Contender):
 
 
 class Memcpy(Contender):
+    _prefix = (*_DIES_WITH_US, *_FASTEST_MEMCPY)
+
     def __init__(self, stack: ExitStack, case: Case, threads: int) -> None:
         super().__init__(stack, case)
         self._start((f"{_HERE}.block_sides:Memcpy", {"nbytes": case.kv_bytes, "threads": threads}))
