@@ -7,7 +7,7 @@
 enum {
     LINE_BYTES = 64,
     /* The hardware finds the rest of a longer piece by itself, once it has been shown the start. */
-    SHORT_PIECE_BYTES = 4096,
+    SHORT_PIECE_BYTES = 8192,
     START_BYTES = 512,
 };
 

@@ -24,21 +24,34 @@ static inline void copy_lines(char *to, const char *from, int64_t bytes, const c
 #if defined(__x86_64__) && !defined(KVBUS_PORTABLE)
 #include <immintrin.h>
 
+enum { PAGE_BYTES = 4096, JUST_PAST_BYTES = 256 };
+
+/* The line to copy after `done` bytes. A load waits for a recent store at the same offset of another
+ * page, which halves a forward copy's speed if the target's offset is just past the source's. That
+ * is common: NumPy's and torch's arrays start 16 and 64 bytes into a page, and a ring at 0. */
+static inline int64_t next_line(const char *to, const char *from, int64_t bytes, int64_t done) {
+    bool backward = ((uintptr_t)to - (uintptr_t)from - 1) % PAGE_BYTES < JUST_PAST_BYTES;
+    return backward ? bytes - LINE_BYTES - done : done;
+}
+
 static void stream_sse2(char *to, const char *from, int64_t bytes, const char *later) {
-    for (int64_t i = 0; i < bytes; i += 16) {
-        if (later && i % LINE_BYTES == 0) __builtin_prefetch(later + i);
-        _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+    for (int64_t done = 0; done < bytes; done += LINE_BYTES) {
+        if (later) __builtin_prefetch(later + done);
+        int64_t line = next_line(to, from, bytes, done);
+        for (int64_t i = line; i < line + LINE_BYTES; i += 16)
+            _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
     }
 }
 
 __attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, int64_t bytes,
                                                         const char *later) {
-    for (int64_t i = 0; i < bytes; i += LINE_BYTES) {
-        if (later) __builtin_prefetch(later + i);
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + i));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + i + 32));
-        _mm256_stream_si256((__m256i *)(to + i), low);
-        _mm256_stream_si256((__m256i *)(to + i + 32), high);
+    for (int64_t done = 0; done < bytes; done += LINE_BYTES) {
+        if (later) __builtin_prefetch(later + done);
+        int64_t line = next_line(to, from, bytes, done);
+        __m256i low = _mm256_loadu_si256((const __m256i *)(from + line));
+        __m256i high = _mm256_loadu_si256((const __m256i *)(from + line + 32));
+        _mm256_stream_si256((__m256i *)(to + line), low);
+        _mm256_stream_si256((__m256i *)(to + line + 32), high);
     }
 }
 
