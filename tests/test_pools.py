@@ -1,11 +1,15 @@
 import gc
+import os
+import re
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kvbus
 from kvbus import Buffer, KVLayout, KVPool, Rank
+from kvbus.layout import segment
 
 SHAPE = {"layers": 2, "kv_heads": 4, "head_dim": 8, "dtype": "bfloat16", "page_size": 16}
 LAYOUT = KVLayout.attention(**SHAPE)
@@ -34,6 +38,47 @@ def test_a_view_keeps_its_memory_after_the_pool_is_gone():
     gc.collect()
     view[...] = 5
     assert view.sum() == 5 * view.size
+
+
+def test_a_pools_mapping_goes_with_its_last_view():
+    pool = KVPool.allocate(LAYOUT, pages=2)
+    view, name = pool.kv[0], rf" {os.fstat(pool.segment.fd).st_ino} +/memfd:"
+    del pool
+    gc.collect()
+    assert re.search(name, Path("/proc/self/maps").read_text())
+    del view
+    assert not re.search(name, Path("/proc/self/maps").read_text())
+
+
+def huge_bytes_in(shared):
+    mapping = Path("/proc/self/smaps").read_text().partition(f"\n{shared.address:x}-")[2]
+    return int(re.search(r"ShmemPmdMapped: +(\d+) kB", mapping)[1]) << 10
+
+
+def kernel_has_huge_pages():
+    policy = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    return version >= (6, 1) and policy.exists() and "[deny]" not in policy.read_text()
+
+
+@pytest.mark.skipif(not kernel_has_huge_pages(), reason="no huge pages for shared memory")
+def test_a_pool_in_huge_pages_is_mapped_so_by_its_peer_too():
+    pool = KVPool.allocate(LAYOUT, pages=1100, huge_pages=True)  # a little over two of them
+    pool.kv[2][7] = 1
+    peers = segment.Segment(os.dup(pool.segment.fd), writable=False)
+    assert peers.bytes.sum() == pool.kv[2][7].size
+    assert not peers.bytes.flags.writeable
+    assert huge_bytes_in(pool.segment) == huge_bytes_in(peers) == 2 * segment.HUGE_PAGE_BYTES
+    pool.segment.release()
+    assert os.fstat(peers.fd).st_blocks == 0
+
+
+def test_a_kernel_without_huge_pages_gives_a_warning_and_a_working_pool(monkeypatch, caplog):
+    monkeypatch.setattr(segment, "_MADV_COLLAPSE", 9999)
+    pool = KVPool.allocate(LAYOUT, pages=1100, huge_pages=True)
+    assert "not all in huge pages, which need Linux 6.1" in caplog.text
+    pool.kv[3][-1] = 1
+    assert pool.segment.bytes.sum() == pool.kv[3][-1].size
 
 
 def test_wrap_keeps_the_callers_arrays_alive_and_shares_their_memory():

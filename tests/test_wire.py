@@ -129,11 +129,12 @@ def test_the_data_plane_is_as_in_version_1():
     assert stream.HEADER.pack(stream.MAGIC, BIG, 1, 2, 3, 4, 5, 6) == golden("header")
     assert decode(golden("tcp"), type=tcp.Doorway) == tcp.Doorway("::1", 80, b"secret")
     assert decode(golden("shm"), type=shm._Descriptor) == shm._Descriptor(b"n", b"secret", [0, 64])
-    assert decode(golden("shm-guest"), type=shm._Guest) == shm._Guest(4)
+    assert decode(golden("shm-guest"), type=shm._Guest) == shm._Guest(4, [0, 1])
     assert decode(golden("destination"), type=peer.Destination) == DESTINATION
     assert decode(golden("probe"), type=peer.Probe) == PROBE
     assert (peer.BLOCK_BYTES.format, peer.GRANT.format, staging.SLOTS) == ("<I", "<I", 32)
-    assert (shm.rings.SLOTS, shm.rings.SLOT_BYTES, shm.rings.SPREAD_BYTES) == (8, 1 << 20, 4 << 20)
+    assert (shm.rings.SLOT_BYTES, shm.rings.SPREAD_BYTES) == (1 << 20, 4 << 20)
+    assert (shm.rings.SMALL_SLOTS, shm.rings.MOST_RINGS, shm.rings.MOST_SLOTS) == (4, 8, 2)
     assert door._KNOCK_BYTES == 32
     # Headers name sections and routes by number, so both ends must order them alike.
     order = [

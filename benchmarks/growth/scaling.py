@@ -16,7 +16,7 @@ TARGET = 1.5
 _FACTOR = 10
 _MIB = 1 << 20
 _TIMES = 3  # a Cost has this many, and then its sizes
-_STAGING_BYTES = rings.SLOTS * rings.SLOT_BYTES
+_STAGING_BYTES = (rings.SMALL_SLOTS + 1) * rings.SLOT_BYTES  # the least that a link has
 # Linux's counters and the allocators' arenas blur anything smaller.
 _LEAST_BYTES = 256 << 10
 

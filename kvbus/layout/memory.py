@@ -1,14 +1,9 @@
-"""Where an array's bytes are, and memory that another process can map."""
+"""Where an array's bytes are."""
 
 from __future__ import annotations
 
-import ctypes
-import fcntl
 import math
-import mmap
-import os
 import re
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbus import limits
-from kvbus.errors import KVBusError, UsageError, describe
+from kvbus.errors import UsageError
 from kvbus.layout import dtypes
-
-# Linux's numbers. Pythons built for an old libc, such as conda's, lack these and memfd_create.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1034, 2, 4
 
 
 @dataclass(frozen=True)
@@ -108,44 +99,3 @@ class _RawBytes:
             "shape": (size,),
             "data": (address, False),
         }
-
-
-class Segment:
-    """Shared memory with no name: it is passed as a descriptor, and goes with its last user."""
-
-    def __init__(self, fd: int, *, writable: bool) -> None:
-        """Map `fd`, and own it from now on."""
-        self.fd = fd
-        weakref.finalize(self, os.close, fd).atexit = False
-        # Unsealed, its creator could shrink it, and the next read here would be a SIGBUS.
-        if not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK:
-            raise KVBusError("the shared memory is not sealed against shrinking")
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        self._mapping = mmap.mmap(fd, 0, access=access)
-        self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
-        self.address: int = self.bytes.ctypes.data
-
-    def release(self) -> None:
-        """Give the pages back to the system. Every mapping stays valid, and reads zeros."""
-        self._mapping.madvise(mmap.MADV_REMOVE)
-
-    @classmethod
-    def create(cls, label: str, size: int) -> Segment:
-        try:
-            fd = _memfd_create(label)
-            try:
-                os.ftruncate(fd, size)
-                fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
-            except (OSError, OverflowError):
-                os.close(fd)
-                raise
-            return cls(fd, writable=True)
-        except (OSError, OverflowError) as error:
-            raise KVBusError(f"can't allocate {size} shared bytes: {describe(error)}") from error
-
-
-def _memfd_create(label: str) -> int:
-    libc = ctypes.CDLL(None, use_errno=True)
-    if (fd := libc.memfd_create(label.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(fd)

@@ -16,8 +16,9 @@ from kvbus import limits
 from kvbus.errors import KVBusError, UsageError
 from kvbus.layout import dtypes
 from kvbus.layout.buffer import Buffer, Placed, place, place_aux
-from kvbus.layout.memory import Memory, Segment
+from kvbus.layout.memory import Memory
 from kvbus.layout.model import KVLayout, Rank, heads_of, layers_of
+from kvbus.layout.segment import Segment
 from kvbus.layout.spec import AUX, KV, PoolSpec, Position
 
 if TYPE_CHECKING:
@@ -76,8 +77,12 @@ class KVPool:
         pages: int,
         aux_slots: int = 64,
         aux_bytes: int = 256,
+        huge_pages: bool = False,
     ) -> KVPool:
-        """A zeroed pool in shared memory, which a peer on the same host reads in a single copy."""
+        """A zeroed pool in shared memory, which a peer on the same host reads in a single copy.
+
+        With `huge_pages` it takes all its memory now, rather than as pages are first touched.
+        """
         rank = _checked(layout, rank)
         heads = len(heads_of(layout.kv_heads, rank))
         shape = (limits.integer("pages", pages, 1), layout.page_size, heads, layout.head_dim)
@@ -87,6 +92,8 @@ class KVPool:
         spacing = -(-math.prod(shape) * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
 
         segment = Segment.create("kvbus-pool", count * spacing + math.prod(aux_shape))
+        if huge_pages:
+            segment.use_huge_pages()
         kv = [np.ndarray(shape, dtype, segment.bytes, number * spacing) for number in range(count)]
         aux = [segment.bytes[count * spacing :].reshape(aux_shape)] if all(aux_shape) else []
         return cls(layout, rank, kv, aux, segment)

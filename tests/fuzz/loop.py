@@ -48,7 +48,7 @@ def over_rings(rng, ends, target, source, start, stop):
     with contextlib.ExitStack() as stack:
         pairs = [list(map(stack.enter_context, socket.socketpair())) for _ in range(count)]
         tables = [np.array([(pair[end].fileno(), 0, 0, 0) for pair in pairs]) for end in (0, 1)]
-        ours, theirs = (Rings(memory, slots, slot_bytes, t).starting(count) for t in tables)
+        ours, theirs = (Rings(memory, slots, slot_bytes, t).rewound() for t in tables)
         for table in tables:
             table[:, AT] += start
         received = start

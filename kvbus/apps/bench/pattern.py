@@ -32,7 +32,7 @@ class PatternPool:
             self.pool = kvbus.KVPool.wrap(layout, rank, kv=kv, aux=aux)
         else:
             self.pool = kvbus.KVPool.allocate(
-                layout, rank, pages=pages, aux_slots=slots, aux_bytes=AUX_BYTES
+                layout, rank, pages=pages, aux_slots=slots, aux_bytes=AUX_BYTES, huge_pages=True
             )
         tokens = pages * layout.page_size
         self._buffers = [

@@ -174,10 +174,11 @@ typedef struct {
 static int64_t await_empty_slot(ring_t *ring, int64_t slots, int64_t deadline_ms) {
     if (ring->used - ring->returned < slots) return 1;
     char bells[64];
-    ssize_t result = recv(ring->fd, bells, least(sizeof bells, slots), MSG_DONTWAIT);
+    ssize_t result = recv(ring->fd, bells, sizeof bells, MSG_DONTWAIT);
     int64_t returned = settle(result, ring->fd, POLLIN, deadline_ms);
-    if (returned > 0) ring->returned += returned;
-    return least(returned, 1);
+    if (returned < 0) return returned;
+    ring->returned += returned;
+    return ring->used - ring->returned < slots; /* an earlier span may have had more slots out */
 }
 
 static int64_t await_full_slot(const ring_t *ring, int64_t deadline_ms) {
@@ -199,7 +200,7 @@ static int64_t turn_ring(const ring_job_t *job, int64_t number) {
         cursor_t pool = seek(job->span, ring->at);
         copy_pieces(job->puts ? &slot : &pool, job->puts ? &pool : &slot, bytes, job->stores);
         ring->at += rings->count * rings->slot_bytes;
-        /* With at most `slots` bytes unread, an honest peer's socket is never full. */
+        /* With a byte unread for each slot at most, an honest peer's socket is never full. */
         if (send(ring->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0) return -errno;
     }
     return 0;

@@ -105,11 +105,10 @@ class Rings(NamedTuple):
     slot_bytes: int
     table: NDArray[np.int64]
 
-    def starting(self, count: int) -> Rings:
-        """The first `count` of them, set to the start of a new span."""
-        table = self.table[:count]
-        table[:, AT] = range(0, len(table) * self.slot_bytes, self.slot_bytes)
-        return Rings(self.memory, self.slots, self.slot_bytes, table)
+    def rewound(self) -> Rings:
+        """Set them to the start of a new span."""
+        self.table[:, AT] = range(0, len(self.table) * self.slot_bytes, self.slot_bytes)
+        return self
 
 
 class Spans:

@@ -18,7 +18,7 @@ from kvbus.transport import copy
 from kvbus.transport.contract import Inlet, Link, Outlet, Transport, TransportContext
 from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.shm.direct import DirectInlet, DirectOutlet
-from kvbus.transport.shm.rings import RingInlet, RingOutlet
+from kvbus.transport.shm.rings import MOST_RINGS, RingInlet, RingOutlet
 
 
 class _Descriptor(msgspec.Struct):
@@ -31,6 +31,7 @@ class _Guest(msgspec.Struct):
     """Decode's descriptor. An empty one stands for these defaults."""
 
     rings: Annotated[int, msgspec.Meta(ge=1)] = 1
+    cores: list[int] = []  # the first few that it may use
 
 
 class ShmTransport(Transport):
@@ -49,7 +50,8 @@ class ShmTransport(Transport):
 
     def describe(self) -> bytes:
         if self._door is None:
-            return msgspec.msgpack.encode(_Guest(copy.most_threads()))
+            cores = sorted(os.sched_getaffinity(0))[: 2 * MOST_RINGS]
+            return msgspec.msgpack.encode(_Guest(copy.most_threads(), cores))
         return msgspec.msgpack.encode(_Descriptor(self._name, self._door.invite(), self._offsets))
 
     def connect(self, link: Link) -> Inlet:
@@ -74,10 +76,11 @@ class ShmTransport(Transport):
         peer = link.peer_descriptor
         guest = msgspec.msgpack.decode(peer, type=_Guest) if peer else _Guest()
         rings = min(guest.rings, copy.most_threads())
-        shared_pool = self.context.pool.segment
+        cores = len(os.sched_getaffinity(0).union(guest.cores))
+        shared = self.context.pool.segment
         sock = self._door.take(own.invitation)
         try:
-            return DirectOutlet(sock, shared_pool) if shared_pool else RingOutlet(sock, rings)
+            return DirectOutlet(sock, shared) if shared else RingOutlet(sock, rings, cores)
         except BaseException:
             sock.close()
             raise

@@ -9,8 +9,8 @@ import numpy as np
 
 from kvbus import limits
 from kvbus.layout.indices import all_within
-from kvbus.layout.memory import Segment
 from kvbus.layout.moves import Move, Sections, pages_for
+from kvbus.layout.segment import Segment
 from kvbus.transport import copy
 from kvbus.transport.contract import Inlet, Outlet, Piece
 from kvbus.transport.copy.span import Span, Spans

@@ -1,7 +1,8 @@
 """Private memory passes through shared rings, whose slots the sender fills.
 
 One ring would run at the pace of one core, and slower where its two ends share no cache. So a
-large piece takes several, each with a socket of its own, and with a thread at each end.
+large piece takes several, each with a socket of its own, and with a thread at each end. A second
+slot lets both those threads run at once. Where they share a core, it would only crowd the cache.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvbus.layout.memory import Segment
+from kvbus.layout.segment import Segment
 from kvbus.transport import copy
 from kvbus.transport.contract import Inlet, Outlet, Piece
 from kvbus.transport.copy.device import BLOCK_BYTES
@@ -22,9 +24,11 @@ from kvbus.transport.landings import Landings
 from kvbus.transport.shm.sharing import receive_shared, share, violation
 from kvbus.transport.stream import StreamEnd
 
-SLOTS = 8  # of all rings together
 SLOT_BYTES = 1 << 20
 SPREAD_BYTES = 4 << 20  # a smaller piece keeps to the first ring, and starts no thread
+SMALL_SLOTS = 4  # for those pieces alone, so that several can be on their way
+MOST_RINGS = 8
+MOST_SLOTS = 2  # in each ring
 
 assert BLOCK_BYTES % SLOT_BYTES == 0, "a slot is copied whole, so it must lie in one device block"
 
@@ -45,26 +49,33 @@ class _RingEnd(StreamEnd):
         for sock in (self._sock, *self._more):
             sock.close()
 
-    def _lay_out(self, segment: Segment) -> None:
-        if segment.bytes.size != SLOTS * SLOT_BYTES:
-            raise violation(f"the peer's rings have {segment.bytes.size} bytes")
+    def _lay_out(self, memory: NDArray[np.uint8]) -> None:
         table = np.array([(sock.fileno(), 0, 0, 0) for sock in (self._sock, *self._more)], np.int64)
-        self._rings = Rings(segment.bytes, SLOTS // len(table), SLOT_BYTES, table)
+        small, spread = np.split(memory, [SMALL_SLOTS * SLOT_BYTES])
+        slots, rest = divmod(spread.size, len(table) * SLOT_BYTES)
+        if rest or not 1 <= slots <= MOST_SLOTS:
+            raise violation(f"the peer's {len(table)} rings have {memory.size} bytes")
+        # The two share the first ring's socket and counters.
+        self._small = Rings(small, SMALL_SLOTS, SLOT_BYTES, table[:1])
+        self._spread = Rings(spread, slots, SLOT_BYTES, table)
 
     def _rings_for(self, nbytes: int) -> Rings:
-        return self._rings.starting(len(self._rings.table) if nbytes >= SPREAD_BYTES else 1)
+        return (self._spread if nbytes >= SPREAD_BYTES else self._small).rewound()
 
 
 class RingOutlet(_RingEnd, Outlet):
-    def __init__(self, sock: socket.socket, rings: int) -> None:
+    def __init__(self, sock: socket.socket, rings: int, cores: int) -> None:
+        """`cores` is how many the two ends have between them."""
         super().__init__(sock)
+        slots = SMALL_SLOTS + rings * (MOST_SLOTS if cores >= 2 * rings else 1)
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             far_ends = []
             for _ in range(rings - 1):
                 near, far = socket.socketpair()
                 self._more.append(ours.enter_context(near))
                 far_ends.append(theirs.enter_context(far))
-            self._lay_out(segment := Segment.create("kvbus-rings", SLOTS * SLOT_BYTES))
+            segment = Segment.create("kvbus-rings", slots * SLOT_BYTES)
+            self._lay_out(segment.bytes)
             share(sock, segment, far_ends)
             ours.pop_all()
 
@@ -75,8 +86,8 @@ class RingOutlet(_RingEnd, Outlet):
 
 class RingInlet(_RingEnd, Inlet):
     def serve(self, landings: Landings) -> None:
-        segment, self._more = receive_shared(self._sock, SLOTS - 1)
-        self._lay_out(segment)
+        segment, self._more = receive_shared(self._sock, MOST_RINGS - 1)
+        self._lay_out(segment.bytes)
         while True:
             ticket, move = self._receive_header()
             landings.land(ticket, move, partial(_take, self._rings_for(landings.size(move))))

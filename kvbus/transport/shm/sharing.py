@@ -6,7 +6,7 @@ import os
 import socket
 
 from kvbus.errors import ErrorCode, TransferError
-from kvbus.layout.memory import Segment
+from kvbus.layout.segment import Segment
 
 
 def share(sock: socket.socket, segment: Segment, sockets: list[socket.socket]) -> None:
