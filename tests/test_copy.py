@@ -24,3 +24,20 @@ def test_a_target_at_any_offset_from_its_source_gets_just_its_bytes(stores):
         copy.loop.copy(Span.flat(target), Span.flat(source), 0, source.size, 1, stores)
         assert np.array_equal(target, source), offset
         assert np.count_nonzero(around) == source.size, offset
+
+
+@pytest.mark.parametrize("stores", range(copy.loop.widest_stores() + 1))
+@pytest.mark.parametrize("item", [100, 512, 1152, 40_000])
+@pytest.mark.parametrize("offset", [0, 16, 2048])
+def test_a_block_copied_in_strands_arrives_whatever_their_phases(stores, item, offset):
+    def span(memory, pages):
+        return Span(np.array([[memory.ctypes.data, item, 0, 0, 1, item]]), pages, 1, 0, count)
+
+    rng, count = np.random.default_rng(0), 900_000 // item
+    source, target = aligned(count * item), aligned(offset + count * item)[offset:]
+    source[:] = rng.integers(1, 256, source.size)
+    ours, theirs = rng.permutation(count), rng.permutation(count)
+    copy.loop.copy(span(target, ours), span(source, theirs), 3, source.size - 5, 1, stores)
+    expected = source.reshape(count, item)[theirs].ravel()
+    expected[:3] = expected[-5:] = 0
+    assert np.array_equal(target.reshape(count, item)[ours].ravel(), expected)

@@ -14,6 +14,7 @@
 enum {
     TURN_MS = 20, /* bounds how long a revoked room waits for its writer to leave */
     BLOCK_BYTES = 512 << 10, /* what a copying thread claims at a time */
+    MIN_STRANDED_BYTES = 256 << 10,
     MAX_IOVECS = 1024,
     SYSCALL_BYTES = 1 << 20,
     LANDING_BYTES = 256 << 10,
@@ -67,8 +68,30 @@ static bool give_way(void) {
 
 /* ---- Memory to memory ---- */
 
+/* One side of a copy: a span, or with none, plain memory that stands for the copy's bytes. */
 typedef struct {
-    const span_t *target, *source;
+    const span_t *span;
+    char *memory;
+} side_t;
+
+static cursor_t enter(side_t side, int64_t start, int64_t skipped, int64_t bytes) {
+    return side.span ? seek(side.span, start + skipped) : flat(side.memory + skipped, bytes);
+}
+
+static void copy_block(side_t to, side_t from, int64_t start, int64_t bytes, int stores) {
+    strand_t strands[STRANDS];
+    /* Memory that is not a span has just been written, and is in the cache. */
+    int count = from.span && bytes >= MIN_STRANDED_BYTES ? STRANDS : 1;
+    for (int64_t i = 0, done = 0; i < count; i++) {
+        int64_t share = (bytes - done) / (count - i);
+        strands[i] = strand(enter(to, start, done, share), enter(from, start, done, share), share);
+        done += share;
+    }
+    (count == 1 ? copy_strand : copy_strands)(strands, stores);
+}
+
+typedef struct {
+    side_t target, source;
     _Atomic int64_t next;
     int64_t stop;
     int stores;
@@ -79,8 +102,7 @@ static void *copy_blocks(void *argument) {
     copy_job_t *job = argument;
     bool polite = job->large;
     for (int64_t at; (at = atomic_fetch_add(&job->next, BLOCK_BYTES)) < job->stop;) {
-        cursor_t to = seek(job->target, at), from = seek(job->source, at);
-        copy_pieces(&to, &from, least(BLOCK_BYTES, job->stop - at), job->stores);
+        copy_block(job->target, job->source, at, least(BLOCK_BYTES, job->stop - at), job->stores);
         polite = polite && give_way();
     }
     return NULL;
@@ -88,7 +110,7 @@ static void *copy_blocks(void *argument) {
 
 void copy_span(const span_t *target, const span_t *source, int64_t start, int64_t stop,
                int threads, int stores) {
-    copy_job_t job = {target, source, start, stop, stores, .large = threads > 1};
+    copy_job_t job = {{.span = target}, {.span = source}, start, stop, stores, threads > 1};
     share_out(copy_blocks, &job, threads, true);
 }
 
@@ -146,12 +168,11 @@ int64_t send_span(int fd, const span_t *span, int64_t at, int64_t stop) {
 int64_t receive_span(int fd, const span_t *span, int64_t at, int64_t stop, int stores) {
     char *landing = malloc(least(stop - at, LANDING_BYTES));
     if (!landing) return -ENOMEM;
-    cursor_t to = seek(span, at);
     for (int64_t deadline_ms = now_ms() + TURN_MS; 0 <= at && at < stop && now_ms() < deadline_ms;) {
         ssize_t result = recv(fd, landing, least(stop - at, LANDING_BYTES), MSG_DONTWAIT);
         int64_t received = settle(result, fd, POLLIN, deadline_ms);
-        cursor_t from = flat(landing, received);
-        copy_pieces(&to, &from, received, stores);
+        if (received > 0)
+            copy_block((side_t){.span = span}, (side_t){.memory = landing}, at, received, stores);
         at = received < 0 ? received : at + received;
     }
     free(landing);
@@ -196,9 +217,9 @@ static int64_t turn_ring(const ring_job_t *job, int64_t number) {
         if (ready == 0) continue;
         int64_t place = number * rings->slots + ring->used++ % rings->slots;
         int64_t bytes = least(job->stop - ring->at, rings->slot_bytes);
-        cursor_t slot = flat(rings->memory + place * rings->slot_bytes, bytes);
-        cursor_t pool = seek(job->span, ring->at);
-        copy_pieces(job->puts ? &slot : &pool, job->puts ? &pool : &slot, bytes, job->stores);
+        side_t slot = {.memory = rings->memory + place * rings->slot_bytes};
+        side_t pool = {.span = job->span};
+        copy_block(job->puts ? slot : pool, job->puts ? pool : slot, ring->at, bytes, job->stores);
         ring->at += rings->count * rings->slot_bytes;
         /* With a byte unread for each slot at most, an honest peer's socket is never full. */
         if (send(ring->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0) return -errno;

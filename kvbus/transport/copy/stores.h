@@ -6,60 +6,93 @@
 
 #include <string.h>
 
-enum { MIN_STREAMED_BYTES = 256, FLAT_AHEAD_BYTES = 1024 };
+enum {
+    MIN_STREAMED_BYTES = 256,
+    FLAT_AHEAD_BYTES = 1024,
+    PAGE_BYTES = 4096,
+    JUST_PAST_BYTES = 256,
+    STRANDS = 4, /* a core reads several places at once faster than one */
+};
 
-/* Each of these copies whole lines, and asks for as many at `later`, unless that is NULL. */
+/* ---- Lines ---- */
 
-static inline void copy_lines(char *to, const char *from, int64_t bytes, const char *later) {
-    if (!later) {
-        memcpy(to, from, bytes);
+/* Whole lines of the target. As many at `later` are asked for meanwhile, unless that is NULL. */
+typedef struct {
+    char *to;
+    const char *from, *later;
+    int64_t bytes;
+} lines_t;
+
+static inline lines_t lines_after(lines_t l, int64_t done) {
+    return (lines_t){l.to + done, l.from + done, l.later ? l.later + done : NULL, l.bytes - done};
+}
+
+/* A load waits for a recent store at the same offset of another page, which halves a forward copy's
+ * speed if the target's offset is just past the source's. That is common: NumPy's and torch's arrays
+ * start 16 and 64 bytes into a page, and a ring at 0. */
+static inline bool goes_backward(lines_t l) {
+    return ((uintptr_t)l.to - (uintptr_t)l.from - 1) % PAGE_BYTES < JUST_PAST_BYTES;
+}
+
+typedef void line_mover_t(char *to, const char *from);
+
+/* Moves the first `bytes` of each, a line of each in turn. `count` is 1 or STRANDS. */
+__attribute__((always_inline)) static inline void move_lines(line_mover_t *move, const lines_t *each,
+                                                             int count, int64_t bytes) {
+    if (count == 1) {
+        lines_t l = *each;
+        for (int64_t done = 0; done < bytes; done += LINE_BYTES) {
+            int64_t line = goes_backward(l) ? bytes - LINE_BYTES - done : done;
+            if (l.later) __builtin_prefetch(l.later + done);
+            move(l.to + line, l.from + line);
+        }
         return;
     }
-    for (int64_t i = 0; i < bytes; i += LINE_BYTES) {
-        __builtin_prefetch(later + i);
-        memcpy(to + i, from + i, LINE_BYTES);
+    for (int64_t done = 0; done < bytes; done += LINE_BYTES) {
+        for (const lines_t *l = each; l < each + STRANDS; l++) {
+            if (l->later) __builtin_prefetch(l->later + done);
+            move(l->to + done, l->from + done);
+        }
     }
+}
+
+static inline void copy_line(char *to, const char *from) { memcpy(to, from, LINE_BYTES); }
+
+static void copy_lines(const lines_t *each, int count, int64_t bytes) {
+    if (count == 1 && !each->later)
+        memcpy(each->to, each->from, bytes);
+    else
+        move_lines(copy_line, each, count, bytes);
 }
 
 #if defined(__x86_64__) && !defined(KVBUS_PORTABLE)
 #include <immintrin.h>
 
-enum { PAGE_BYTES = 4096, JUST_PAST_BYTES = 256 };
-
-/* The line to copy after `done` bytes. A load waits for a recent store at the same offset of another
- * page, which halves a forward copy's speed if the target's offset is just past the source's. That
- * is common: NumPy's and torch's arrays start 16 and 64 bytes into a page, and a ring at 0. */
-static inline int64_t next_line(const char *to, const char *from, int64_t bytes, int64_t done) {
-    bool backward = ((uintptr_t)to - (uintptr_t)from - 1) % PAGE_BYTES < JUST_PAST_BYTES;
-    return backward ? bytes - LINE_BYTES - done : done;
+static inline void stream_line_sse2(char *to, const char *from) {
+    for (int i = 0; i < LINE_BYTES; i += 16)
+        _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
 }
 
-static void stream_sse2(char *to, const char *from, int64_t bytes, const char *later) {
-    for (int64_t done = 0; done < bytes; done += LINE_BYTES) {
-        if (later) __builtin_prefetch(later + done);
-        int64_t line = next_line(to, from, bytes, done);
-        for (int64_t i = line; i < line + LINE_BYTES; i += 16)
-            _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
-    }
+__attribute__((target("avx2"))) static inline void stream_line_avx2(char *to, const char *from) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from);
+    __m256i high = _mm256_loadu_si256((const __m256i *)(from + 32));
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)(to + 32), high);
 }
 
-__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, int64_t bytes,
-                                                        const char *later) {
-    for (int64_t done = 0; done < bytes; done += LINE_BYTES) {
-        if (later) __builtin_prefetch(later + done);
-        int64_t line = next_line(to, from, bytes, done);
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + line));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + line + 32));
-        _mm256_stream_si256((__m256i *)(to + line), low);
-        _mm256_stream_si256((__m256i *)(to + line + 32), high);
-    }
+static void stream_sse2(const lines_t *each, int count, int64_t bytes) {
+    move_lines(stream_line_sse2, each, count, bytes);
+}
+
+__attribute__((target("avx2"))) static void stream_avx2(const lines_t *each, int count,
+                                                        int64_t bytes) {
+    move_lines(stream_line_avx2, each, count, bytes);
 }
 
 static inline int widest_stores_here(void) { return __builtin_cpu_supports("avx2") ? 2 : 1; }
 
-static inline void store_lines(char *to, const char *from, int64_t bytes, const char *later,
-                               int stores) {
-    (stores == 0 ? copy_lines : stores == 1 ? stream_sse2 : stream_avx2)(to, from, bytes, later);
+static inline void store_lines(const lines_t *each, int count, int64_t bytes, int stores) {
+    (stores == 0 ? copy_lines : stores == 1 ? stream_sse2 : stream_avx2)(each, count, bytes);
 }
 
 /* Non-temporal stores are unordered until this. */
@@ -67,25 +100,25 @@ static inline void publish_stores(void) { _mm_sfence(); }
 #else
 static inline int widest_stores_here(void) { return 0; }
 
-static inline void store_lines(char *to, const char *from, int64_t bytes, const char *later,
-                               int stores) {
+static inline void store_lines(const lines_t *each, int count, int64_t bytes, int stores) {
     (void)stores;
-    copy_lines(to, from, bytes, later);
+    copy_lines(each, count, bytes);
 }
 
 static inline void publish_stores(void) {}
 #endif
 
-static inline void store(char *to, const char *from, int64_t bytes, const char *later, int stores) {
-    if (bytes < MIN_STREAMED_BYTES) {
-        memcpy(to, from, bytes);
-        return;
-    }
-    int64_t head = -(uintptr_t)to % LINE_BYTES;
-    int64_t tail = (bytes - head) % LINE_BYTES;
-    if (head) memcpy(to, from, head);
-    store_lines(to + head, from + head, bytes - head - tail, later ? later + head : NULL, stores);
-    if (tail) memcpy(to + bytes - tail, from + bytes - tail, tail);
+/* ---- Pieces ---- */
+
+/* A copy under way, with `bytes` to go. */
+typedef struct {
+    cursor_t to, from;
+    const char *later;
+    int64_t bytes;
+} strand_t;
+
+static inline strand_t strand(cursor_t to, cursor_t from, int64_t bytes) {
+    return (strand_t){to, from, from.span ? NULL : from.at + FLAT_AHEAD_BYTES, bytes};
 }
 
 /* A piece's ragged ends are read before they are written, and its page must be looked up. */
@@ -98,16 +131,51 @@ static inline void next_target(cursor_t *to) {
     }
 }
 
-static inline void copy_pieces(cursor_t *to, cursor_t *from, int64_t bytes, int stores) {
-    for (const char *later = from->span ? NULL : from->at + FLAT_AHEAD_BYTES; bytes > 0;) {
-        if (to->left == 0) next_target(to);
-        if (from->left == 0) later = next_source(from);
-        int64_t step = least(bytes, least(to->left, from->left));
-        store(to->at, from->at, step, later, stores);
-        consume(to, step);
-        consume(from, step);
-        if (later) later += step;
-        bytes -= step;
+/* Steps over what lies together on both sides. It copies the ragged ends, and returns the rest. */
+__attribute__((always_inline)) static inline lines_t next_lines(strand_t *s) {
+    if (s->bytes == 0) return (lines_t){0};
+    if (s->to.left == 0) next_target(&s->to);
+    if (s->from.left == 0) s->later = next_source(&s->from);
+    int64_t step = least(s->bytes, least(s->to.left, s->from.left));
+    lines_t l = {s->to.at, s->from.at, s->later, step};
+    consume(&s->to, step);
+    consume(&s->from, step);
+    if (s->later) s->later += step;
+    s->bytes -= step;
+
+    int64_t head = step < MIN_STREAMED_BYTES ? step : (int64_t)(-(uintptr_t)l.to % LINE_BYTES);
+    int64_t tail = (step - head) % LINE_BYTES;
+    if (head) memcpy(l.to, l.from, head);
+    l.bytes -= tail;
+    if (tail) memcpy(l.to + l.bytes, l.from + l.bytes, tail);
+    return lines_after(l, head);
+}
+
+static inline void copy_strand(strand_t *s, int stores) {
+    while (s->bytes > 0) {
+        lines_t l = next_lines(s);
+        if (l.bytes) store_lines(&l, 1, l.bytes, stores);
+    }
+    if (stores) publish_stores();
+}
+
+/* For a source that is not in the cache. */
+static inline void copy_strands(strand_t strands[STRANDS], int stores) {
+    for (int64_t left = 1; left > 0;) {
+        lines_t each[STRANDS];
+        int64_t abreast = INT64_MAX;
+        left = 0;
+        for (int i = 0; i < STRANDS; i++) {
+            each[i] = next_lines(&strands[i]);
+            abreast = least(abreast, goes_backward(each[i]) ? 0 : each[i].bytes);
+            left += strands[i].bytes;
+        }
+        if (abreast) store_lines(each, STRANDS, abreast, stores);
+        for (int i = 0; i < STRANDS; i++) {
+            if (each[i].bytes == abreast) continue;
+            lines_t rest = lines_after(each[i], abreast);
+            store_lines(&rest, 1, rest.bytes, stores);
+        }
     }
     if (stores) publish_stores();
 }
