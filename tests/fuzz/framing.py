@@ -49,7 +49,9 @@ def fuzz(seed, rounds):
             rig.landings.expect(1, {KV: np.array([5, 1])}, range(2, 8))
             with contextlib.suppress(OSError):
                 rig.outlet._sock.sendall(b"".join(frame(rng) for _ in range(rng.integers(1, 4))))
-                rig.outlet._sock.shutdown(socket.SHUT_WR)
+                # A large piece would wait on its other rings, as it does for any stalled peer.
+                for sock in (rig.outlet._sock, *getattr(rig.outlet, "_more", ())):
+                    sock.shutdown(socket.SHUT_WR)
             error = rig.broken.get(timeout=60)
             assert isinstance(error, OSError | kvbus.TransferError), repr(error)
             refused += isinstance(error, kvbus.TransferError)
