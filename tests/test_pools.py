@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import resource
 import weakref
 from pathlib import Path
 
@@ -50,20 +51,34 @@ def test_a_pools_mapping_goes_with_its_last_view():
     assert not re.search(name, Path("/proc/self/maps").read_text())
 
 
+def test_a_shared_pool_is_not_charged_as_private_memory():
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (64 << 30, limits[1]))
+    try:
+        assert KVPool.allocate(LAYOUT, pages=1 << 25).segment.bytes.size > 128 << 30
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
 def huge_bytes_in(shared):
     mapping = Path("/proc/self/smaps").read_text().partition(f"\n{shared.address:x}-")[2]
     return int(re.search(r"ShmemPmdMapped: +(\d+) kB", mapping)[1]) << 10
 
 
 def kernel_has_huge_pages():
-    policy = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
-    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    return version >= (6, 1) and policy.exists() and "[deny]" not in policy.read_text()
+    folder = Path("/sys/kernel/mm/transparent_hugepage")
+    return (
+        tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 1)
+        and folder.exists()
+        and "[deny]" not in (folder / "shmem_enabled").read_text()
+        and int((folder / "hpage_pmd_size").read_text()) == segment.HUGE_PAGE_BYTES
+    )
 
 
 @pytest.mark.skipif(not kernel_has_huge_pages(), reason="no huge pages for shared memory")
 def test_a_pool_in_huge_pages_is_mapped_so_by_its_peer_too():
     pool = KVPool.allocate(LAYOUT, pages=1100, huge_pages=True)  # a little over two of them
+    assert os.fstat(pool.segment.fd).st_blocks * 512 >= pool.segment.bytes.size
     pool.kv[2][7] = 1
     peers = segment.Segment(os.dup(pool.segment.fd), writable=False)
     assert peers.bytes.sum() == pool.kv[2][7].size

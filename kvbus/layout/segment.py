@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbus.errors import KVBusError, describe
+from kvbus.layout.memory import bytes_at
 
 log = logging.getLogger("kvbus")
 
@@ -21,7 +22,7 @@ HUGE_PAGE_BYTES = 2 << 20
 # Linux's numbers. Pythons built for an old libc, such as conda's, lack these and memfd_create.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1034, 2, 4
-_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_PROT_NONE, _MAP_FIXED, _MADV_COLLAPSE = 0, 0x10, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
@@ -39,13 +40,14 @@ class Segment:
         # Unsealed, its creator could shrink it, and the next read here would be a SIGBUS.
         if not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise KVBusError("the shared memory is not sealed against shrinking")
-        self.bytes = _map_aligned(fd, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0))
+        self.bytes = _map_aligned(fd, writable)
         self.address: int = self.bytes.ctypes.data
 
     def use_huge_pages(self) -> None:
         """Commit a new segment now, in huge pages. Shared memory seldom gets them unasked."""
         whole = self.bytes.size - self.bytes.size % HUGE_PAGE_BYTES
         self.bytes[:whole:HUGE_PAGE_BYTES] = 0  # the kernel won't fill a range that is all hole
+        self.bytes[whole :: mmap.PAGESIZE] = 0
         try:
             _checked(_libc.madvise(self.address, whole, _MADV_COLLAPSE))
         except OSError as error:
@@ -73,16 +75,20 @@ class Segment:
             raise KVBusError(f"can't allocate {size} shared bytes: {describe(error)}") from error
 
 
-def _map_aligned(fd: int, protection: int) -> NDArray[np.uint8]:
+def _map_aligned(fd: int, writable: bool) -> NDArray[np.uint8]:
     """Huge pages need an aligned address, so the file is laid over part of a larger mapping.
 
     The array keeps that mapping alive, and the file goes when it does.
     """
     size = os.fstat(fd).st_size
-    around = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
-    memory = np.frombuffer(around, np.uint8)
-    memory = memory[-memory.ctypes.data % HUGE_PAGE_BYTES :][:size]
-    _checked(_libc.mmap(memory.ctypes.data, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
+    around = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE, _PROT_NONE)
+    address = np.frombuffer(around, np.uint8).ctypes.data
+    address += -address % HUGE_PAGE_BYTES
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    _checked(_libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
+    memory = bytes_at(address, size, around)
+    if not writable:
+        memory.flags.writeable = False
     return memory
 
 
