@@ -26,6 +26,7 @@ _BEYOND_BUFFERS_BYTES = 16 << 20
 
 
 def receive_exactly(sock: socket.socket, nbytes: int) -> bytes:
+    """Heeds the socket's timeout, which `StreamEnd._receive` does not."""
     data = b""
     while len(data) < nbytes:
         more = sock.recv(nbytes - len(data), socket.MSG_WAITALL)

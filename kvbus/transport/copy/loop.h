@@ -33,7 +33,7 @@ typedef struct {
 
 enum { MAX_THREADS = 16 };
 
-/* How to store: 0 is memcpy, and each higher number a wider non-temporal store. */
+/* How to store: 0 is plain stores, and each higher number a wider non-temporal store. */
 int widest_stores(void);
 
 void copy_span(const span_t *target, const span_t *source, int64_t start, int64_t stop,
