@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import re
 from collections.abc import Sequence
@@ -12,8 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbus import limits
-from kvbus.errors import UsageError
+from kvbus.errors import KVBusError, UsageError, describe
 from kvbus.layout import dtypes
+
+
+def in_host_memory(device: str) -> bool:
+    """True for "cpu", and for "cpu:0" and its like: host memory that is treated as a device's."""
+    return device.partition(":")[0] == "cpu"
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,21 @@ class Memory:
         strides = tuple(limits.integer("a stride", stride) for stride in strides)
         return cls(limits.integer("address", address, 1), shape, strides, name, device, True, owner)
 
+    @classmethod
+    def zeros(cls, shape: Sequence[int], dtype: str, device: str) -> Memory:
+        """New memory on `device`, with no kernel still queued on it."""
+        if in_host_memory(device):
+            array = np.zeros(shape, dtypes.storage(dtype))
+            return cls.at(array.ctypes.data, shape, array.dtype, None, device, array)
+        try:
+            torch = importlib.import_module("torch")
+            tensor = torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+            torch.get_device_module(tensor.device).synchronize(tensor.device)
+        except Exception as error:
+            reason = describe(error).partition("\n")[0]
+            raise KVBusError(f"can't allocate a pool on {device!r}: {reason}") from error
+        return cls.of(tensor)
+
     @property
     def is_tensor(self) -> bool:
         """Whether the owner is a torch tensor that starts here, with elements of this type."""
@@ -77,7 +98,7 @@ class Memory:
 
     def view(self) -> NDArray[Any]:
         """A NumPy view of host memory, which keeps the owner alive."""
-        if self.device.partition(":")[0] != "cpu":
+        if not in_host_memory(self.device):
             raise UsageError(f"memory on {self.device} has no NumPy view")
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         raw = bytes_at(self.address, last + dtypes.width(self.dtype), self.owner)

@@ -78,10 +78,12 @@ class KVPool:
         aux_slots: int = 64,
         aux_bytes: int = 256,
         huge_pages: bool = False,
+        device: Any = "cpu",
     ) -> KVPool:
         """A zeroed pool in shared memory, which a peer on the same host reads in a single copy.
 
         With `huge_pages` it takes all its memory now, rather than as pages are first touched.
+        With a `device` such as "cuda:0" the pages lie there, and the aux stays in host memory.
         """
         rank = _checked(layout, rank)
         heads = len(heads_of(layout.kv_heads, rank))
@@ -89,6 +91,13 @@ class KVPool:
         aux_shape = (limits.integer("aux_slots", aux_slots), limits.integer("aux_bytes", aux_bytes))
         dtype = dtypes.storage(layout.dtype)
         count = len(layout.kinds) * len(layers_of(layout, rank))
+        if str(device) != "cpu":
+            if huge_pages:
+                raise UsageError(f"huge_pages is for host memory, and this pool is on {device}")
+            buffers = [Memory.zeros(shape, layout.dtype, str(device)) for _ in range(count)]
+            rows = [np.zeros(aux_shape, np.uint8)] if all(aux_shape) else []
+            return cls(layout, rank, buffers, rows, None)
+
         spacing = -(-math.prod(shape) * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
 
         segment = Segment.create("kvbus-pool", count * spacing + math.prod(aux_shape))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvbus.layout.buffer import Placed
+from kvbus.layout.memory import in_host_memory
 
 
 class Region(NamedTuple):
@@ -16,10 +17,13 @@ class Region(NamedTuple):
     device: str
 
     @property
+    def on_host(self) -> bool:
+        return in_host_memory(self.device)
+
+    @property
     def device_id(self) -> int:
         """-1 for host memory."""
-        kind, _, number = self.device.partition(":")
-        return -1 if kind == "cpu" else int(number or 0)
+        return -1 if self.on_host else int(self.device.partition(":")[2] or 0)
 
 
 def regions_of(parts: Sequence[Placed]) -> tuple[list[Region], list[int]]:
