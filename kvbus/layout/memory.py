@@ -77,12 +77,13 @@ class Memory:
     @classmethod
     def zeros(cls, shape: Sequence[int], dtype: str, device: str) -> Memory:
         """New memory on `device`, with no kernel still queued on it."""
+        storage = dtypes.storage(dtype)
         if in_host_memory(device):
-            array = np.zeros(shape, dtypes.storage(dtype))
+            array = np.zeros(shape, storage)
             return cls.at(array.ctypes.data, shape, array.dtype, None, device, array)
         try:
             torch = importlib.import_module("torch")
-            tensor = torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+            tensor = torch.zeros(shape, dtype=getattr(torch, storage.name), device=device)
             torch.get_device_module(tensor.device).synchronize(tensor.device)
         except Exception as error:
             reason = describe(error).partition("\n")[0]

@@ -120,6 +120,9 @@ class Settings(BusSettings):
     mori_poll_mode: str = option(
         _ENGINE.mori_poll_mode, parse.one_of("polling", "event"), "`polling` or `event`."
     )
+    nixl_backend: str = option(
+        _ENGINE.nixl_backend, parse.text, "NIXL's backend, such as `LIBFABRIC` or `UCCL`."
+    )
     mooncake_protocol: str = option(
         _ENGINE.mooncake_protocol, parse.one_of("rdma", "tcp"), "`rdma` or `tcp`."
     )

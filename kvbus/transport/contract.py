@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar, NamedTuple
 
+from kvbus.errors import KVBusError
 from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.pool import KVPool
 from kvbus.transport.copy.device import Lane
@@ -33,6 +34,7 @@ class EngineSettings:
     mori_post_batch_size: int = -1
     mori_workers: int = 1
     mori_poll_mode: str = "polling"
+    nixl_backend: str = "UCX"
     mooncake_protocol: str = "rdma"
     ascend_op_type: str = "device_rdma"
     ascend_store_url: str | None = None
@@ -84,6 +86,13 @@ class Piece(NamedTuple):
         return self.lane.read(self.source, self.nbytes)
 
 
+class OutOfReach(KVBusError):
+    """From `connect`: the peer is on another host, which this transport never reaches.
+
+    That is no fault, so kvbus passes the transport over without a warning and for good.
+    """
+
+
 class StillWriting(Exception):
     """From a one-sided outlet's `close`, if it can't tell that its writes have ended."""
 
@@ -130,6 +139,9 @@ class Transport(ABC):
 
     # True if the sender writes straight into the receiver's pool, so that it can't be recalled.
     one_sided: ClassVar[bool] = False
+    # The kinds of pool memory that it moves as they are: "host", "cuda", "rocm", "npu", and
+    # "emulated" for "cpu:0". With "host" it serves any pool, through `Piece.host_blocks`.
+    memory: ClassVar[frozenset[str]] = frozenset({"host"})
 
     def __init__(self, context: TransportContext) -> None:
         self.context = context
