@@ -13,11 +13,13 @@ from rich import box
 from rich.progress import Progress
 from rich.table import Table
 
+from kvbus.apps import devices
 from kvbus.apps.bench import speed
 from kvbus.apps.bench.chaos import Soak
 from kvbus.cli import common
 from kvbus.cli.common import Json, NatsServerPath, notes, out, size
 from kvbus.errors import KVBusError, UsageError
+from kvbus.layout.memory import in_host_memory
 from kvbus.services.settings import Settings
 from kvbus.transport import copy, registry
 
@@ -41,6 +43,13 @@ def bench(
     wrapped: Annotated[
         bool, typer.Option("--wrapped", help="Use private memory in place of allocated pools.")
     ] = False,
+    device: Annotated[
+        str,
+        typer.Option(
+            envvar="KVBUS_DEVICE",
+            help="Where the pools are: cpu, cuda or cuda:N; or two, like cuda:0,cuda:1.",
+        ),
+    ] = devices.HOST,
     repeats: Annotated[int, _count("Timed rooms for each transport.")] = 9,
     chaos: Annotated[
         bool, typer.Option("--chaos", help="Soak under kills, stops, aborts and bus restarts.")
@@ -53,16 +62,21 @@ def bench(
 ) -> None:
     """Time hand-offs between two processes, with every byte verified. Needs no model."""
     transports = common.checked(options).transports
+    pair = devices.parse_pair("--device", device)
+    devices.check(*pair)
     if chaos:
         if options.keys() - {"transports"}:
-            raise UsageError("--chaos runs its own bus and sets its own options, bar --transport")
+            raise UsageError(
+                "--chaos runs its own bus and sets its own options, bar --transport and --device"
+            )
         seed = random.randrange(1 << 32) if seed is None else seed
-        _soak(Soak(common.find_server(nats_server), transports, seed), rooms, as_json)
+        _soak(Soak(common.find_server(nats_server), transports, seed, *pair), rooms, as_json)
         return
-    shape = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "page_size": page_size}
-    shape |= {"tokens": tokens, "layers": layers, "kv_heads": kv_heads, "wrapped": wrapped}
+    shape: dict[str, Any] = {"prefill_tp": prefill_tp, "decode_tp": decode_tp}
+    shape |= {"tokens": tokens, "layers": layers, "kv_heads": kv_heads, "page_size": page_size}
+    shape |= {"wrapped": wrapped, "prefill_device": pair[0], "decode_device": pair[1]}
     cases = [_case(name, shape) for name in case.split(",")]
-    transports = transports or tuple(registry.BUILT_IN)
+    transports = transports or (*(() if devices.HOST in pair else ("ipc",)), *registry.BUILT_IN)
     with common.on_a_bus(options, nats_server) as options, _progress() as progress:
         task = progress.add_task("Timing", total=len(cases) * len(transports) * (repeats + 1))
         tick = functools.partial(progress.advance, task)
@@ -78,7 +92,8 @@ def _case(name: str, shape: dict[str, Any]) -> speed.Case:
         raise UsageError(f"unknown case {name!r}; choose from {', '.join(speed.CASES)}")
     case = dataclasses.replace(base, **{key: value for key, value in shape.items() if value})
     case.check_fits()
-    same = dataclasses.replace(case, wrapped=False) == base
+    memory = {key: getattr(base, key) for key in ("wrapped", "prefill_device", "decode_device")}
+    same = dataclasses.replace(case, **memory) == base
     return case if same else dataclasses.replace(case, name=f"{base.name}*")
 
 
@@ -105,10 +120,14 @@ def _print_speeds(rows: list[dict[str, Any]]) -> None:
             *(f"{row[key]:.2f}" for key in figures),
         )
     out.print(table)
+    source, target = rows[0]["prefill_device"], rows[0]["decode_device"]
+    where = f"on the {'native' if copy.NATIVE else 'NumPy'} loop"
+    where = where if source == target == devices.HOST else f"with pages from {source} to {target}"
+    copier = "one thread" if in_host_memory(target) else f"within {target}"
     out.print(
         f"Medians of {rows[0]['repeats']} rooms of {size(rows[0]['bytes'])}, from receiver.init to "
-        f"Success, on the {'native' if copy.NATIVE else 'NumPy'} loop. Every byte was verified. "
-        "memcpy (one thread) and the plain TCP stream are in GB/s, from the same run."
+        f"Success, {where}. Every byte was verified. "
+        f"memcpy ({copier}) and the plain TCP stream are in GB/s, from the same run."
     )
 
 
@@ -123,7 +142,7 @@ def _soak(soak: Soak, rooms: int, as_json: bool) -> None:
         table.add_column(style="bold")
         table.add_row("rooms", f"{report['rooms']:,} in {report['seconds']:.0f} s")
         table.add_row("seed", str(report["seed"]))
-        for key in ("faults", "outcomes"):
+        for key in ("faults", "outcomes", "transports"):
             table.add_row(key, ", ".join(f"{n:,} {what}" for what, n in report[key].items()))
         for name, usage in report["usage"].items():
             table.add_row(name, ", ".join(f"{key} {a} to {b}" for key, (a, b) in usage.items()))

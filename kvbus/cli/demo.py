@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
+from kvbus.apps import devices
 from kvbus.apps.local.child import Child
 from kvbus.apps.serving.settings import MODEL
 from kvbus.apps.workers.model import check_installed
@@ -24,6 +25,13 @@ def demo(
     *,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = PROMPT,
     model: Annotated[str, typer.Option(help="A Hugging Face hub name, or a folder.")] = MODEL,
+    device: Annotated[
+        str,
+        typer.Option(
+            envvar="KVBUS_DEVICE",
+            help="cpu, cuda or cuda:N; or prefill's and decode's, like cuda:0,cuda:1.",
+        ),
+    ] = devices.HOST,
     verify: Annotated[
         bool, typer.Option("--verify", help="Fail unless plain generate() gives the same tokens.")
     ] = False,
@@ -36,18 +44,21 @@ def demo(
 ) -> None:
     """Prefill a prompt in one process, and decode the answer in another."""
     checked(options)
+    prefill_device, decode_device = devices.parse_pair("--device", device)
     _check_inputs(prompt, model)
+    devices.check(prefill_device, decode_device)
     run = secrets.token_hex(4)
     with on_a_bus(options, nats_server) as options:
 
-        def worker(role: str, page_size: int) -> Child:
+        def worker(role: str, page_size: int, device: str) -> Child:
             name = f"demo-{role}-{run}"
             own = {"model": model, "page_size": page_size, "pool_tokens": pool_tokens}
+            own |= {"device": device}
             return Child(name, _WORKER, {"role": role, "name": name, "options": options | own})
 
         with (
-            worker("prefill", prefill_page_size) as prefill,
-            worker("decode", decode_page_size) as decode,
+            worker("prefill", prefill_page_size, prefill_device) as prefill,
+            worker("decode", decode_page_size, decode_device) as decode,
         ):
             with notes.status("Loading the model in two workers"):
                 prefill.ready()

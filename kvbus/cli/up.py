@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
+from kvbus.apps import devices
 from kvbus.apps.local import stack
 from kvbus.apps.local.nats_server import NatsServer
 from kvbus.apps.local.stack import Supervised
@@ -44,6 +45,7 @@ def up(
     for role in ("prefill", "decode"):
         settings = resolve(WorkerSettings, options, config, role)
         model.check_installed(settings.model)
+        devices.check(settings.device)
     front = {"http_host": options.pop("http_host", None)}
     gateway = resolve(GatewaySettings, {**front, "http_port": http_port}, config, "gateway")
     metrics = resolve(MetricsSettings, {**front, "http_port": metrics_port}, config, "metrics")

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 import kvbus
+from kvbus.apps import devices
 from kvbus.apps.bench.pattern import PatternPool
 from kvbus.layout.moves import Pages
 
@@ -26,11 +27,16 @@ class _Side:
         pages: int,
         block_bytes: int,
         wrapped: bool,
+        device: str = devices.HOST,
     ) -> None:
         shape = kvbus.KVLayout.attention(**layout)
         ranks = [kvbus.Rank(tp=index, tp_size=tp) for index in range(tp)]
         self._name = name
-        self._pools = [PatternPool(shape, rank, pages, 1, wrapped=wrapped) for rank in ranks]
+        self._device = devices.find(device)
+        self._pools = [
+            PatternPool(shape, rank, pages, 1, wrapped=wrapped, device=self._device)
+            for rank in ranks
+        ]
         self._managers: list[kvbus.KVManager] = []
         self._block = np.ones(block_bytes, np.uint8)
         self._random = np.random.default_rng()
@@ -95,10 +101,14 @@ class DecodeSide(_Side):
         }
 
     def time_memcpy(self) -> float:
+        """One contiguous copy of a room's size, within this side's device."""
         if not hasattr(self, "_copy"):
-            self._copy = self._block.copy()
+            self._original = self._device.upload(self._block)
+            self._copy = self._device.upload(self._block.copy())
+            self._device.synchronize()
         started = time.perf_counter()
-        np.copyto(self._copy, self._block)
+        self._copy[...] = self._original
+        self._device.synchronize()
         return time.perf_counter() - started
 
     def listen(self) -> int:

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import kvbus
+from kvbus.apps import devices
 from kvbus.apps.bench.pattern import PatternPool
 from kvbus.layout.moves import Pages
+from kvbus.services.settings import Settings
 
-MAX_TOKENS = 4096
 SLOTS = 512
 
-# Far beyond every timeout of the soak, and any pause in it.
-_HUNG_S = 30.0
+# In peer timeouts: far beyond every timeout of the soak, and any pause in it.
+_HUNG = 15
 
 
 class Job(NamedTuple):
@@ -35,6 +36,8 @@ class _Active(NamedTuple):
 
 
 class Soaker:
+    """A manager and its pool, which checks every page before and after each room."""
+
     def __init__(
         self,
         role: Literal["prefill", "decode"],
@@ -43,20 +46,26 @@ class Soaker:
         pool_tokens: int,
         wrapped: bool,
         options: dict[str, Any],
+        device: str = devices.HOST,
     ) -> None:
         layout = kvbus.KVLayout.attention(
             layers=4, kv_heads=4, head_dim=32, dtype="float16", page_size=page_size
         )
         pages = pool_tokens // page_size
-        self._memory = PatternPool(layout, kvbus.Rank(), pages, SLOTS, wrapped=wrapped)
+        self._memory = PatternPool(
+            layout, kvbus.Rank(), pages, SLOTS, wrapped=wrapped, device=devices.find(device)
+        )
         self._pages, self._slots = kvbus.PageAllocator(pages), kvbus.PageAllocator(SLOTS)
         self._manager = kvbus.KVManager(role, name, self._memory.pool, **options)
         self._active: dict[kvbus.KVSender | kvbus.KVReceiver, _Active] = {}
         self._outcomes: Counter[str] = Counter()
+        self._transports: Counter[str] = Counter()
+        self._hung_s = _HUNG * Settings.resolve(options).peer_timeout
 
     def run(self, jobs: list[list[Any]]) -> dict[str, int]:
         """Take each job to its end, and count how they ended."""
         waiting, self._outcomes = deque(Job(*job) for job in jobs), Counter()
+        self._transports.clear()
         while waiting or self._active:
             admitted = bool(waiting) and self._admit(waiting[0])
             if admitted:
@@ -71,6 +80,10 @@ class Soaker:
         if self._manager.role == "decode" and not self._active and not self._memory.is_clean():
             self._outcomes["corrupt"] += 1
         return dict(self._outcomes)
+
+    def transports(self) -> dict[str, int]:
+        """How many rooms of the last run arrived on each."""
+        return dict(self._transports)
 
     def usage(self) -> dict[str, int]:
         status = Path("/proc/self/status").read_text()
@@ -111,7 +124,7 @@ class Soaker:
         for handle, (job, _, _, opened_at) in self._active.items():
             if job.abort_after_s is not None and now - opened_at >= job.abort_after_s:
                 handle.abort("the soak's choice")
-            if now - opened_at > _HUNG_S and handle.wait(1.0) > kvbus.KVPoll.Failed:
+            if now - opened_at > self._hung_s and handle.wait(1.0) > kvbus.KVPoll.Failed:
                 self._outcomes["hung"] += handle.poll() is not kvbus.KVPoll.Success
 
     def _retire(self, handle: kvbus.KVSender | kvbus.KVReceiver) -> None:
@@ -120,6 +133,8 @@ class Soaker:
         received = outcome == "success" and self._manager.role == "decode"
         if received and not self._memory.holds(job.room, pages, slot, job.num_tokens):
             outcome = "corrupt"
+        if received:
+            self._transports[str(handle.stats.transport)] += 1
         self._outcomes[outcome] += 1
         self._memory.wipe(pages, slot)
         self._pages.free(pages)

@@ -10,7 +10,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import kvbus
+from kvbus.apps import devices
 from kvbus.apps.local.child import Child
+from kvbus.layout.memory import in_host_memory
 from kvbus.layout.model import heads_of
 
 HEAD_DIM = 128
@@ -21,6 +23,8 @@ _SIDES = "kvbus.apps.bench.sides"
 
 @dataclass(frozen=True)
 class Case:
+    """The shape of a room, and of the two sides that it moves between."""
+
     name: str
     page_size: int = 16
     prefill_tp: int = 1
@@ -29,6 +33,8 @@ class Case:
     layers: int = 32
     kv_heads: int = 8
     wrapped: bool = False
+    prefill_device: str = devices.HOST
+    decode_device: str = devices.HOST
 
     @property
     def kv_bytes(self) -> int:
@@ -46,7 +52,9 @@ class Case:
     def check_fits(self) -> None:
         """Refuse a shape that would end with the kernel killing something."""
         page_rows = kvbus.page_count(self.tokens, self.page_size) * self.page_size
-        heads = sum(max(self.kv_heads, tp) for tp in (self.prefill_tp, self.decode_tp))
+        sides = (self.prefill_tp, self.prefill_device), (self.decode_tp, self.decode_device)
+        # A GPU refuses what it can't hold.
+        heads = sum(max(self.kv_heads, tp) for tp, device in sides if in_host_memory(device))
         pools = _POOL_OVER_ROOM * 2 * self.layers * page_rows * heads * _ITEM_BYTES
         needed = pools + 3 * self.kv_bytes
         if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
@@ -68,8 +76,8 @@ def measure(
     """Yield the medians for each transport. `tick` is called `repeats + 1` times for each."""
     name = f"bench-{secrets.token_hex(4)}"
     with (
-        _side("PrefillSide", f"{name}-p", case, case.prefill_tp) as prefill,
-        _side("DecodeSide", f"{name}-d", case, case.decode_tp) as decode,
+        _side("PrefillSide", f"{name}-p", case, case.prefill_tp, case.prefill_device) as prefill,
+        _side("DecodeSide", f"{name}-d", case, case.decode_tp, case.decode_device) as decode,
     ):
         prefill.ready()
         decode.ready()
@@ -86,7 +94,7 @@ def measure(
             yield _summary(case, runs)
 
 
-def _side(kind: str, name: str, case: Case, tp: int) -> Child:
+def _side(kind: str, name: str, case: Case, tp: int, device: str) -> Child:
     layout = {"layers": case.layers, "kv_heads": case.kv_heads, "page_size": case.page_size}
     arguments = {
         "name": name,
@@ -95,6 +103,7 @@ def _side(kind: str, name: str, case: Case, tp: int) -> Child:
         "pages": _POOL_OVER_ROOM * kvbus.page_count(case.tokens, case.page_size),
         "block_bytes": case.kv_bytes,
         "wrapped": case.wrapped,
+        "device": device,
     }
     return Child(name, f"{_SIDES}:{kind}", arguments)
 

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvbus import limits
+from kvbus.apps import devices
 from kvbus.errors import UsageError
 from kvbus.services import options as parse
 from kvbus.services.options import Options, option
@@ -54,6 +55,9 @@ class ServiceSettings(Options):
 class WorkerSettings(ServiceSettings, Settings):
     name: str | None = option(None, limits.name, "The instance's name. Default: a random one.")
     model: str = option(MODEL, parse.text, "A Hugging Face hub name, a folder, or `synthetic`.")
+    device: str = option(
+        devices.HOST, devices.parse, "Where the model and its pool are: `cpu`, `cuda` or `cuda:N`."
+    )
     page_size: int = option(16, parse.count(1), "Tokens in a page.")
     pool_tokens: int = option(16384, parse.count(1), "Tokens that the pool holds.")
     chunk_tokens: int = option(

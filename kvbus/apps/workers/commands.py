@@ -6,13 +6,13 @@ import asyncio
 import hashlib
 import re
 from collections.abc import Callable, Coroutine
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kvbus import KVBusError, UsageError, control, limits
+from kvbus.apps import devices
 from kvbus.apps.serving.service import until
 from kvbus.apps.workers.model import Weights
 from kvbus.apps.workers.worker import Worker
@@ -20,6 +20,8 @@ from kvbus.errors import hint
 
 
 class Commands:
+    """Registers a handler for each command on the worker's manager."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._loop = asyncio.get_running_loop()
@@ -27,7 +29,7 @@ class Commands:
         self._on(control.Get, self._get)
         self._on(control.Abort, self._abort)
         self._on(control.Drain, self._wait_until_idle)
-        self._on(control.ReleaseMemory, self._wait_until_idle)
+        self._on(control.ReleaseMemory, self._release_memory)
         self._on(control.SlowDown, self._slow_down)
         self._on(control.UpdateWeights, self._update_weights)
         self._on(control.CheckWeights, self._check_weights)
@@ -63,6 +65,12 @@ class Commands:
         if not await until(lambda: not self._worker.requests, deadline):
             raise KVBusError(f"{len(self._worker.requests)} requests are still running")
 
+    async def _release_memory(self, command: control.ReleaseMemory, deadline: float) -> None:
+        """kvbus then frees a pool in host memory. One on a device would lose its addresses."""
+        if (device := self._worker.device.name) != devices.HOST:
+            raise UsageError(f"its pool is on {device}, and these workers release only host memory")
+        await self._wait_until_idle(command, deadline)
+
     async def _slow_down(self, command: control.SlowDown, deadline: float) -> None:
         self._worker.step_delay_s = command.seconds
 
@@ -81,7 +89,7 @@ class Commands:
             for request in worker.requests.values() if command.abort_running else ():
                 request.stop(worker.pause)
             await self._wait_until_idle(command, deadline)
-            await self._between_steps(partial(_overwrite, new))
+            await self._between_steps(lambda _: worker.model.write_weights(new))
             manager.weights_version = version
         finally:
             worker.pause = None
@@ -129,18 +137,13 @@ def _named(weights: Weights, name: str) -> Any:
     return weights[name]
 
 
-def _overwrite(new: Weights, old: Weights) -> None:
-    for name, weight in new.items():
-        np.copyto(old[name], weight)
-
-
 def _checksum(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
-        if not np.isfinite(weights[name]).all():
+        if not np.isfinite(weight := weights[name]).all():
             raise KVBusError(f"weight {name!r} holds a NaN or an infinity")
         digest.update(name.encode())
-        digest.update(np.ascontiguousarray(weights[name]).data)
+        digest.update(np.ascontiguousarray(weight).data)
     return digest.hexdigest()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvbus
+from kvbus.apps.devices import Device
 from kvbus.apps.serving.jobs import Sampling, Turn
 from kvbus.apps.serving.settings import SYNTHETIC
 from kvbus.apps.workers.synthetic import Synthetic
@@ -19,7 +20,10 @@ Weights = Mapping[str, NDArray[np.float32]]
 
 
 class Model(Protocol):
-    """A `cache` is one request's KV, in whatever form the model likes."""
+    """A `cache` is one request's KV, in whatever form the model likes.
+
+    On a GPU, `store` and `load` may return while their kernels are still queued.
+    """
 
     name: str
     context_tokens: int
@@ -46,7 +50,9 @@ class Model(Protocol):
         """The likeliest answer, by another way than `step`, to check workers against."""
 
     def weights(self) -> Weights:
-        """Views that can be written."""
+        """In host memory, to be read. From a GPU, each is copied when it is looked up."""
+
+    def write_weights(self, new: Weights) -> None: ...
 
     def read_weights(self, folder: str) -> Weights: ...
 
@@ -60,13 +66,13 @@ def check_installed(name: str) -> None:
             )
 
 
-def load(name: str) -> Model:
+def load(name: str, device: Device | None = None) -> Model:
     check_installed(name)
     if name == SYNTHETIC:
-        return Synthetic()
+        return Synthetic(device)
     from kvbus.apps.workers.transformer import Transformer
 
-    return Transformer(name)
+    return Transformer(name, device)
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:

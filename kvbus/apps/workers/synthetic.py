@@ -6,6 +6,7 @@ room, the position and the weights. Decode reads the prompt back from the KV, an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvbus
+from kvbus.apps.devices import Device
 from kvbus.apps.serving.jobs import Turn
 from kvbus.errors import describe
 from kvbus.layout.moves import Pages
@@ -31,12 +33,16 @@ class _Cache:
 
 
 class Synthetic:
+    """Works out its KV on the host, and keeps it in a pool on any device."""
+
     name = "synthetic"
     context_tokens = 1 << 17
     vocabulary = _END + 1
     stop_tokens: Container[int] = (_END,)
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device | None = None) -> None:
+        self._device = device or Device()
+        self._token_rows = functools.lru_cache(1)(self._device.token_rows)
         self._embedding = np.random.default_rng(0).random((self.vocabulary, _WORDS), np.float32)
 
     def layout(self, page_size: int) -> kvbus.KVLayout:
@@ -73,14 +79,20 @@ class Synthetic:
     def store(self, cache: _Cache, layer: int, pool: kvbus.KVPool, rows: Pages) -> None:
         start = len(cache.tokens) - len(rows)
         tokens = np.array(cache.tokens[start:], np.uint32)
+        buffers, upload = self._token_rows(pool, "int32"), self._device.upload
         for number in (layer, _LAYERS + layer):
-            _words(pool)[number][rows] = self._pattern(cache.room, number, tokens, start)
+            words = self._pattern(cache.room, number, tokens, start).view(np.int32)
+            buffers[number][upload(rows)] = upload(words.reshape(-1, _HEADS, _HEAD_DIM))
 
     def load(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages) -> None:
-        buffers = _words(pool)
-        tokens = np.minimum(buffers[0][rows, 0], _END)
+        picked = self._device.upload(rows)
+        buffers = [
+            self._device.download(kv[picked]).view(np.uint32).reshape(-1, _WORDS)
+            for kv in self._token_rows(pool, "int32")
+        ]
+        tokens = np.minimum(buffers[0][:, 0], _END)
         for number, words in enumerate(buffers):
-            wrong = (words[rows] != self._pattern(cache.room, number, tokens, 0)).any(axis=1)
+            wrong = (words != self._pattern(cache.room, number, tokens, 0)).any(axis=1)
             if wrong.any():
                 where = f"token {wrong.argmax()} in buffer {number}"
                 raise kvbus.KVBusError(f"the KV of room {cache.room} is corrupt at {where}")
@@ -91,6 +103,10 @@ class Synthetic:
 
     def weights(self) -> Mapping[str, NDArray[np.float32]]:
         return {"embedding": self._embedding}
+
+    def write_weights(self, new: Mapping[str, NDArray[np.float32]]) -> None:
+        for name, weight in new.items():
+            np.copyto(self.weights()[name], weight)
 
     def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
         path = Path(folder, "embedding.npy")
@@ -108,7 +124,3 @@ class Synthetic:
         words += positions[:, None] * (salt | 1)
         words[:, 0] = tokens
         return words
-
-
-def _words(pool: kvbus.KVPool) -> list[NDArray[np.uint32]]:
-    return [kv.view(np.uint32).reshape(-1, _WORDS) for kv in pool.kv]

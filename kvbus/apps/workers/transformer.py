@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ import transformers
 from numpy.typing import NDArray
 
 from kvbus import limits
+from kvbus.apps.devices import Device
 from kvbus.apps.serving.jobs import Turn
 from kvbus.errors import KVBusError, UsageError
+from kvbus.layout.memory import in_host_memory
 from kvbus.layout.model import KVLayout
 from kvbus.layout.moves import Pages
 from kvbus.layout.pool import KVPool
@@ -37,12 +40,36 @@ class _Cache(transformers.DynamicCache):
         return both
 
 
-class Transformer:
-    """Runs in float32 on the CPU."""
+class _Weights(Mapping[str, NDArray[np.float32]]):
+    """A network's weights as NumPy arrays. Only those that are looked up leave the GPU."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, network: Any) -> None:
+        self._parameters = dict(network.named_parameters())
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        return np.asarray(self._parameters[name].detach().cpu())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parameters
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+
+class Transformer:
+    """Runs in float32, on the device that holds its pool."""
+
+    def __init__(self, name: str, device: Device | None = None) -> None:
         self.name = name
-        self._network = _load(name, _network)
+        self._device = "cpu" if device is None or in_host_memory(device.name) else device.name
+        self._token_rows = functools.lru_cache(1)(_token_rows)
+        try:
+            self._network = _load(name, _network).to(self._device)
+        except torch.cuda.OutOfMemoryError:
+            raise KVBusError(f"model {name!r} does not fit on {self._device} in float32") from None
         self._tokenizer: Any = _load(name, transformers.AutoTokenizer.from_pretrained)
         config = self._network.config
         self.context_tokens = (
@@ -99,31 +126,39 @@ class Transformer:
     ) -> NDArray[np.float32]:
         cache.layer_done = layer_done
         given = {self._cache_argument: cache}
-        output = self._network(torch.tensor([tokens]), use_cache=True, logits_to_keep=1, **given)
-        return np.asarray(output.logits[0, -1])
+        output = self._network(self._indices([tokens]), use_cache=True, logits_to_keep=1, **given)
+        return np.asarray(output.logits[0, -1].cpu())
 
+    @torch.inference_mode()
     def store(self, cache: Any, layer: int, pool: KVPool, rows: Pages) -> None:
         computed = cache.layers[layer].keys, cache.layers[layer].values
-        for paged, tensor in zip(pool.kv[layer :: len(pool.layers)], computed, strict=True):
-            latest = tensor[0, :, -len(rows) :].transpose(0, 1)
-            paged.reshape(-1, *paged.shape[2:])[rows] = latest.numpy()
+        buffers, index = self._token_rows(pool)[layer :: len(pool.layers)], self._indices(rows)
+        for buffer, tensor in zip(buffers, computed, strict=True):
+            buffer[index] = tensor[0, :, -len(rows) :].transpose(0, 1)
 
+    @torch.inference_mode()
     def load(self, cache: Any, pool: KVPool, rows: Pages) -> None:
-        picked = [paged.flatten(0, 1)[torch.from_numpy(rows)] for paged in pool.tensors()]
+        index = self._indices(rows)
+        picked = [buffer[index] for buffer in self._token_rows(pool)]
         tensors = [tensor.transpose(0, 1)[None].contiguous() for tensor in picked]
         layers = len(tensors) // 2
         for layer in range(layers):
             cache.update(tensors[layer], tensors[layers + layer], layer)
 
     def weights(self) -> Mapping[str, NDArray[np.float32]]:
-        return _weights(self._network)
+        return _Weights(self._network)
+
+    @torch.no_grad()
+    def write_weights(self, new: Mapping[str, NDArray[np.float32]]) -> None:
+        for name, weight in new.items():
+            self._network.get_parameter(name).copy_(torch.from_numpy(weight.astype(np.float32)))
 
     def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
-        return _weights(_load(folder, _network))
+        return _Weights(_load(folder, _network))
 
     def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
         """Plain `generate()`, with no kvbus involved."""
-        prompt = torch.tensor([tokens])
+        prompt = self._indices([tokens])
         output = self._network.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
@@ -133,9 +168,14 @@ class Transformer:
         )
         return list(output[0, len(tokens) :].tolist())
 
+    def _indices(self, numbers: Any) -> torch.Tensor:
+        """A blocking copy would wait for every queued kernel, once for each layer."""
+        return torch.as_tensor(numbers).to(self._device, non_blocking=True)
 
-def _weights(network: Any) -> dict[str, NDArray[np.float32]]:
-    return {name: weight.detach().numpy() for name, weight in network.named_parameters()}
+
+def _token_rows(pool: KVPool) -> list[torch.Tensor]:
+    """Views of the pool's buffers as [tokens, heads, head_dim]."""
+    return [paged.flatten(0, 1) for paged in pool.tensors()]
 
 
 def _tensors(cache: Any) -> list[torch.Tensor]:

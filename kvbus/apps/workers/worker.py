@@ -1,6 +1,9 @@
 """The two halves of a request. An engine's own integration has this shape.
 
 Each request is a coroutine. The model runs on one thread, where requests take turns step by step.
+
+On a GPU the model only queues its kernels, and kvbus's stream never waits for them. So `send` and
+`init` are each given an event, and pages are freed only once the kernels that read them have run.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 import kvbus
+from kvbus.apps import devices
 from kvbus.apps.serving.jobs import Accepted, DecodeJob, Piece, PrefillJob, Refusal, Sent
 from kvbus.apps.serving.settings import WorkerSettings
 from kvbus.apps.workers import model
@@ -48,16 +52,20 @@ class Request:
 
 
 class Worker:
+    """One rank: a model, its pool and its manager."""
+
     def __init__(
         self, role: Literal["prefill", "decode"], name: str, settings: WorkerSettings
     ) -> None:
         self.settings = settings
-        self.model = model.load(settings.model)
+        self.device = devices.find(settings.device)
+        self.model = model.load(settings.model, self.device)
         self.pool = kvbus.KVPool.allocate(
             self.model.layout(settings.page_size),
             pages=kvbus.page_count(settings.pool_tokens, settings.page_size),
             aux_slots=settings.max_requests,
             aux_bytes=kvbus.FirstToken.nbytes(),
+            device=self.device.name,
         )
         self.pages = kvbus.PageAllocator(self.pool.pages)
         self.slots = kvbus.AuxSlots(self.pool)
@@ -66,7 +74,7 @@ class Worker:
         self.pause: str | None = None  # why it takes no new requests
         self.step_delay_s = 0.0
         # One thread, so a cancelled request's last step ends before its pages are written again.
-        self.model_thread = ThreadPoolExecutor(1, "model")
+        self.model_thread = ThreadPoolExecutor(1, "model", self.device.bind)
         self._fences: set[asyncio.Future[kvbus.KVPoll]] = set()
 
     async def prefill(self, job: PrefillJob) -> AsyncGenerator[Accepted | Sent]:
@@ -101,7 +109,7 @@ class Worker:
                 receiver.init(pages, job.num_tokens, aux_index=slot)
                 await receiver
                 rows = self._rows(pages, job.num_tokens)
-                await self._compute(request, self.model.load, cache, self.pool, rows)
+                await self._compute(request, self._load, cache, rows)
                 token = self.slots.read(slot, job.room).output_id
 
             answer = Answer(self.model, job)
@@ -116,7 +124,12 @@ class Worker:
     ) -> None:
         """One layer of one chunk. It moves while the next layer is computed."""
         self.model.store(cache, layer, self.pool, self._rows(pages, len(chunk)))
-        sender.send(pages, layers=range(layer, layer + 1), last=False)
+        sender.send(pages, layers=range(layer, layer + 1), ready=self.device.event(), last=False)
+
+    def _load(self, cache: Any, rows: Pages) -> None:
+        """Copy a room out of the pool. Its pages are freed next, so wait until they are read."""
+        self.model.load(cache, self.pool, rows)
+        self.device.synchronize()
 
     @contextlib.contextmanager
     def _admit(self, room: int) -> Iterator[Request]:
