@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar
 
@@ -130,6 +131,20 @@ class Adapter:
             sender.copy(first, receiver, 4)
         with sender.dial(receiver) as third:
             sender.copy(third, receiver, 6)
+
+    def test_two_links_write_on_two_writers_each_at_once(self, ends):
+        sender, receiver = ends
+
+        def write(number):
+            offsets, zeros = np.arange(number * 64, 1 << 20, 256), np.zeros(4096, np.int64)
+            batch = Batch(zeros, zeros, offsets, zeros, offsets, zeros + 64)
+            deadline = time.monotonic() + PATIENCE_S
+            with sender.dial(receiver) as writer:
+                writer.write(batch, lambda: time.monotonic() > deadline)
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(write, range(4)))
+        assert np.array_equal(receiver.arrays[0], sender.arrays[0])
 
     def test_a_peer_is_dialled_again_after_its_connections_were_reset(self, ends):
         sender, receiver = ends

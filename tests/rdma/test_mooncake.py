@@ -1,5 +1,7 @@
 """The real Mooncake library, over verbs in the guest or over TCP."""
 
+import os
+
 import pytest
 
 from kvbus.errors import KVBusError
@@ -25,6 +27,21 @@ def test_a_variable_that_would_force_tcp_is_refused(monkeypatch):
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     with pytest.raises(KVBusError, match="MC_FORCE_TCP would override"):
         cases.Memory(MooncakeEngine, True, mooncake_protocol="rdma")
+
+
+@pytest.mark.parametrize("name", ["MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK"])
+def test_a_variable_that_would_force_nvlink_is_refused_by_a_build_that_has_it(monkeypatch, name):
+    monkeypatch.setenv(name, "0")
+    cases.Memory(MooncakeEngine, True).engine.close()
+    monkeypatch.setattr(MooncakeEngine.load(), "SUPPORT_MNNVL", True)
+    with pytest.raises(KVBusError, match=f"{name} would override"):
+        cases.Memory(MooncakeEngine, True, mooncake_protocol="rdma")
+
+
+def test_tcp_is_forced_only_while_the_engine_starts(capfd):
+    cases.Memory(MooncakeEngine, True, mooncake_protocol="tcp").engine.close()
+    assert "using TCP transport only" in capfd.readouterr().err
+    assert "MC_FORCE_TCP" not in os.environ
 
 
 def test_a_build_without_cuda_refuses_gpu_memory_over_tcp():

@@ -1,13 +1,16 @@
 """The real MoRI library on Soft-RoCE. `make test-rdma` runs this in the guest."""
 
 import contextlib
+import mmap
 import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -18,10 +21,11 @@ from kvbus.layout.model import KVLayout, Rank
 from kvbus.layout.pool import KVPool
 from kvbus.transport.conformance import TransportConformance
 from kvbus.transport.contract import EngineSettings, TransportContext
-from kvbus.transport.engines import mori, mori_setup
+from kvbus.transport.engines import mori, mori_calls, mori_peer, mori_setup
 from kvbus.transport.engines.devices import rdma_devices
 from kvbus.transport.engines.engine import Batch, Region
 from kvbus.transport.engines.mori import MoriEngine, MoriTransport
+from kvbus.transport.engines.mori_verbs import RegistrationTrial
 from tests.rdma.mori_host import MoriHost
 from tests.support.fleet import Remote, begin, fails, grid, hand_off, succeeds
 from tests.support.host import PATIENCE_S, until
@@ -178,6 +182,47 @@ def test_writers_to_one_peer_share_queue_pairs_and_outlive_each_other(ends):
     assert queue_pairs() == 2
 
 
+def test_writers_that_write_at_once_never_overfill_their_shared_queue(ends, monkeypatch):
+    sender, receiver = ends()
+    writers = [sender.dial(receiver) for _ in range(3)]
+    sender.scatter(writers[0], receiver, 2)
+    real, posted, most, lock = mori_calls.post, [], [], threading.Lock()
+
+    def post(engine, local, remote, call):
+        with lock:
+            # Soft-RoCE is quick, so count what the writers have not yet seen to end.
+            flying = sum(n for status, n in posted if status not in sender.engine._succeeded)
+            most.append(flying + len(call.sizes))
+            posted.append((real(engine, local, remote, call), len(call.sizes)))
+            return posted[-1][0]
+
+    def write(number):
+        offsets = range(number * 64, 600 * 256, 256)
+        ready.wait(PATIENCE_S)
+        writers[number].write(batch_of(*((0, at, 0, at, 64) for at in offsets)), patience())
+
+    monkeypatch.setattr(mori_calls, "post", post)
+    expected, ready = receiver.arrays[0].copy(), threading.Barrier(3)
+    expected.reshape(-1, 256)[:600, :192] = sender.arrays[0].reshape(-1, 256)[:600, :192]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(write, range(3)))
+    assert np.array_equal(receiver.arrays[0], expected)
+    assert max(most) == mori_setup.queue_depth()
+    assert queue_pairs() == 2
+
+
+def test_a_queue_serves_in_turn_and_takes_back_abandoned_room():
+    queue, status = mori_peer.SendQueue(4), SimpleNamespace(InProgress=lambda: True)
+    assert queue.reserve("first", 3, 0)
+    assert not queue.reserve("second", 2, 0)
+    assert not queue.reserve("first", 1, 0), "it would fit, but it is the second's turn"
+    queue.abandon("first", [(status, 3)])
+    assert not queue.reserve("second", 2, 0)
+    status.InProgress = lambda: False
+    assert queue.reserve("second", 2, 0)
+    assert queue.reserve("third", 2, 0)
+
+
 def test_a_failure_is_in_moris_words_and_the_next_dial_works(ends):
     sender, receiver = ends()
     writer = sender.dial(receiver)
@@ -232,7 +277,7 @@ def test_a_peer_that_keeps_failing_is_dialled_less_often(ends, monkeypatch):
     with pytest.raises(KVBusError, match="5 times in a row"):
         sender.dial(receiver)
     fail()
-    monkeypatch.setattr(mori, "_MOST_FAILURES", 6)
+    monkeypatch.setattr(mori_peer, "_MOST_FAILURES", 6)
     with pytest.raises(KVBusError, match="restart the peer"):
         sender.dial(receiver)
 
@@ -304,11 +349,80 @@ def test_a_host_without_a_gpu_is_refused(monkeypatch):
 
 
 def test_memory_that_cannot_be_pinned_is_refused(monkeypatch):
-    refused("ROCm doesn't know cuda:3", Region(1 << 40, 4096, "cuda:3"))
+    read_only = np.frombuffer(mmap.mmap(-1, 4096, prot=mmap.PROT_READ), np.uint8)
+    refused(r"can't register 4096 bytes .* cpu \(Bad", Region(read_only.ctypes.data, 4096, "cpu"))
+    refused(r"can't register .* cuda:3 .* needs peer memory", Region(1 << 40, 4096, "cuda:3"))
+    on_host = np.zeros(4096, np.uint8)
+    refused("ROCm doesn't know cuda:3", Region(on_host.ctypes.data, 4096, "cuda:3"))
     refused("not that of npu:0", Region(1 << 40, 4096, "npu:0"))
-    refused("writable", Region(4096, 4096, "cpu"))
+    refused("can't register", Region(4096, 4096, "cpu"))
     monkeypatch.setattr(mori, "lockable_bytes", lambda: 8 * MIB)
     refused("the limit is 8 MiB; raise it with `ulimit -l")
+
+
+def test_the_trial_registration_has_moris_dma_buf_export_and_leaves_nothing():
+    trial, memory = RegistrationTrial(MoriEngine.load()), np.zeros(4096, np.uint8)
+    assert trial._export is not None
+    good, before = Region(memory.ctypes.data, 4096, "cpu"), resources()
+    assert trial.flaw(DEVICE, [good]) is None
+    assert "can't register" in trial.flaw(DEVICE, [good, Region(4096, 4096, "cuda:0")])
+    assert "can't be opened" in trial.flaw("absent0", [good])
+    assert resources() == before
+
+
+def resources():
+    return subprocess.check_output(["rdma", "resource", "show"], text=True)
+
+
+@pytest.fixture
+def second_rail(monkeypatch):
+    """Another NIC, which reaches only itself."""
+    name = "0000:00:1f.6"
+    monkeypatch.setenv("MORI_IO_RAIL_AFFINITY", "")  # so that it is restored afterwards
+    monkeypatch.delenv("MORI_IO_RAIL_AFFINITY")
+    run("ip", "link", "add", "rail", "up", "type", "dummy")
+    try:
+        run("ip", "address", "add", "10.78.0.1/24", "dev", "rail")
+        run("rdma", "link", "add", name, "type", "rxe", "netdev", "rail")
+        until(lambda: rdma_devices().get(name) and mori_setup.has_gid(name))
+        yield name
+    finally:
+        run("ip", "link", "delete", "rail")
+        until(lambda: name not in rdma_devices())
+
+
+def test_host_memory_stays_on_one_rail(second_rail):
+    with contextlib.ExitStack() as stack:
+        senders, receiver = [End(0), End(2)], End(1, sends=False)
+        for end in (*senders, receiver):
+            stack.callback(end.engine.close)
+        # By turns, each sender would start on the first NIC, and the receiver go on to its second.
+        for sender in senders:
+            sender.scatter(sender.dial(receiver), receiver)
+        listed = subprocess.check_output(["rdma", "resource", "show", "qp"], text=True)
+        on_rail = [line for line in listed.splitlines() if "RC" in line and second_rail in line]
+        assert len(on_rail) % 2 == 0
+
+
+def test_a_users_own_rail_setting_wins(second_rail, monkeypatch):
+    monkeypatch.setenv("MORI_IO_RAIL_AFFINITY", "0")
+    End(1, sends=False).engine.close()
+    assert os.environ["MORI_IO_RAIL_AFFINITY"] == "0"
+
+
+def test_a_nic_that_cannot_register_is_left_out_unless_it_was_named(
+    second_rail, monkeypatch, caplog
+):
+    real = RegistrationTrial.flaw
+
+    def flaw(trial, nic, regions):
+        return real(trial, nic, [Region(4096, 4096, "cpu")] if nic == second_rail else regions)
+
+    monkeypatch.setattr(RegistrationTrial, "flaw", flaw)
+    refused(f"'{second_rail}' can't register", rdma_devices=(DEVICE, second_rail))
+    with contextlib.closing(End(0).engine) as engine:
+        assert engine._nics == [DEVICE]
+    assert f"leaves out the RDMA device '{second_rail}'" in caplog.text
 
 
 def test_bad_batches_are_refused_and_harm_nothing(ends):

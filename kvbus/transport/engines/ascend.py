@@ -25,6 +25,8 @@ _closed: list[Any] = []
 
 
 class AscendEngine(Engine):
+    """One TransferEngine of MemFabric's."""
+
     @classmethod
     def load(cls) -> Any:
         try:
@@ -115,11 +117,14 @@ class AscendEngine(Engine):
 
 def _device_id(regions: Sequence[Region]) -> int:
     """The NPU that holds the pool. The library needs one even for a pool in host memory."""
-    devices = {region.device: region.device_id for region in regions if region.device != "cpu"}
+    devices = {region.device: region.device_id for region in regions if not region.on_host}
     if len(set(devices.values())) > 1 or any(not name.startswith("npu") for name in devices):
         raise KVBusError(f"ascend needs a pool on one NPU, not on {', '.join(sorted(devices))}")
     return next(iter(devices.values()), 0)
 
 
 class AscendTransport(EngineTransport):
+    """Pages between Ascend NPUs, by MemFabric."""
+
     engine = AscendEngine
+    memory = frozenset({"host", "emulated", "npu"})

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,31 +15,42 @@ import msgspec
 
 from kvbus.errors import KVBusError, describe
 from kvbus.transport.contract import TransportContext
-from kvbus.transport.engines import addresses
+from kvbus.transport.engines import addresses, environment
 from kvbus.transport.engines.engine import Engine, Region, Writer
 from kvbus.transport.engines.transport import EngineTransport
 
 # Over TCP, Mooncake refuses a batch that overflows its queues for the peer, which hold 2,048
-# segments. Half of that leaves room for a second link to the same peer.
-_BATCH_LIMITS = {"tcp": 1024, "rdma": 16384}
+# segments. A quarter of that leaves room for two links to the same peer, with two writers each.
+_BATCH_LIMITS = {"tcp": 512, "rdma": 16384}
 
-# Mooncake takes no notice of the protocol that it is given: it uses RDMA if it finds a NIC, and
-# TCP if it finds none. So TCP is chosen by naming a NIC that can't exist.
+# Mooncake takes no notice of the protocol that it is given. It uses RDMA if it finds a NIC, and
+# otherwise TCP, or NVLink in a build for multi-node NVLink. So TCP is chosen by a variable, and by
+# naming a NIC that can't exist.
+_FORCE_TCP = "MC_FORCE_TCP"
 _NO_NIC = "no/nic"
 
-# With one of these set, Mooncake may use the other protocol whatever NICs it finds.
+# With one of these set, Mooncake may use another protocol whatever NICs it finds.
 _OVERRIDES = {
-    "rdma": ("MC_FORCE_TCP", "MC_USE_TENT"),
-    "tcp": ("MC_FORCE_HCA", "MC_CUSTOM_TOPO_JSON", "MC_USE_TENT"),
+    "rdma": (_FORCE_TCP, "MC_USE_TENT", "MC_USE_TEV1"),
+    "tcp": ("MC_FORCE_HCA", "MC_CUSTOM_TOPO_JSON", "MC_USE_TENT", "MC_USE_TEV1"),
 }
+# These replace RDMA with NVLink in a build that has it, even when they are set to 0.
+_NVLINK_OVERRIDES = ("MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK")
+_NVLINK_BUILDS = ("SUPPORT_MNNVL", "SUPPORT_INTRA_NVLINK")
+
+_starting = threading.Lock()  # so that one engine never sees the variable that another has set
 
 
 class _Descriptor(msgspec.Struct):
+    """Where decode's engine listens, and what it speaks."""
+
     endpoint: str
     protocol: str
 
 
 class MooncakeEngine(Engine):
+    """One TransferEngine of Mooncake's."""
+
     @classmethod
     def load(cls) -> Any:
         try:
@@ -50,11 +63,9 @@ class MooncakeEngine(Engine):
 
     def __init__(self, context: TransportContext, regions: Sequence[Region]) -> None:
         self._protocol = protocol = context.engines.mooncake_protocol
-        for name in _OVERRIDES[protocol]:
-            if name in os.environ:
-                raise KVBusError(f"{name} would override mooncake_protocol={protocol!r}: unset it")
         library = self.load()
-        devices = sorted({region.device for region in regions} - {"cpu"})
+        _check_overrides(library, protocol)
+        devices = sorted({region.device for region in regions if not region.on_host})
         if devices and protocol == "tcp" and not (library.SUPPORT_CUDA or library.SUPPORT_HIP):
             # It would treat the addresses as host memory.
             raise KVBusError(f"this build of Mooncake can't reach {devices[0]} memory over TCP")
@@ -65,7 +76,9 @@ class MooncakeEngine(Engine):
             host = context.advertise_host
             # It picks its own ports. The one here only lets it tell where an IPv6 address ends.
             name = addresses.endpoint(host, 1)
-            if code := self._engine.initialize(name, "P2PHANDSHAKE", protocol, nics):
+            with _starting, _forcing(protocol):
+                code = self._engine.initialize(name, "P2PHANDSHAKE", protocol, nics)
+            if code:
                 raise KVBusError(
                     f"Mooncake could not start on {host} over {protocol} (code {code}); "
                     "its log on stderr has the reason"
@@ -118,5 +131,24 @@ class MooncakeEngine(Engine):
             )
 
 
+def _check_overrides(library: Any, protocol: str) -> None:
+    names = list(_OVERRIDES[protocol])
+    if protocol == "rdma" and any(getattr(library, flag, False) for flag in _NVLINK_BUILDS):
+        names += _NVLINK_OVERRIDES
+    with _starting:
+        for name in names:
+            if name in os.environ:
+                raise KVBusError(f"{name} would override mooncake_protocol={protocol!r}: unset it")
+
+
+def _forcing(protocol: str) -> contextlib.AbstractContextManager[None]:
+    if protocol == "tcp" and _FORCE_TCP not in os.environ:
+        return environment.variable(_FORCE_TCP, "1")
+    return contextlib.nullcontext()
+
+
 class MooncakeTransport(EngineTransport):
+    """Pages by Mooncake."""
+
     engine = MooncakeEngine
+    memory = frozenset({"host", "emulated", "cuda", "rocm"})

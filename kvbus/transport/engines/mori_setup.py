@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import logging
 import os
 import re
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kvbus.errors import KVBusError, describe
 from kvbus.transport.contract import EngineSettings
+from kvbus.transport.engines import environment
 from kvbus.transport.engines.devices import rdma_devices
 from kvbus.transport.engines.engine import Region
+from kvbus.transport.engines.mori_verbs import RegistrationTrial
+
+log = logging.getLogger("kvbus")
 
 _QUEUE_DEPTH = 4096  # segments in flight to one peer
 _SYSFS = Path("/sys/class/infiniband")
@@ -47,8 +52,11 @@ def queue_depth() -> int:
     return min(int(setting), _QUEUE_DEPTH) if re.fullmatch("[1-9][0-9]*", setting) else _QUEUE_DEPTH
 
 
-def usable_nics(named: Sequence[str]) -> list[str]:
-    """All that are named, here or in MoRI's own variable, or else those that are fit."""
+def usable_nics(named: Sequence[str]) -> tuple[list[str], bool]:
+    """All that are named, here or in MoRI's own variable, or else those that are fit.
+
+    Also says whether they were named.
+    """
     present = rdma_devices()
     if not present:
         raise KVBusError("MoRI needs an RDMA device, and this host has none")
@@ -59,6 +67,33 @@ def usable_nics(named: Sequence[str]) -> list[str]:
         if setting.startswith("^"):
             offered, named = [nic for nic in present if nic not in named], []
     flaws = {nic: _flaw(nic, present) for nic in named or offered}
+    return _flawless(flaws, bool(named)), bool(named)
+
+
+def nics_that_register(
+    library: Any, nics: list[str], regions: Sequence[Region], *, named: bool
+) -> list[str]:
+    """MoRI may take any of its NICs for a region, so each must be able to register them all."""
+    trial = RegistrationTrial(library)
+    flaws = {nic: trial.flaw(nic, regions) for nic in nics}
+    usable = _flawless(flaws, named)
+    for nic in nics:
+        if nic not in usable:
+            log.warning("MoRI leaves out the RDMA device %r, which %s", nic, flaws[nic])
+    return usable
+
+
+def keep_to_rails(nics: list[str], regions: Sequence[Region]) -> None:
+    """On decode: answer each connection on the NIC that has the same position as prefill's.
+
+    For host memory each side would take its NICs in turn, and some fabrics join only equal rails.
+    GPU memory is left with its nearest NIC. MoRI reads this at each connection, so it stays set.
+    """
+    if len(nics) > 1 and any(region.on_host for region in regions):
+        os.environ.setdefault("MORI_IO_RAIL_AFFINITY", "1")
+
+
+def _flawless(flaws: dict[str, str | None], named: bool) -> list[str]:
     usable = [nic for nic, flaw in flaws.items() if flaw is None]
     if not usable or (named and len(usable) < len(flaws)):
         why = "; ".join(f"{nic!r} {flaw}" for nic, flaw in flaws.items() if flaw)
@@ -95,21 +130,11 @@ def has_gid(nic: str) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def only_nics(nics: list[str]) -> Iterator[None]:
+def only_nics(nics: list[str]) -> contextlib.AbstractContextManager[None]:
     """A variable is the only way to tell MoRI, which reads it while a backend is made."""
-    before = os.environ.get(_NICS)
-    if before is None and nics == list(rdma_devices()):
-        yield
-        return
-    os.environ[_NICS] = ",".join(nics)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_NICS]
-        else:
-            os.environ[_NICS] = before
+    if _NICS not in os.environ and nics == list(rdma_devices()):
+        return contextlib.nullcontext()
+    return environment.variable(_NICS, ",".join(nics))
 
 
 def ipv4(host: str) -> str:
@@ -147,17 +172,8 @@ def check_gpu_present() -> None:
 
 
 def check_regions(regions: Sequence[Region]) -> None:
-    """MoRI pins a region for writing at its first use, and aborts if it can't."""
-    writable: list[list[int]] = []
-    maps = Path("/proc/self/maps").read_bytes()
-    for first, last in re.findall(rb"(?m)^(\w+)-(\w+) rw", maps):
-        if writable and writable[-1][1] == int(first, 16):
-            writable[-1][1] = int(last, 16)
-        else:
-            writable.append([int(first, 16), int(last, 16)])
-    for address, size, device in regions:
-        if device.partition(":")[0] not in ("cpu", "cuda"):
-            raise KVBusError(f"MoRI moves host and AMD GPU memory, not that of {device}")
-        mapped = any(start <= address and address + size <= stop for start, stop in writable)
-        if size < 1 or (device == "cpu" and not mapped):
-            raise KVBusError(f"MoRI needs writable memory, and {size} bytes at {address:#x} aren't")
+    for region in regions:
+        if region.device.partition(":")[0] not in ("cpu", "cuda"):
+            raise KVBusError(f"MoRI moves host and AMD GPU memory, not that of {region.device}")
+        if region.size < 1:
+            raise KVBusError(f"MoRI can't register the empty region at {region.address:#x}")

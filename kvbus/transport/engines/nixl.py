@@ -1,9 +1,11 @@
-"""NVIDIA's NIXL, on its UCX backend."""
+"""NVIDIA's NIXL, on UCX or any other of its backends that reaches a peer."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
+import os
 import secrets
 import threading
 import time
@@ -19,7 +21,14 @@ from kvbus.transport.engines.devices import rdma_devices
 from kvbus.transport.engines.engine import Batch, Column, Engine, Region, Writer
 from kvbus.transport.engines.transport import EngineTransport
 
-_PACKAGES = ("nixl", "nixl_cu12", "nixl_cu13")
+log = logging.getLogger("kvbus")
+
+# AMD's build comes first: where it is installed, a CUDA build beside it can't use the GPUs.
+_PACKAGES = ("nixl_rocm", "nixl", "nixl_cu12", "nixl_cu13")
+_UCX = "UCX"
+# A descriptor is NIXL's own metadata. Unless the backend is UCX, this tag, the backend's name and
+# a zero byte come before it.
+_BACKEND_TAG = b"kvbus-nixl-backend:"
 _IDLE_WAKE_US = 100_000  # traffic wakes the progress thread at once; this only bounds its sleep
 _LONGEST_NAP_S = 0.005
 
@@ -35,9 +44,13 @@ class _Peer:
 
 
 class NixlEngine(Engine):
+    """One NIXL agent, with one backend."""
+
     @classmethod
     def load(cls) -> Any:
         """The bindings, because `nixl_agent` makes its progress thread spin."""
+        # Unless this is set before it loads, UCX's registration cache can grow without a bound.
+        os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
         reasons = []
         for package in _PACKAGES:
             try:
@@ -55,19 +68,28 @@ class NixlEngine(Engine):
         self._peers: dict[bytes, _Peer] = {}
         self._lock = threading.Lock()
         self._registered: list[Any] = []
+        self._backend = context.engines.nixl_backend.upper()
         self.agent: Any = None
         try:
             self._start(context)
             self._register()
+            self._metadata = self._describe_agent()
         except BaseException:
             self.close()
             raise
 
     def descriptor(self) -> bytes:
-        with _doing("describe its agent"):
-            return bytes(self.agent.getLocalMD())
+        if self._backend == _UCX:
+            return self._metadata
+        return _BACKEND_TAG + self._backend.encode() + b"\0" + self._metadata
 
     def dial(self, descriptor: bytes, regions: Sequence[Region]) -> Writer:
+        backend = _UCX
+        if descriptor.startswith(_BACKEND_TAG):
+            named, _, descriptor = descriptor.removeprefix(_BACKEND_TAG).partition(b"\0")
+            backend = named[:64].decode(errors="replace")
+        if backend != self._backend:
+            raise KVBusError(f"nixl_backend is {self._backend!r} on prefill, {backend!r} on decode")
         table = _Table(regions)
         with self._lock, _doing("reach the peer"):
             peer = self._peers.get(descriptor)
@@ -104,21 +126,45 @@ class NixlEngine(Engine):
         return self.library.VRAM_SEG if on_gpu else self.library.DRAM_SEG
 
     def _start(self, context: TransportContext) -> None:
-        nics = context.engines.rdma_devices
+        options = self._backend_options(context.engines.rdma_devices)
+        config = self.library.nixlAgentConfig()
+        config.useProgThread = True
+        if self._backend == _UCX:  # the others keep the thread and the delay that they default to
+            # A receiver's thread answers connections, and lands the bytes where UCX has no RDMA.
+            # A sender needs none: its writers drive UCX as they poll.
+            config.useProgThread = not context.sends
+            config.pthrDelay = _IDLE_WAKE_US
+        config.useListenThread = False
+        config.syncMode = self.library.NIXL_THREAD_SYNC_STRICT
+        with _doing("start"):
+            # A fresh name, so that a restarted rank is never taken for its former self.
+            self.agent = self.library.nixlAgent(f"kvbus-{secrets.token_hex(8)}", config)
+            plugins = {name.upper(): name for name in self.agent.getAvailPlugins()}
+        if self._backend not in plugins:
+            raise KVBusError(
+                f"nixl_backend is {context.engines.nixl_backend!r}, "
+                f"and this NIXL has {', '.join(sorted(plugins)) or 'none'}"
+            )
+        try:
+            self.agent.createBackend(plugins[self._backend], options)
+        except Exception as error:
+            # NIXL lists each plugin that it ships, whether or not that can be loaded.
+            unloaded = isinstance(error, self.library.nixlNotFoundError)
+            hint = "; a library that the plugin needs may be missing" if unloaded else ""
+            raise KVBusError(
+                f"NIXL could not start its {self._backend} backend: {describe(error)}{hint}"
+            ) from None
+
+    def _backend_options(self, nics: Sequence[str]) -> dict[str, str]:
+        if not nics:
+            return {}
+        if self._backend != _UCX:
+            log.warning("rdma_devices doesn't apply to NIXL's %s backend", self._backend)
+            return {}
         # UCX would only warn, and carry on without them.
         if missing := [nic for nic in nics if not rdma_devices().get(nic)]:
             raise KVBusError(f"rdma_devices has {', '.join(missing)}: absent, or no port is active")
-        config = self.library.nixlAgentConfig()
-        # A receiver's thread answers connections, and lands the bytes where UCX has no RDMA.
-        # A sender needs none: its writers drive UCX as they poll.
-        config.useProgThread = not context.sends
-        config.pthrDelay = _IDLE_WAKE_US
-        config.useListenThread = False
-        config.syncMode = self.library.NIXL_THREAD_SYNC_STRICT
-        with _doing("start its UCX backend"):
-            # A fresh name, so that a restarted rank is never taken for its former self.
-            self.agent = self.library.nixlAgent(f"kvbus-{secrets.token_hex(8)}", config)
-            self.agent.createBackend("UCX", {"device_list": ", ".join(nics)} if nics else {})
+        return {"device_list": ", ".join(nics)}
 
     def _register(self) -> None:
         table = self.regions
@@ -131,12 +177,19 @@ class NixlEngine(Engine):
                 self.agent.registerMem(listed, [])
             self._registered.append(listed)
 
+    def _describe_agent(self) -> bytes:
+        """Fails for a backend that reaches only storage."""
+        with _doing(f"reach peers over its {self._backend} backend"):
+            return bytes(self.agent.getLocalMD())
+
     def _forget(self, peer: _Peer) -> None:
         with contextlib.suppress(Exception):  # NIXL forgets a peer by itself when that disconnects
             self.agent.invalidateRemoteMD(peer.name)
 
 
 class _NixlWriter(Writer):
+    """Posts one request at a time to a peer, and polls it."""
+
     def __init__(self, engine: NixlEngine, descriptor: bytes, peer: _Peer, remote: _Table) -> None:
         self._engine, self._descriptor, self._peer, self._remote = engine, descriptor, peer, remote
         self._request: int | None = None
@@ -230,8 +283,8 @@ class _Table:
     def __init__(self, regions: Sequence[Region]) -> None:
         for region in regions:
             if region.device.partition(":")[0] not in ("cpu", "cuda"):
-                raise KVBusError(f"NIXL takes host and CUDA memory, not {region.device}")
-        columns = [(r.address, r.size, max(r.device_id, 0), r.device != "cpu") for r in regions]
+                raise KVBusError(f"NIXL takes host and GPU memory, not {region.device}")
+        columns = [(r.address, r.size, max(r.device_id, 0), not r.on_host) for r in regions]
         self.address, self.size, self.device_id, self.on_gpu = np.array(columns, np.int64).T
 
     def rows(self, region: Column, offset: Column, size: Column) -> Any:
@@ -249,4 +302,7 @@ def _doing(what: str) -> Iterator[None]:
 
 
 class NixlTransport(EngineTransport):
+    """Pages by NIXL."""
+
     engine = NixlEngine
+    memory = frozenset({"host", "emulated", "cuda", "rocm"})

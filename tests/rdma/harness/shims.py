@@ -1,7 +1,7 @@
 """shims.py FOLDER: lets the unmodified engine wheels load on a machine that has no GPU.
 
 They link GPU and RPC libraries that a transfer of host memory never needs. The stand-ins built
-here are for tests only, and none takes part in moving bytes.
+here are for tests only. Only hip.c, under MoRI's XGMI backend, takes part in moving bytes.
 """
 
 import re
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 PACKAGES = Path(sysconfig.get_path("platlib"))
+HIP_SOURCE = Path(__file__).with_name("hip.c")
 SYSTEM_VERBS = "/usr/lib/x86_64-linux-gnu/libibverbs.so.1"
 MORI_PARTS = ("application", "cco", "collective", "io", "metrics", "ops", "pybinds", "shmem")
 # Looked up at run time, so no symbol table lists them.
@@ -28,7 +29,6 @@ SMI_CALLS = (
 HIP_NO_DEVICE, HSA_ERROR = 100, 0x1000
 
 BODIES = {
-    "hipGetErrorString": 'const char *{}(void) {{ return "the test machine has no GPU"; }}',
     # MoRI exits unless it is told of a GPU.
     "rsmi_num_monitor_devices": "int {}(unsigned *count) {{ *count = 1; return 0; }}",
     "rsmi_dev_pci_id_get": "int {}(unsigned gpu, unsigned long *id) {{ *id = 0; return 0; }}",
@@ -59,7 +59,8 @@ def define(symbol, result):
     )
 
 
-def build(library, symbols=(), result=0):
+def build(library, symbols=(), result=0, written=""):
+    """Each of `symbols` that the C in `written` doesn't define only returns `result`."""
     command = ["gcc", "-shared", "-fPIC", "-o", library, f"-Wl,-soname,{library.name}"]
     if versions := sorted({symbol.version for symbol in symbols} - {""}):
         script = library.with_name(f"{library.name}.versions")
@@ -68,7 +69,8 @@ def build(library, symbols=(), result=0):
                 names = "".join(f"{s.name};" for s in symbols if s.version == version)
                 print(version, "{", names, "};", file=file)
         command.append(f"-Wl,--version-script={script}")
-    source = "\n".join(define(symbol, result) for symbol in symbols)
+    defined = set(re.findall(r"(?m)^\w[\w *]*?(\w+)\(", written))
+    source = "\n".join([written, *(define(s, result) for s in symbols if s.name not in defined)])
     subprocess.run([*command, "-x", "c", "-"], input=source, text=True, check=True)
 
 
@@ -79,7 +81,7 @@ def main(folder):
 
     wanted = wanted_by_mori()
     hip = [s for s in wanted if s.version.startswith("hip_")]
-    build(lib / "libamdhip64.so.7", hip, HIP_NO_DEVICE)
+    build(lib / "libamdhip64.so.7", hip, HIP_NO_DEVICE, HIP_SOURCE.read_text())
     hsa = [s for s in wanted if s.version.startswith("ROCR_")]
     build(lib / "libhsa-runtime64.so.1", hsa, HSA_ERROR)
     build(lib / "librocm_smi64.so.1", [Symbol(f"rsmi_{call}", "", True) for call in SMI_CALLS])
