@@ -32,6 +32,7 @@ class ErrorCode(str, enum.Enum):
     TRANSPORT = "transport"
     CORRUPT = "corrupt"
     READY_FAILED = "ready_failed"
+    BAD_INDICES = "bad_indices"
     NAME_CONFLICT = "name_conflict"
     LIMIT = "limit"
     PROTOCOL = "protocol"

@@ -17,6 +17,12 @@ for name in [name for name in os.environ if name.startswith("KVBUS_")]:
     if name != nats_binary.SETTING:
         del os.environ[name]
 
+# Triton reads this as it is imported, and torch may import it. `make test-gpu` names a real GPU.
+if os.environ.get("TEST_DEVICE", "cpu").startswith("cuda"):
+    os.environ.pop("TRITON_INTERPRET", None)
+else:
+    os.environ["TRITON_INTERPRET"] = "1"
+
 hypothesis.settings.register_profile(
     "kvbus",
     derandomize=True,

@@ -8,7 +8,7 @@ import pytest
 from kvbus.transport import copy
 from kvbus.transport.copy.span import Span
 from tests.support.fleet import begin, fails, grid, hand_off
-from tests.test_layouts import PAIRS
+from tests.support.layouts import PAIRS
 
 UNEQUAL = ["heads that no TP divides", "pages of 3 to 7", "all state, and all sizes differ"]
 

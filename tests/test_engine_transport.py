@@ -8,11 +8,11 @@ from kvbus import KVBusError, KVPoll
 from kvbus.services import transports
 from kvbus.services.settings import Settings
 from kvbus.transport import registry
-from kvbus.transport.engines.staging import SLOTS
+from kvbus.transport.staging import SLOTS
 from tests.support import direct
 from tests.support.fleet import begin, fails, grid, hand_off, succeeds
 from tests.support.host import until
-from tests.test_layouts import PAIRS
+from tests.support.layouts import PAIRS
 
 MODEL = {"layers": 2, "heads": 8, "dim": 128, "page_size": 16, "pages": 130}  # 8 KiB a token
 DIRECT = {"transports": ["direct"], "staging_bytes": 4 << 20}
@@ -85,20 +85,21 @@ def test_a_late_write_into_staging_cannot_reach_another_room(fleet):
     direct.at_gate.clear()
     room = begin(lost, decode, 100, chunk_pages=100)
     assert direct.at_gate.wait(60)
-    staging = decode.managers[0]._actor.driver.transports._open["direct"]._home.staging
+    staging = decode.managers[0]._actor.driver.transports._open["direct"]._state.staging
     (pairing,) = decode.managers[0]._actor.node.pairings.values()
     pairing.link._inlets[0].interrupt()
     decode.await_error(room)
     until(lambda: not pairing.link._inlets)
-    held = set(range(SLOTS)) - set(staging._free)
+    held = {slot for slot in range(SLOTS) if staging._taken[slot]}
 
-    staging.memory[...] = 0
+    slots = staging._memory.host_bytes[: SLOTS * staging.slot_bytes].reshape(SLOTS, -1)
+    slots[...] = 0
     direct.gate.set()
     fails(room, "peer_lost", [], decode)  # once the write has landed, and the sender has said so
-    dirty = {slot for slot in range(SLOTS) if staging.slot(slot).any()}
+    dirty = {slot for slot in range(SLOTS) if slots[slot].any()}
     assert dirty
     assert dirty <= held
-    until(lambda: staging.free == SLOTS)
+    until(lambda: staging.free_slots == SLOTS)
     hand_off(lost, decode, 500, chunk_pages=500)
 
 
@@ -173,7 +174,7 @@ def test_a_probe_whose_bytes_do_not_arrive_fails(fleet, monkeypatch):
     [(False, ["shm", "tcp"]), (True, ["shm", "direct", "tcp"])],
 )
 def test_by_default_the_best_engine_that_starts_is_offered(fleet, monkeypatch, off_loopback, order):
-    monkeypatch.setattr(transports.devices, "rdma_devices", lambda: {"nic0": True})
+    monkeypatch.setattr(transports.rdma, "rdma_devices", lambda: {"nic0": True})
     monkeypatch.setattr(registry, "ENGINES", ("mori", "direct"))
     monkeypatch.setattr(
         registry,
@@ -182,7 +183,7 @@ def test_by_default_the_best_engine_that_starts_is_offered(fleet, monkeypatch, o
     )
     if off_loopback:
         monkeypatch.setattr(transports, "_is_loopback", lambda host: False)
-    offers, _ = fleet.start("prefill", "p0").managers[0]._actor.driver.offers()
+    offers, *_ = fleet.start("prefill", "p0").managers[0]._actor.driver.offers()
     assert [offer.transport for offer in offers] == order
 
 

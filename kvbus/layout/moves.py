@@ -108,11 +108,18 @@ class Sections:
             first = end
 
     def split_rows(self, move: Move, max_bytes: int) -> Iterator[Move]:
-        """Cut `move` by rows alone into slices of at most `max_bytes`, or else of one row."""
+        """Cut `move` by rows alone into slices of at most `max_bytes`, or else of one row.
+
+        Cuts fall between the source's pages where they can, since whole pages make longer runs.
+        """
         step = max(1, max_bytes * move.rows // self.nbytes(move))
-        for done in range(0, move.rows, step):
+        page_rows, done = self.all[move.section].source_rows, 0
+        while done < move.rows:
             rows = min(step, move.rows - done)
+            if page_rows <= rows < move.rows - done:
+                rows -= (move.source_row + done + rows) % page_rows
             yield Move(*move[:3], move.source_row + done, move.target_row + done, rows)
+            done += rows
 
     def kv(self, tokens: range, layers: range, first_page: int) -> Iterator[Move]:
         """The moves for `tokens` of `layers`, from a list that starts at page `first_page`."""

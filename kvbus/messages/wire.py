@@ -21,6 +21,7 @@ Role = Literal["prefill", "decode"]
 Id = Annotated[int, msgspec.Meta(ge=0)]  # any unsigned 64-bit number
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2 * limits.TOKENS_PER_ROOM)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Reasons = Annotated[dict[Name, Name], msgspec.Meta(max_length=64)]
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -59,6 +60,7 @@ class Registration(_Message, frozen=True):
     offers: tuple[Offer, ...]  # in order of preference
     aux_offer: Offer | None = None
     checksum: bool = False  # either side may ask for it
+    unusable: Reasons = {}  # what the rank would have used unasked, and could not start
 
 
 class Plan(_Message, frozen=True):
@@ -73,7 +75,8 @@ class Plan(_Message, frozen=True):
     aux_over_shm: bool = False
     refusal: Failure | None = None
     passed_over: Annotated[str, msgspec.Meta(max_length=2 * limits.REASON_CHARS)] = ""  # and why
-    degraded: bool = False  # an RDMA transport was among those
+    degraded: bool = False  # one of those failed, and was not merely out of reach
+    reasons: Reasons = {}  # `passed_over`, by the name of each
 
 
 class Leaving(_Message, frozen=True):

@@ -55,6 +55,12 @@ ROOMS = _gauge("rooms", "Open rooms.", "state")
 OLDEST = _gauge("oldest_room_age_seconds", "The age of the oldest open room.")
 FENCED_PAGES = _gauge("fenced_pages", "Pages of failed rooms that a write may still reach.")
 PEERS = _gauge("peers", "Live pairings.", "transport")
+PASSED_OVER = _gauge(
+    "passed_over",
+    "1 for each path that the rank or a live pairing had to pass over, and why.",
+    "path",
+    "reason",
+)
 READY = _gauge("rank_ready", "1 if the rank's health is ready.")
 UP = _gauge("rank_up", "1 while the rank reports, and 0 if it fell silent without closing.")
 
@@ -67,6 +73,6 @@ HEALTH_COUNTERS = {
         "rejected_messages": "Messages that were unreadable or out of turn.",
         "dropped_messages": "Messages dropped while NATS was away or the rank too slow.",
         "rejected_connections": "Strangers turned away from shm and tcp.",
-        "transport_fallbacks": "Pairings that had to pass over an RDMA transport.",
+        "transport_fallbacks": "Pairings that had to pass over a failed RDMA or GPU transport.",
     }.items()
 }

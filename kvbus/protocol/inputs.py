@@ -13,10 +13,13 @@ import numpy as np
 
 from kvbus import limits
 from kvbus.errors import UsageError
-from kvbus.layout.indices import as_indices, check_distinct, check_within
+from kvbus.layout.indices import IndexReader, check_distinct, check_within
 from kvbus.layout.model import check_range
 from kvbus.layout.moves import Pages, pages_for
 from kvbus.layout.spec import AUX, KV, PoolSpec
+
+# Polled until it is true, and must not block. None means that there is nothing to wait for.
+Readiness = Callable[[], bool] | None
 
 
 class Target(NamedTuple):
@@ -25,6 +28,7 @@ class Target(NamedTuple):
     lists: dict[str, Pages]
     tokens: range  # from the cached prefix to the end
     whole_pages: bool
+    is_ready: Readiness = None
 
     @property
     def prefix_tokens(self) -> int:
@@ -42,7 +46,7 @@ class Chunk(NamedTuple):
     follows: int  # where these layers' previous chunk ended
     covered: int  # how far every layer has now been sent; -1 while some layer has had no send
     state: dict[str, Pages]
-    is_ready: Callable[[], bool] | None
+    is_ready: Readiness
     last: bool | None
 
 
@@ -57,9 +61,15 @@ class Rules:
         self._opaque = any(spec.index == KV and not spec.per_token for spec in pool.buffers)
 
     def target(
-        self, pages: Any, num_tokens: Any, aux_index: Any, prefix_tokens: Any, state: Any
+        self,
+        pages: Any,
+        num_tokens: Any,
+        aux_index: Any,
+        prefix_tokens: Any,
+        state: Any,
+        ready: Any,
     ) -> Target:
-        listed = self.pages(pages)
+        listed = self.pages(reader := IndexReader(), pages)
         room_for = len(listed) * self.page_size
         tokens = self.tokens("num_tokens", room_for if num_tokens is None else num_tokens)
         if (needed := pages_for(tokens, self.page_size)) != len(listed):
@@ -72,21 +82,21 @@ class Rules:
             raise UsageError(f"prefix_tokens is {prefix}, but there are only {tokens} tokens")
         if prefix < tokens:
             self.check_boundary("prefix_tokens", prefix)
-            check_distinct("page", listed[prefix // self.page_size :])
-        lists = self.state(state)
+            reader.check(check_distinct, "page", listed[prefix // self.page_size :])
+        lists = self.state(reader, state)
         self.check_all_state(lists)
         for name, indices in lists.items():
-            check_distinct(f"state {name!r} index", indices)
+            reader.check(check_distinct, f"state {name!r} index", indices)
         lists = {KV: listed, **lists, **self.aux(aux_index)}
-        return Target(lists, range(prefix, tokens), num_tokens is None)
+        return Target(lists, range(prefix, tokens), num_tokens is None, _gate(reader, ready))
 
     def tokens(self, what: str, count: Any) -> int:
         return limits.integer(what, count, 0, limits.TOKENS_PER_ROOM)
 
-    def pages(self, pages: Any) -> Pages:
-        listed = as_indices("pages", pages)
+    def pages(self, reader: IndexReader, pages: Any) -> Pages:
+        listed = reader.read("pages", pages)
         if KV in self._capacity:  # a PP stage may hold nothing but state
-            check_within("page", listed, self._capacity[KV])
+            reader.check(check_within, "page", listed, self._capacity[KV])
         return listed
 
     def aux(self, aux_index: Any) -> dict[str, Pages]:
@@ -97,7 +107,7 @@ class Rules:
             raise UsageError(f"aux_index {slot} is out of range: the pool has {slots} aux slots")
         return {AUX: np.array([slot], np.int64)}
 
-    def state(self, state: Any) -> dict[str, Pages]:
+    def state(self, reader: IndexReader, state: Any) -> dict[str, Pages]:
         if state is None:
             return {}
         if not isinstance(state, Mapping):
@@ -106,8 +116,8 @@ class Rules:
         for name, indices in state.items():
             if name not in self._states:
                 raise UsageError(f"the pool has no state {name!r}; it has {self._states}")
-            lists[name] = as_indices(f"state {name!r}", indices)
-            check_within(f"state {name!r} index", lists[name], self._capacity[name])
+            lists[name] = reader.read(f"state {name!r}", indices)
+            reader.check(check_within, f"state {name!r} index", lists[name], self._capacity[name])
         return lists
 
     def check_all_state(self, lists: Mapping[str, Pages]) -> None:
@@ -136,7 +146,7 @@ class Chunker:
         rules = self._rules
         if self._finished:
             raise UsageError("the room's last chunk has already been sent")
-        listed = rules.pages(pages)
+        listed = rules.pages(reader := IndexReader(), pages)
         layers = self._layers(layers)
         mine = slice(layers.start - rules.layers.start, layers.stop - rules.layers.start)
         follows = max(0, *self._ends[mine])
@@ -146,12 +156,12 @@ class Chunker:
 
         ends = self._ends.copy()
         ends[mine] = [tokens.stop if len(listed) else follows] * len(layers)
-        state = {**self._state, **rules.state(state)}
+        state = {**self._state, **rules.state(reader, state)}
         last = None if last is None else bool(last)
         complete = self.num_tokens is not None and min(ends) >= self.num_tokens
         if finished := (complete if last is None else last):
             rules.check_all_state(state)
-        chunk = Chunk(listed, tokens, layers, follows, min(ends), state, _readiness(ready), last)
+        chunk = Chunk(listed, tokens, layers, follows, min(ends), state, _gate(reader, ready), last)
         self._ends, self._state, self._finished = ends, state, finished
         return chunk
 
@@ -183,7 +193,15 @@ class Chunker:
         return range(first, end_page * size)
 
 
-def _readiness(ready: Any) -> Callable[[], bool] | None:
+def _gate(reader: IndexReader, ready: Any) -> Readiness:
+    """Open once the call's lists have come from their device, and its `ready` has fired."""
+    fired = _readiness(ready)
+    if not reader.pending:
+        return fired
+    return lambda: reader.arrived() and (fired is None or fired())
+
+
+def _readiness(ready: Any) -> Readiness:
     """A non-blocking test for a CUDA event, a threading.Event, a future or a plain function."""
     if ready is None:
         return None

@@ -177,10 +177,15 @@ class Node(ABC):
         return self.random.getrandbits(64) or 1
 
     def registration(self) -> wire.Registration:
-        config = self.config
-        offers, aux_offer = self.driver.offers()
+        config, offers = self.config, self.driver.offers()
         return wire.Registration(
-            config.instance, config.pool, config.peer_timeout_s, offers, aux_offer, config.checksum
+            config.instance,
+            config.pool,
+            config.peer_timeout_s,
+            offers.pages,
+            offers.aux,
+            config.checksum,
+            offers.unusable,
         )
 
     def listing(self, name: str) -> Listing | None:

@@ -52,6 +52,14 @@ class InstanceInfo:
         return len(self.ranks) == self.dp_size * self.pp_size * self.tp_size
 
 
+class Offers(NamedTuple):
+    """A rank's transports, for one new pairing."""
+
+    pages: tuple[Offer, ...]
+    aux: Offer | None
+    unusable: dict[str, str]
+
+
 class Handshake(NamedTuple):
     """What a link is made from."""
 
@@ -132,8 +140,7 @@ class Driver(Protocol):
     def subscribe(self, subject: str) -> None: ...
     def unsubscribe(self, subject: str) -> None: ...
 
-    def offers(self) -> tuple[tuple[Offer, ...], Offer | None]:
-        """For a new pairing: the transports for pages, and the one for aux."""
+    def offers(self) -> Offers: ...
 
     def connect(self, handshake: Handshake, events: ReceiveEvents) -> ReceiveLink:
         """Probe the transports. `link_opened` or `link_refused` will follow."""

@@ -11,7 +11,7 @@ from kvbus.layout.spec import AUX, KV, Seat
 from kvbus.messages.wire import Failure, Open, Progress, Status, TransferInfo
 from kvbus.protocol.inputs import Target
 from kvbus.protocol.ports import Lists
-from kvbus.protocol.room import Request, Room, Watcher, join_names
+from kvbus.protocol.room import READY_POLL_S, Request, Room, Watcher, join_names
 from kvbus.protocol.states import RECEIVER, Event, State
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class ReceiverRoom(Room):
                 target.tokens.start,
             )
             if self.state is State.WAITING:
-                self._invite(target)
+                self._invite_when_ready()
 
     def open_at(self, peer: PrefillPeer) -> None:
         """Tell one of its senders. A room that has failed goes there only to say why."""
@@ -89,7 +89,7 @@ class ReceiverRoom(Room):
             self.tally.transport = join_names(*[peer.transport for peer in self._sources])
             self._step(Event.GATHERED)
             if self._target:
-                self._invite(self._target)
+                self._invite_when_ready()
 
     def forget(self) -> None:
         """Stop looking for its senders."""
@@ -160,11 +160,28 @@ class ReceiverRoom(Room):
             return self.upstream.why_unbound(self)
         if self._target is None:
             return "the receiver's init() was not called"
+        if self.state is State.WAITING:
+            return (
+                "the receiver's `ready` event did not fire, or its page list is still on the device"
+            )
         late = [peer.name for peer, source in self._sources.items() if not _delivered(source)]
         what = f"no more after {self.tally.nbytes} bytes" if self.tally.nbytes else "nothing"
         return f"{', '.join(late)} sent {what}"
 
     # ---- Going on ----
+
+    def _invite_when_ready(self) -> None:
+        """No sender hears of the pages, and so no byte lands in them, before `ready` has fired."""
+        assert self._target is not None
+        try:
+            ready = self._is_ready(self._target.is_ready)
+        except TransferError as error:
+            self.fail(error)
+            return
+        if ready:
+            self._invite(self._target)
+        else:
+            self._node.timers.set(self._invite_when_ready, READY_POLL_S)
 
     def _invite(self, target: Target) -> None:
         if AUX in target.lists:
@@ -243,6 +260,7 @@ class ReceiverRoom(Room):
             self._leave_peers()
 
     def _failed(self, error: TransferError) -> None:
+        self._node.timers.cancel(self._invite_when_ready)
         self._tell(Status(self.ticket, Failure.of(error)))
         if self.upstream:
             self._node.hold_failure(self.forget)

@@ -7,11 +7,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
-from kvbus.errors import ErrorCode, TransferError
+from kvbus.errors import ErrorCode, TransferError, describe
+from kvbus.protocol.inputs import Readiness
 from kvbus.protocol.states import FINAL, POLL, Event, KVPoll, State, Table
 
 if TYPE_CHECKING:
     from kvbus.protocol.node import Node
+
+READY_POLL_S = 0.001
 
 
 class Request(NamedTuple):
@@ -167,6 +170,17 @@ class Room(ABC):
                 f"{self.waits_for()}",
             )
         )
+
+    def _is_ready(self, readiness: Readiness) -> bool:
+        """Raises the TransferError that is to fail the room."""
+        try:
+            return readiness is None or bool(readiness())
+        except BaseException as error:  # a cancelled future raises one that is no Exception
+            where = f"room {self.id} on {self._node.name}"
+            if isinstance(error, TransferError) and error.code == ErrorCode.BAD_INDICES:
+                raise TransferError(error.code, f"a list of {where} is wrong: {error}") from None
+            reason = f"a `ready` event of {where} raised {describe(error)}"
+            raise TransferError(ErrorCode.READY_FAILED, reason) from None
 
     def _inject_failure(self) -> None:
         chance = self._node.config.failure_probability

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kvbus.errors import ErrorCode, TransferError, describe
+from kvbus.errors import TransferError
 from kvbus.layout.moves import mismatch, pages_for
 from kvbus.layout.spec import AUX, KV, Seat
 from kvbus.messages.wire import Open, Status
 from kvbus.protocol.inputs import Chunk
 from kvbus.protocol.leg import Leg
 from kvbus.protocol.ports import Lists
-from kvbus.protocol.room import Request, Room, Watcher, join_names
+from kvbus.protocol.room import READY_POLL_S, Request, Room, Watcher, join_names
 from kvbus.protocol.roster import Roster
 from kvbus.protocol.states import SENDER, Event, State
 
 if TYPE_CHECKING:
     from kvbus.protocol.decode_peer import DecodePeer
     from kvbus.protocol.prefill import PrefillNode
-
-READY_POLL_S = 0.001
 
 
 class SenderRoom(Room):
@@ -136,7 +134,7 @@ class SenderRoom(Room):
         if self._chunks and self._is_slowed():
             return "an operator has slowed this rank down"
         if self._chunks:
-            return "a chunk's `ready` event did not fire"
+            return "a chunk's `ready` event did not fire, or its page list is still on the device"
         if late := [leg.peer.name for leg in self.legs.values() if leg.pending_bytes]:
             return f"{', '.join(late)} took no more bytes"
         if self.state is State.CONFIRMING:
@@ -172,7 +170,7 @@ class SenderRoom(Room):
             self._step(Event.INPUT)
             self._inject_failure()
         while self._chunks:
-            if self._is_slowed() or not self._is_ready(self._chunks[0]):
+            if self._is_slowed() or not self._is_ready(self._chunks[0].is_ready):
                 self._node.timers.ensure(self.advance, READY_POLL_S)
                 return
             self._slowed_since = None
@@ -192,15 +190,6 @@ class SenderRoom(Room):
         now = self._node.timers.now
         self._slowed_since = self._slowed_since or now
         return now < self._slowed_since + delay_s
-
-    def _is_ready(self, chunk: Chunk) -> bool:
-        try:
-            return chunk.is_ready is None or bool(chunk.is_ready())
-        except BaseException as error:  # a cancelled future raises one that is no Exception
-            raise TransferError(
-                ErrorCode.READY_FAILED,
-                f"a `ready` event of room {self.id} on {self._node.name} raised {describe(error)}",
-            ) from None
 
     def _dispatch(self, chunk: Chunk, declared_tokens: int | None, aux: Lists) -> None:
         num_tokens = self.tally.num_tokens or 0

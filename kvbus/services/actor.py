@@ -226,6 +226,7 @@ class Actor:
             self._pool, settings, sends=self._kind.ROLE == "prefill"
         )
         context = replace(context, on_fatal=self.die, on_stranger=self._stranger)
+        context.devices.bind()  # this thread polls callers' events, and starts the engines
         patience_s = max(settings.peer_timeout / 4, 1.0)
         bus = Bus(access, f"kvbus {self.name}", subjects.replies(incarnation), patience_s, self)
         async with contextlib.AsyncExitStack() as stack:

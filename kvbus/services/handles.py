@@ -297,6 +297,7 @@ class KVReceiver(_Handle):
         *,
         prefix_tokens: int = 0,
         state: Mapping[str, Any] | None = None,
+        ready: Any = None,
     ) -> None:
         """Say where the room is to land. Those pages belong to kvbus until the room is final.
 
@@ -306,12 +307,14 @@ class KVReceiver(_Handle):
             aux_index: The slot for the room's aux, if it is wanted.
             prefix_tokens: How many leading tokens are already here, and are left alone.
             state: Each state's indices.
+            ready: As for `send`. Nothing is written until it fires, so give the event of any
+                queued kernel that still uses these pages.
         """
         if self.error:
             return
         if self._initialized:
             raise UsageError(f"init() was already called for room {self.room}")
-        target = self._desk.rules.target(pages, num_tokens, aux_index, prefix_tokens, state)
+        target = self._desk.rules.target(pages, num_tokens, aux_index, prefix_tokens, state, ready)
         self._initialized = True
         self._desk.tell(self._cell, "init", target)
         self._desk.give_way(after_input=True)

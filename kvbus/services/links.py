@@ -14,19 +14,19 @@ from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError, describe
 from kvbus.layout.moves import Move
 from kvbus.layout.pool import KVPool
-from kvbus.layout.spec import AUX
+from kvbus.layout.spec import AUX, KV
 from kvbus.messages.wire import Plan
 from kvbus.protocol.ports import Handshake, Lists, ReceiveEvents, SendEvents
-from kvbus.services.transports import Transports, in_words
+from kvbus.services.transports import Transports, clipped, in_words
 from kvbus.transport import Inlet, Landings, Outlet, Piece, Span, Spans, copy
 from kvbus.transport.checksums import Checksums
-from kvbus.transport.copy.device import Lanes
 from kvbus.transport.feeder import BATCH_BYTES, Feeder
 
 # Large, because a link's thread needs the GIL between pieces, and a busy scheduler is slow to
 # give it up. Bounded, because rooms take turns by the piece.
 PIECE_BYTES = 64 << 20
-ONE_SIDED_PIECE_BYTES = 32 << 20  # each must land within a stall's time
+ONE_SIDED_PIECE_BYTES = 32 << 20
+DEVICE_PIECE_BYTES = 256 << 20  # a link between devices runs dry at each piece's end, and is faster
 
 FIRST_REPROBE_S = 2.0
 LAST_REPROBE_S = 60.0
@@ -100,11 +100,14 @@ class Outbound:
             raise TransferError(ErrorCode.PROTOCOL, reason)
         self._sections = handshake.sections
         self._spans = Spans(self._sections, host.pool.addresses, source=True)
-        self._lanes = Lanes(host.pool)
+        self._lanes = host.transports.devices.lanes()
         accept = partial(host.transports.accept, plan.transport, handshake)
         checksums = Checksums(self._sections) if handshake.checksum else None
         self._piece_bytes = ONE_SIDED_PIECE_BYTES if plan.one_sided else PIECE_BYTES
-        if checksums:  # a piece that fits in the cache is summed and moved for one read of memory
+        if host.transports.stays_on_device(plan.transport):
+            self._piece_bytes = DEVICE_PIECE_BYTES
+        elif checksums and KV not in self._lanes:
+            # A piece that fits in the cache is summed and moved for one read of memory.
             self._piece_bytes = BATCH_BYTES
         # An engine may work on all of a piece's buffers at once.
         self._split = self._sections.split_rows if plan.one_sided else self._sections.split
@@ -147,7 +150,7 @@ class Outbound:
         sections, lease = self._sections, self._pages.await_lease
         for move in moves:
             index = sections.all[move.section].index
-            lane = self._lanes.of(index)
+            lane = self._lanes.get(index)
             for part in self._split(move, self._piece_bytes):
                 nbytes, span = sections.nbytes(part), self._spans.of(part, source[index])
                 yield Piece(ticket, part, nbytes, span, target.get(index), lane, lease)
@@ -161,7 +164,8 @@ class Inbound:
         self._handshake = handshake
         self._relay = _Relay(host, events)
         checksums = Checksums(handshake.sections) if handshake.checksum else None
-        self._landings = Landings(host.pool, handshake.sections, self._relay, checksums)
+        devices = host.transports.devices
+        self._landings = Landings(host.pool, handshake.sections, self._relay, checksums, devices)
         self.expect = self._landings.expect
         self.revoke = self._landings.revoke
         self._inlets: list[Inlet] = []
@@ -214,7 +218,7 @@ class Inbound:
     def _run(self) -> None:
         transports = self._host.transports
         try:
-            name, inlet, passed_over = transports.connect(self._handshake)
+            name, inlet, passed_over, failed = transports.connect(self._handshake)
         except Exception as error:
             self._relay.link_refused(describe(error))
             return
@@ -231,14 +235,14 @@ class Inbound:
         if on_device and not aux_over_shm:
             self._aux_jobs = queue.SimpleQueue()
             self._host.spawn("aux-in", partial(self._land_aux_on_device, self._aux_jobs))
-        # Being on another host is for good, but a fabric may heal.
-        may_heal = [other for other in passed_over if transports.one_sided(other)]
+        may_heal = [other for other in failed if transports.may_heal(other)]
         choice = Plan(
             transport=name,
             one_sided=transports.one_sided(name),
             aux_over_shm=aux_over_shm,
             passed_over=in_words(passed_over)[: limits.REASON_CHARS],
             degraded=bool(may_heal),
+            reasons=clipped(passed_over),
         )
         self._relay.link_opened(choice)
         if may_heal:

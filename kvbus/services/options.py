@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,8 @@ from kvbus.errors import UsageError, hint
 
 Parser = Callable[[str, Any], Any]
 Self = TypeVar("Self", bound="Options")
+
+_SIZE = re.compile(r"(\d[\d_]{0,20}(?<!_)(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", re.IGNORECASE)
 
 
 class Stored(NamedTuple):
@@ -125,6 +128,31 @@ def switch(what: str, value: Any) -> bool:
 
 def count(low: int, high: int | None = None) -> Parser:
     return lambda what, value: limits.integer(what, _number(value, int), low, high)
+
+
+def size(low: int, high: int) -> Parser:
+    """Bytes: a number, or text such as `256MiB`, `256Mi` or `0.5 GB`."""
+
+    def parse(what: str, value: Any) -> int:
+        if isinstance(value, str):
+            if not (found := _SIZE.fullmatch(value.strip())):
+                raise UsageError(f"{what} must be a size such as 256MiB, not {value!r}")
+            number, prefix, binary = found.groups("")
+            power = " kmgt".index(prefix.lower() or " ")
+            value = round(float(number) * (1024 if binary else 1000) ** power)
+        return limits.integer(what, value, low, high)
+
+    return parse
+
+
+def share(what: str, value: Any) -> float:
+    """Above 0 and at most 1: a number, or text such as `25%`."""
+    percent = isinstance(value, str) and value.strip().endswith("%")
+    number = _number(value.strip()[:-1] if percent else value, float)
+    whole = 100 if percent else 1
+    if isinstance(number, bool) or not (isinstance(number, int | float) and 0 < number <= whole):
+        raise UsageError(f"{what} must be above 0 and at most 1 or 100%, not {value!r}")
+    return float(number) / whole
 
 
 def one_of(*choices: str) -> Parser:

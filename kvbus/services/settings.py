@@ -11,8 +11,10 @@ from kvbus.messages.access import Access
 from kvbus.services import options as parse
 from kvbus.services.options import Options, option
 from kvbus.transport.contract import EngineSettings
+from kvbus.transport.device.pool_devices import DeviceSettings
 
 _ENGINE = EngineSettings()
+_DEVICE = DeviceSettings()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +102,18 @@ class Settings(BusSettings):
     )
     staging_bytes: int = option(
         _ENGINE.staging_bytes,
-        parse.count(1 << 20, 1 << 36),
-        "Host memory that an engine packs into.",
+        parse.size(1 << 20, 1 << 36),
+        "Host memory that an engine packs a host pool's pages into.",
+    )
+    device_bytes: int = option(
+        _DEVICE.device_bytes,
+        parse.size(16_000_000, 1 << 36),
+        "All the device memory that a rank with a device pool takes, which it does at start.",
+    )
+    device_share: float = option(
+        _DEVICE.device_share,
+        parse.share,
+        "The share of a GPU's multiprocessors that kvbus's kernels may occupy.",
     )
     rdma_devices: Mapping[int | None, tuple[str, ...]] | None = option(
         None,

@@ -14,6 +14,7 @@ from kvbus.messages.station import Station
 from kvbus.protocol.ports import Config
 from kvbus.services.settings import BusSettings, Settings
 from kvbus.transport import TransportContext
+from kvbus.transport.device.pool_devices import DeviceSettings, PoolDevices
 
 # A holder that stays silent this long is frozen, or its host is gone, and loses its seat.
 CLAIM_S = 2.0
@@ -37,6 +38,10 @@ def transport_context(pool: KVPool, settings: Settings, *, sends: bool) -> Trans
         peer_timeout_s=settings.peer_timeout,
         fence_timeout_s=settings.fence_timeout,
         engines=settings.engines(Region(0, 0, pool.placed[0].memory.device).device_id),
+        devices=PoolDevices(
+            pool,
+            DeviceSettings(device_bytes=settings.device_bytes, device_share=settings.device_share),
+        ),
     )
 
 

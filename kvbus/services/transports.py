@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
+from kvbus import limits
 from kvbus.errors import KVBusError, describe, printable
 from kvbus.messages.wire import Offer, Registration
-from kvbus.protocol.ports import Handshake
+from kvbus.protocol.ports import Handshake, Offers
 from kvbus.services.settings import Settings
-from kvbus.transport import Inlet, Link, Outlet, Transport, TransportContext, registry
-from kvbus.transport.copy import device
-from kvbus.transport.engines import devices
+from kvbus.transport import Inlet, Link, Outlet, OutOfReach, Transport, TransportContext, registry
+from kvbus.transport.engines import devices as rdma
 from kvbus.transport.shm import ShmTransport
 
 log = logging.getLogger("kvbus")
@@ -26,28 +27,47 @@ class _Rest(NamedTuple):
     length_s: float
 
 
+class Choice(NamedTuple):
+    """The transport that passed its probe."""
+
+    name: str
+    inlet: Inlet
+    passed_over: dict[str, str]  # why not each better path
+    failed: list[str]  # those of them that were probed, and should have reached the peer
+
+
 class Transports:
+    """Those that a rank has started, best first.
+
+    Attributes:
+        unusable: Why not, for each path that the rank would have taken unasked and can't start.
+    """
+
     def __init__(self, settings: Settings, context: TransportContext) -> None:
+        self.devices = context.devices
+        self.unusable = dict(context.devices.passed_over)
         self._named = bool(settings.transports)
         self._open: dict[str, Transport] = {}
         self._aux: Transport | None = None
         self._rests: dict[object, _Rest] = {}
-        kinds = {name: registry.find(name) for name in settings.transports or registry.BUILT_IN}
-        device.check_reachable(context.pool)
+        wanted = [(name,) for name in settings.transports] or _unasked(context)
+        shares = sum(_stages_on_device(registry.find(names[0]), context) for names in wanted)
+        context = replace(context, staging_shares=max(shares, 1))
         try:
-            for name, kind in kinds.items():
-                self._open[name] = _start(name, kind, context)
-            if not self._named:
-                self._add_best_engine(context)
+            for names in wanted:
+                self._start_first(names, context)
             if settings.aux_over_shm and context.pool.aux_slots:
                 self._aux = self._open.get("shm") or _start("shm", ShmTransport, context)
         except BaseException:
             self.close()
             raise
+        if self.unusable:
+            log.warning("this rank must do without %s", printable(in_words(self.unusable)))
 
-    def offers(self) -> tuple[tuple[Offer, ...], Offer | None]:
+    def offers(self) -> Offers:
         offers = tuple(Offer(name, transport.describe()) for name, transport in self._open.items())
-        return offers, Offer("shm", self._aux.describe()) if self._aux else None
+        aux = Offer("shm", self._aux.describe()) if self._aux else None
+        return Offers(offers, aux, clipped(self.unusable))
 
     @property
     def names(self) -> list[str]:
@@ -60,32 +80,49 @@ class Transports:
     def one_sided(self, name: str) -> bool:
         return self._open[name].one_sided
 
-    def connect(self, handshake: Handshake) -> tuple[str, Inlet, dict[str, str]]:
-        """The first transport of both ends that passes its probe, and why not each before it."""
+    def stays_on_device(self, name: str) -> bool:
+        """Whether this transport moves the pool's pages from device to device."""
+        return self.devices.pages is not None and self.devices.memory in self._open[name].memory
+
+    def may_heal(self, name: str) -> bool:
+        """Whether it depends on a fabric or a driver, whose faults can pass."""
+        return self.one_sided(name) or self.stays_on_device(name)
+
+    def connect(self, handshake: Handshake) -> Choice:
+        """The first transport of both ends that passes its probe."""
+        self.devices.bind()
         ours, theirs = _descriptors(handshake.own), _descriptors(handshake.peer)
         shared = [
             name for name in (ours if self._named else theirs) if name in ours.keys() & theirs
         ]
+        passed_over = {
+            name: f"on {role}, {reason}"
+            for role, side in (("prefill", handshake.peer), ("decode", handshake.own))
+            for name, reason in side.unusable.items()
+        }
         if not shared:
-            raise KVBusError(f"prefill has {list(theirs)}, decode has {list(ours)}")
-        passed_over: dict[str, str] = {}
+            why = f" ({in_words(passed_over)})" if passed_over else ""
+            raise KVBusError(f"prefill has {list(theirs)}, decode has {list(ours)}{why}")
+        failed: list[str] = []
         for name in shared:
             try:
                 inlet = self._open[name].connect(_link(name, handshake))
                 if name == shared[-1] or not self._resting(name, handshake):
-                    return name, inlet, passed_over
+                    return Choice(name, inlet, passed_over, failed)
                 inlet.close()
-                passed_over[name] = "it passes its probe, but has just failed with real pages"
+                raise KVBusError("it passes its probe, but has just failed with real pages")
             except Exception as error:
                 passed_over[name] = describe(error)
+                if not isinstance(error, OutOfReach):
+                    failed.append(name)
         raise KVBusError(in_words(passed_over))
 
     def blame(self, name: str, handshake: Handshake) -> None:
         """Prefer other transports to this peer for a while, and for longer each time.
 
-        A probe writes host memory, so it can pass where an engine can't reach a GPU.
+        A probe is a few bytes of staging, so it can pass where real pages don't.
         """
-        if self.one_sided(name):
+        if self.may_heal(name):
             now, key = time.monotonic(), _path(name, handshake)
             self._rests = {k: r for k, r in self._rests.items() if now < r.until + _LONGEST_REST_S}
             length_s = 2 * self._rests[key].length_s if key in self._rests else _FIRST_REST_S
@@ -102,6 +139,7 @@ class Transports:
         return True
 
     def accept(self, name: str, handshake: Handshake) -> Outlet:
+        self.devices.bind()
         return self._open[name].accept(_link(name, handshake))
 
     def may_share_aux(self, handshake: Handshake) -> bool:
@@ -129,25 +167,45 @@ class Transports:
         rest = self._rests.get(_path(name, handshake))
         return rest is not None and time.monotonic() < rest.until
 
-    def _add_best_engine(self, context: TransportContext) -> None:
-        """Engines open ports of their own, so a rank that keeps to loopback starts none unasked."""
-        if _is_loopback(context.host) or not any(devices.rdma_devices().values()):
-            return
+    def _start_first(self, names: tuple[str, ...], context: TransportContext) -> None:
+        """Start one of these. It is an error if one that was named, or shm or tcp, can't."""
         reasons = {}
-        for name in registry.ENGINES:
+        for name in names:
             try:
-                engine = _start(name, registry.find(name), context)
+                self._open[name] = _start(name, registry.find(name), context)
+                return
             except KVBusError as error:
-                reasons[name] = str(error.__cause__)
-                continue
-            on_host = all(part.memory.device == "cpu" for part in context.pool.placed)
-            self._open = {
-                **({"shm": self._open["shm"]} if on_host else {}),
-                name: engine,
-                **self._open,
-            }
-            return
-        log.warning("this host has RDMA, but no engine starts: %s", printable(in_words(reasons)))
+                if self._named or name in registry.BUILT_IN:
+                    raise
+                reasons[name] = describe(error.__cause__ or error)
+        self.unusable |= reasons
+
+
+def _unasked(context: TransportContext) -> list[tuple[str, ...]]:
+    """The transports of a rank that names none, best first. Of each group it takes one.
+
+    Those that move the pool's memory as it is go before those that copy it through the host.
+    """
+    memory = context.devices.memory
+
+    def taking(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if memory in registry.find(name).memory)
+
+    # Engines open ports of their own, so a rank that keeps to loopback starts none unasked.
+    has_fabric = not _is_loopback(context.host) and any(rdma.rdma_devices().values())
+    between_gpus = taking(registry.BETWEEN_GPUS) if context.devices.pages else ()
+    groups = [between_gpus, ("shm",), taking(registry.ENGINES) if has_fabric else (), ("tcp",)]
+    return sorted(filter(None, groups), key=lambda names: not taking(names))
+
+
+def _stages_on_device(kind: type[Transport], context: TransportContext) -> bool:
+    """A sender packs into staging. A receiver needs some only if the peer writes to it."""
+    return context.devices.memory in kind.memory and (context.sends or kind.one_sided)
+
+
+def clipped(reasons: dict[str, str]) -> dict[str, str]:
+    """As they fit in a message, or in a metric's label."""
+    return {name: reason[: 2 * limits.NAME_BYTES] for name, reason in reasons.items()}
 
 
 def in_words(reasons: dict[str, str]) -> str:

@@ -16,10 +16,12 @@ from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.receiver import ReceiverRoom
 from kvbus.protocol.states import State
 from kvbus.services.base_manager import Health, LinkInfo
+from kvbus.services.transports import clipped
 
 if TYPE_CHECKING:
     from kvbus.services.actor import Actor
 
+_MOST_REASONS = 32
 _STATES = {
     State.GATHERING: "bootstrapping",
     State.WAITING: "waiting_for_input",
@@ -68,6 +70,7 @@ class Vitals:
             *(Series(catalog.ROOMS, (s,), rooms[s]) for s in dict.fromkeys(_STATES.values())),
             *(Series(catalog.PEERS, (name,), count) for name, count in peers.items()),
             *(Series(catalog.HEALTH_COUNTERS[k], (), n) for k, n in self._counters().items()),
+            *(Series(catalog.PASSED_OVER, labels, 1) for labels in self._passed_over()),
             Series(catalog.OLDEST, (), rooms["oldest_age_s"]),
             Series(catalog.FENCED_PAGES, (), rooms["fenced_pages"]),
             Series(catalog.READY, (), int(ready)),
@@ -102,6 +105,16 @@ class Vitals:
             for p in list(self._actor.node.pairings.values())
             if (plan := p.plan) and plan.transport
         )
+
+    def _passed_over(self) -> list[tuple[str, str]]:
+        """Reasons can name a peer, so only so many are reported."""
+        actor = self._actor
+        own = {
+            n: f"on {actor.rank.role}, {why}" for n, why in actor.driver.transports.unusable.items()
+        }
+        plans = [p.plan.reasons for p in list(actor.node.pairings.values()) if p.plan]
+        found = dict.fromkeys(item for each in (clipped(own), *plans) for item in each.items())
+        return list(found)[:_MOST_REASONS]
 
     def _counters(self) -> dict[str, int]:
         actor = self._actor

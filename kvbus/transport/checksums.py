@@ -9,13 +9,14 @@ words of a route is always seen, and misplaced rows nearly always. It does not s
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 
 import numpy as np
 
 from kvbus.layout.moves import Move, Sections
 from kvbus.transport import copy
-from kvbus.transport.copy.span import Block
+from kvbus.transport.copy.span import Span
+from kvbus.transport.device.kernel_copier import KernelCopier
+from kvbus.transport.device.lane import Lane
 
 # An odd number of words, more than any route holds.
 _ROUTE_SPACING = 4 * ((1 << 38) + 1)
@@ -30,10 +31,14 @@ class Checksums:
             sizes = np.diff(section.offsets).tolist()
             self._routes.append([(size, next(origins)) for size in sizes])
 
-    def of(self, move: Move, blocks: Iterable[Block]) -> int:
-        """The share of these blocks of `move`. Shares are added, and compared modulo 2 ** 128."""
+    def of(self, move: Move, span: Span, lane: Lane | None) -> int:
+        """The share of `move`, which lies in `span`. Shares add up, modulo 2 ** 128."""
         routes = self._routes[move.section][move.first_route : move.end_route]
         runs = [(move.rows * size, origin + move.target_row * size) for size, origin in routes]
-        places = np.array(runs, np.int64)
-        sums = [copy.checksum(span, places, start, stop) for span, start, stop in blocks]
+        places, nbytes = np.array(runs, np.int64), sum(size for size, _ in runs)
+        if lane and isinstance(lane.copier, KernelCopier):
+            sums = [lane.copier.checksum(span, places[:, 1], nbytes)]
+        else:
+            blocks = lane.read(span, nbytes) if lane else [(span, 0, nbytes)]
+            sums = [copy.checksum(block, places, start, stop) for block, start, stop in blocks]
         return sum(plain + (weighted << 64) for plain, weighted in sums)

@@ -25,7 +25,6 @@ from kvbus.layout.planner import plan
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import KV
 from kvbus.transport.contract import Link, Piece, StillWriting, Transport, TransportContext
-from kvbus.transport.copy.device import Lanes
 from kvbus.transport.copy.span import Spans
 from kvbus.transport.landings import Landings
 
@@ -55,10 +54,11 @@ class Rig:
 
         routes = plan({(0, 0): source.spec}, target.spec)[0, 0]
         self.sections = Sections(source.spec, target.spec, routes)
-        self.landings = Landings(target, self.sections, self)
+        sending, receiving = context(source, True), context(target, False)
+        self.landings = Landings(target, self.sections, self, devices=receiving.devices)
         self._spans = Spans(self.sections, source.addresses, source=True)
-        self._lanes = Lanes(source)
-        self.sender, self.receiver = kind(context(source, True)), kind(context(target, False))
+        self._lanes = sending.devices.lanes()
+        self.sender, self.receiver = kind(sending), kind(receiving)
         ours, theirs = self.sender.describe(), self.receiver.describe()
         self.inlet = self.receiver.connect(Link(theirs, ours, self.sections))
         self._serving = threading.Thread(target=self._serve, daemon=True)
@@ -76,7 +76,7 @@ class Rig:
             self.sections.nbytes(move),
             self._spans.of(move, source),
             given,
-            self._lanes.of(KV),
+            self._lanes.get(KV),
         )
         self.outlet.write(piece, lambda: None)
 

@@ -10,13 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 from kvbus.errors import KVBusError
 from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.pool import KVPool
-from kvbus.transport.copy.device import Lane
 from kvbus.transport.copy.span import Block, Span
+from kvbus.transport.device.lane import Lane
+from kvbus.transport.device.pool_devices import PoolDevices
 from kvbus.transport.landings import Landings
 
 
@@ -56,6 +57,17 @@ class TransportContext:
     # For a thread of the transport's own that dies. It fences the rank and fails its rooms.
     on_fatal: Callable[[BaseException], None] = _reraise
     on_stranger: Callable[[], None] = lambda: None  # counts a connection that was turned away
+    # The pool's devices, which are opened now unless they are given.
+    devices: PoolDevices = field(default=cast(PoolDevices, None), repr=False)
+    staging_shares: int = 1  # how many of the rank's transports take staging on the pool's device
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "devices", self.devices or PoolDevices(self.pool))
+
+    @property
+    def device_staging_bytes(self) -> int:
+        """What this transport may allocate on the pool's device."""
+        return self.devices.staging_bytes(self.staging_shares)
 
 
 @dataclass(frozen=True)

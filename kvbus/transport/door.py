@@ -45,7 +45,8 @@ class _Stranger:
 class Door:
     """Owns a listening socket. Admitted guests wait in a lobby until `take` or until they leave.
 
-    With `on_guest`, each is handed over at once instead, along with its invitation.
+    With `on_guest`, each is handed over at once instead, along with its invitation. With
+    `share`, each is sent that file descriptor as it is admitted.
     """
 
     def __init__(
@@ -54,7 +55,9 @@ class Door:
         name: str,
         context: TransportContext,
         on_guest: Callable[[bytes, socket.socket], None] | None = None,
+        share: int | None = None,
     ) -> None:
+        self._share = share
         self._on_guest = on_guest
         self._context = context
         self._key = os.urandom(32)
@@ -140,6 +143,8 @@ class Door:
             invited = hmac.compare_digest(stranger.said, invitation[:_KNOCK_BYTES])
             if invited and nonce not in self._lobby:
                 sock.send(invitation[_KNOCK_BYTES:])
+                if self._share is not None:
+                    socket.send_fds(sock, [b"\0"], [self._share])
                 self._admit(sock, invitation)
                 return
         self._turn_away(sock)

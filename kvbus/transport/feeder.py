@@ -136,7 +136,7 @@ class Feeder:
     def _sum(self, batch: list[Piece]) -> list[tuple[int, int]]:
         if (checksums := self._checksums) is None:
             return []
-        return [(piece.ticket, checksums.of(piece.move, piece.host_blocks())) for piece in batch]
+        return [(p.ticket, checksums.of(p.move, p.source, p.lane)) for p in batch]
 
     def _next_batch(self) -> list[Piece]:
         with self._lock:

@@ -13,8 +13,8 @@ from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import KV
 from kvbus.transport.checksums import Checksums
-from kvbus.transport.copy.device import Lanes
 from kvbus.transport.copy.span import Fill, Span, Spans
+from kvbus.transport.device.pool_devices import PoolDevices
 
 _MAX_PIECE_BYTES = 1 << 40
 
@@ -45,12 +45,13 @@ class Landings:
         sections: Sections,
         events: LandingEvents,
         checksums: Checksums | None = None,
+        devices: PoolDevices | None = None,
     ) -> None:
         self._checksums = checksums
         self._pool = pool  # spans hold bare addresses, so this keeps their memory alive
         self._sections = sections
         self._spans = Spans(sections, pool.addresses, source=False)
-        self._lanes = Lanes(pool)
+        self._lanes = (devices or PoolDevices(pool)).lanes()
         self._events = events
         self._open: dict[int, _Landing] = {}
         self._lock = threading.Lock()
@@ -70,8 +71,8 @@ class Landings:
     def land(self, ticket: int, move: Move, fill: Fill, *, in_place: bool = False) -> None:
         """Check a piece that a peer announced, and call `fill` until all of it has arrived.
 
-        `fill` gets host memory, whatever the pool's device. With `in_place`, the peer writes the
-        piece itself, and `fill` only waits for word that it has.
+        `fill` gets host memory, whatever the pool's device. With `in_place` it gets the pool's own
+        span: it then writes device memory itself, or waits for word that the peer has.
         """
         started = time.monotonic()
         nbytes = self.size(move)
@@ -81,16 +82,14 @@ class Landings:
             target = self._target(landing, move)
             if self._enter(landing):
                 try:
-                    index = self._sections.all[move.section].index
-                    if not in_place and (lane := self._lanes.of(index)):
+                    lane = self._lanes.get(self._sections.all[move.section].index)
+                    if lane and not in_place:
                         with lane.writing(fill) as write:
                             done = self._fill(ticket, landing, write, target, nbytes)
                     else:
                         done = self._fill(ticket, landing, fill, target, nbytes)
                     if self._checksums and done == nbytes:  # of the pool itself, end to end
-                        lane = self._lanes.of(index)
-                        blocks = lane.read(target, nbytes) if lane else [(target, 0, nbytes)]
-                        self._events.summed(ticket, self._checksums.of(move, blocks))
+                        self._events.summed(ticket, self._checksums.of(move, target, lane))
                 finally:
                     self._leave(ticket, landing)
         if done == nbytes:

@@ -8,24 +8,29 @@ from typing import cast
 
 from kvbus.errors import KVBusError, UsageError, describe
 from kvbus.transport.contract import Transport
+from kvbus.transport.ipc import IpcTransport
 from kvbus.transport.shm import ShmTransport
 from kvbus.transport.tcp import TcpTransport
 
 GROUP = "kvbus.transports"
 
-# Both lists are best first. No other transport is ever chosen without being named.
+# Each list is best first. No other transport is ever chosen without being named.
+BETWEEN_GPUS = ("ipc", "xgmi")  # of one host
 BUILT_IN: dict[str, type[Transport]] = {"shm": ShmTransport, "tcp": TcpTransport}
 ENGINES = ("mori", "nixl", "mooncake", "ascend")
 
 
 def names() -> list[str]:
-    return list(dict.fromkeys([*BUILT_IN, *ENGINES, *sorted(entry_points(group=GROUP).names)]))
+    installed = sorted(entry_points(group=GROUP).names)
+    return list(dict.fromkeys([*BETWEEN_GPUS, *BUILT_IN, *ENGINES, *installed]))
 
 
 def find(name: str) -> type[Transport]:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if name in ENGINES:
+    if name == "ipc":
+        return IpcTransport
+    if name in (*BETWEEN_GPUS, *ENGINES):
         module = importlib.import_module(f"kvbus.transport.engines.{name}")
         return cast(type[Transport], getattr(module, f"{name.capitalize()}Transport"))
     installed = entry_points(group=GROUP)

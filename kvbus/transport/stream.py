@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -65,6 +66,19 @@ class StreamEnd(LinkEnd):
                     progress()
         if piece.nbytes >= _BEYOND_BUFFERS_BYTES:
             progress()
+
+    def _is_readable(self, timeout_s: float) -> bool:
+        """Whether bytes have come, or the link has ended."""
+        poller = select.poll()
+        poller.register(self._sock, select.POLLIN)
+        return bool(poller.poll(timeout_s * 1000))
+
+    def _check_interrupted(self) -> None:
+        """For a wait that is not on the socket. Raises if either end has shut it down."""
+        poller = select.poll()
+        poller.register(self._sock, select.POLLRDHUP)
+        if poller.poll(0):
+            raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
 
     def _receive_header(self) -> tuple[int, Move]:
         magic, ticket, *move = HEADER.unpack(self._receive(HEADER.size))

@@ -8,6 +8,7 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.messages import codec
 from kvbus.messages.wire import Offer
 from kvbus.protocol.decode import DecodeNode
+from kvbus.protocol.ports import Offers
 from kvbus.protocol.prefill import PrefillNode
 from kvbus.services.desk import RoomDesk
 from tests.sim.links import Inlet, Outlet
@@ -129,7 +130,7 @@ class Process(RoomDesk):
 
     def offers(self):
         descriptor = self.node.incarnation.to_bytes(8, "big") + self.world.random.randbytes(8)
-        return (Offer("sim", descriptor),), None
+        return Offers((Offer("sim", descriptor),), None, {})
 
     def connect(self, handshake, events):
         return Inlet(self, handshake, events)

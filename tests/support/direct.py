@@ -40,6 +40,7 @@ class DirectEngine(Engine):
 
 class DirectTransport(EngineTransport):
     engine = DirectEngine
+    memory = frozenset({"host", "emulated", "cuda"})
 
 
 class _Writer(Writer):

@@ -49,14 +49,25 @@ class Span(NamedTuple):
     @classmethod
     def window(cls, memory: NDArray[np.uint8], first: int) -> Span:
         """A span whose bytes from `first` on are `memory`. Those before must not be touched."""
-        table = np.array([[memory.ctypes.data - first, 0, 0, 0, 1, first + memory.size]], np.int64)
-        return cls(table, _FIRST_PAGE, 1, 0, 1)
+        return cls.at(memory.ctypes.data - first, first + memory.size)
+
+    @classmethod
+    def at(cls, address: int, nbytes: int) -> Span:
+        return cls(np.array([[address, 0, 0, 0, 1, nbytes]], np.int64), _FIRST_PAGE, 1, 0, 1)
 
     @classmethod
     def scrap(cls, nbytes: int) -> Span:
         """Somewhere to put at least `nbytes` that nobody wants."""
         rows = nbytes // _SCRAP.size + 1
         return cls.flat(_SCRAP)._replace(page_rows=rows, rows=rows)
+
+    def packed_at(self, address: int) -> Span:
+        """A span of the same routes and rows, whose bytes lie back to back from `address` on."""
+        heads, item = self.table[:, 4], self.table[:, 5]
+        sizes = self.rows * heads * item
+        starts = address + np.cumsum(sizes) - sizes
+        table = np.stack((starts, 0 * item, heads * item, item, heads, item), axis=1)
+        return Span(table, _FIRST_PAGE, self.rows, 0, self.rows)
 
     def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
         offset, pages = 0, int(self.pages.max()) + 1

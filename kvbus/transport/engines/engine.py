@@ -35,7 +35,7 @@ class Batch(NamedTuple):
 
 
 class Writer(ABC):
-    """A connection to one peer, used by one thread at a time. Others run beside it."""
+    """A connection to one peer, used by one thread at a time. A link writes on two at once."""
 
     @abstractmethod
     def write(self, batch: Batch, overdue: Callable[[], bool]) -> None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import select
 import socket
 import time
-from collections import deque
 
 from kvbus.errors import KVBusError
 from kvbus.layout.moves import pages_for
@@ -13,25 +11,27 @@ from kvbus.transport import copy
 from kvbus.transport.contract import Inlet
 from kvbus.transport.copy.span import Span
 from kvbus.transport.engines import peer
-from kvbus.transport.engines.staging import SLOTS, Staging
 from kvbus.transport.landings import Landings
+from kvbus.transport.staging import HeldRuns, Staging
 from kvbus.transport.stream import StreamEnd
 
 _TURN_S = 0.02
-_SLOTS_AHEAD = 2  # one being written and one being unpacked; also all that a stuck peer can hold
+_RUN_BYTES = 24 << 20  # less than the sender packs at once, so that it fills a run in one go
 
 
 class EngineInlet(StreamEnd, Inlet):
+    """Grants runs of slots, and unpacks each run when all of its blocks have landed."""
+
     def __init__(self, sock: socket.socket, staging: Staging, stall_s: float) -> None:
         super().__init__(sock)
         self._staging = staging
         self._stall_s = stall_s
         self._starved_since: float | None = None
-        self._granted: deque[int] = deque()
-        self._arrived: int | None = None
+        self._held = HeldRuns(staging)
+        # Of the piece under way: its size, its blocks' size, and how many have no slot yet.
         self._nbytes = self._block_bytes = self._ungranted = 0
-        self._readable = select.poll()
-        self._readable.register(sock, select.POLLIN)
+        # Of the oldest run: where in the piece it starts, and how many of its blocks have landed.
+        self._first = self._bells = 0
 
     def serve(self, landings: Landings) -> None:
         while True:
@@ -40,59 +40,61 @@ class EngineInlet(StreamEnd, Inlet):
             if self._block_bytes > self._staging.slot_bytes:
                 raise peer.violation("blocks that are larger than a slot")
             if self._block_bytes:
-                self._nbytes = landings.size(move)
+                self._nbytes, self._first = landings.size(move), 0
                 self._ungranted = pages_for(self._nbytes, self._block_bytes)
-                landings.land(ticket, move, self._unpack)
+                on_device = self._staging.copier is not None
+                landings.land(ticket, move, self._unpack, in_place=on_device)
             else:
                 landings.land(ticket, move, self._witness, in_place=True)
 
-    def close(self) -> None:
-        super().close()
-        if self._arrived is not None:
-            self._staging.release(self._arrived)
-
     def fenced(self) -> None:
         """Until now, a late write could have reached a slot that was granted."""
-        while self._granted:
-            self._staging.release(self._granted.pop())
+        self._held.release_all()
 
     def _witness(self, target: Span | None, start: int, stop: int) -> int:
-        return stop if self._bell_rang(_TURN_S) else start
+        return stop if self._count_bells(1, _TURN_S) else start
 
     def _unpack(self, target: Span | None, start: int, stop: int) -> int:
-        if self._arrived is None:
-            self._grant()
-            if not self._bell_rang(_TURN_S if self._granted else 0.0):
-                return start
-            if not self._granted:
+        self._grant()
+        if not self._held.runs:
+            if self._count_bells(1, 0.0):
                 raise peer.violation("a block that had no slot")
-            self._arrived = self._granted.popleft()
-        first = start - start % self._block_bytes
-        end = min(first + self._block_bytes, self._nbytes)
+            return start
+        run = self._held.runs[0]
+        if self._bells < len(run):
+            self._bells += self._count_bells(len(run) - self._bells, _TURN_S)
+        if self._bells < len(run):
+            return start
+        end = min(self._first + len(run) * self._block_bytes, self._nbytes)
         stop = min(stop, end)
         if target is not None:
-            copy.copy(target, Span.window(self._staging.slot(self._arrived), first), start, stop)
+            offset = run.start * self._staging.slot_bytes + start - self._first
+            self._staging.unpack(target, start, stop, offset)
         if stop == end:
-            self._staging.release(self._arrived)
-            self._arrived = None
+            self._held.release_oldest()
+            self._first, self._bells = end, 0
         return stop
 
     def _grant(self) -> None:
-        while self._ungranted and len(self._granted) < _SLOTS_AHEAD:
-            if self._granted and self._staging.free <= SLOTS // 2:
-                return  # the rest are for other peers' first slots
-            if (slot := self._staging.acquire(0.0 if self._granted else _TURN_S)) is None:
+        slot_bytes = self._staging.slot_bytes
+        # Blocks that don't fill their slots would leave gaps in a run.
+        longest = max(1, _RUN_BYTES // slot_bytes) if self._block_bytes == slot_bytes else 1
+        while self._ungranted:
+            run = self._held.take(min(self._ungranted, longest) * slot_bytes, _TURN_S)
+            if run is None:
                 self._check_starved()
                 return
             self._starved_since = None
-            self._granted.append(slot)
-            self._ungranted -= 1
-            self._sock.sendall(peer.GRANT.pack(slot), socket.MSG_NOSIGNAL)
+            self._ungranted -= len(run)
+            self._sock.sendall(b"".join(map(peer.GRANT.pack, run)), socket.MSG_NOSIGNAL)
 
     def _check_starved(self) -> None:
-        self._starved_since = self._starved_since or time.monotonic()
-        if not self._granted and time.monotonic() - self._starved_since > self._stall_s:
-            raise KVBusError("all of the receiver's staging is held for peers that have stopped")
+        if not self._held.runs:
+            self._starved_since = self._starved_since or time.monotonic()
+            if time.monotonic() - self._starved_since > self._stall_s:
+                raise KVBusError(
+                    "all of the receiver's staging is held for peers that have stopped"
+                )
 
-    def _bell_rang(self, timeout_s: float) -> bool:
-        return bool(self._readable.poll(timeout_s * 1000) and self._receive(len(peer.BELL)))
+    def _count_bells(self, most: int, timeout_s: float) -> int:
+        return len(copy.read(self._sock.fileno(), most)) if self._is_readable(timeout_s) else 0

@@ -4,104 +4,92 @@ from __future__ import annotations
 
 import socket
 import threading
-import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from kvbus.errors import KVBusError
-from kvbus.layout.moves import Sections
+from kvbus.layout.moves import Sections, pages_for
 from kvbus.layout.spec import AUX
 from kvbus.transport import copy
 from kvbus.transport.contract import Outlet, Piece, StillWriting
-from kvbus.transport.copy.span import Span, Spans
+from kvbus.transport.copy.span import Spans
 from kvbus.transport.engines import peer
-from kvbus.transport.engines.engine import Batch, Region, Writer
-from kvbus.transport.engines.runs import Segments, merged_runs
-from kvbus.transport.engines.staging import SLOTS, Staging
+from kvbus.transport.engines.engine import Batch, Column, Region
+from kvbus.transport.engines.runs import merged_runs
+from kvbus.transport.engines.writers import IN_FLIGHT, Writers
+from kvbus.transport.staging import SLOTS, HeldRuns, Staging
 from kvbus.transport.stream import StreamEnd
 
 _TURN_S = 0.02
+_IN_PLACE_WRITE_BYTES = 16 << 20
+_PACKED_WRITE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class Home:
+class EngineState:
     """What the links of one transport share. Its staging is the last region."""
 
     regions: list[Region]
-    places: list[tuple[int, int] | None]
+    places: list[tuple[int, int] | None]  # each buffer's region and offset, if it is registered
     staging: Staging
     stall_s: float
     closing: threading.Event
 
-
-class Wire:
-    """A writer to one destination."""
-
-    def __init__(self, home: Home, writer: Writer, destination: peer.Destination) -> None:
-        self.home = home
-        self.writer = writer
-        self.destination = destination
-        self.unaccounted = False  # a write has not been seen to end
-
-    def write(self, batch: Batch) -> None:
-        deadline = time.monotonic() + self.home.stall_s
-        self.unaccounted = True
-        self.writer.write(batch, lambda: time.monotonic() > deadline or self.home.closing.is_set())
-        self.unaccounted = False
-
-    def write_staging(self, local_offset: int, remote_offset: int, size: int) -> None:
-        regions = self.destination.regions
-        if remote_offset + size > regions[-1][1]:
+    def between_stagings(
+        self, destination: peer.Destination, offsets: Column, theirs: Column, sizes: Column
+    ) -> Batch:
+        """A write from these offsets of our staging to those of the peer's."""
+        if (theirs + sizes).max() > destination.regions[-1][1]:
             raise peer.violation("a place outside its staging")
-        row = (0, len(self.home.regions) - 1, local_offset, len(regions) - 1, remote_offset, size)
-        self.write(Batch(*(np.array([value], np.int64) for value in row)))
+        zero = np.zeros_like(sizes)
+        here, there = zero + len(self.regions) - 1, zero + len(destination.regions) - 1
+        return Batch(zero, here, offsets, there, theirs, sizes)
+
+
+class _Write(NamedTuple):
+    """A write in flight, and how many bells to ring when it has landed."""
+
+    done: Future[None]
+    bells: int
 
 
 class EngineOutlet(StreamEnd, Outlet):
+    """Keeps two writes in flight, and tells decode of each in order as it lands."""
+
     def __init__(
-        self, sock: socket.socket, wire: Wire, sections: Sections, on_close: Callable[[], None]
+        self,
+        sock: socket.socket,
+        state: EngineState,
+        writers: Writers,
+        destination: peer.Destination,
+        sections: Sections,
+        on_close: Callable[[], None],
     ) -> None:
         super().__init__(sock)
-        self._wire = wire
-        self._home = wire.home
+        self._state = state
+        self._writers = writers
+        self._destination = destination
         self._on_close = on_close
-        self._sections = sections
-        places = _checked_places(wire.destination, sections)
-        self._targets = Spans(sections, [offset for _, offset in places], source=False)
-        ours = [place[0] if place else 0 for place in self._home.places]
-        # For each section's routes: our region, its address, and their region.
-        self._regions = [
-            np.array(
-                [
-                    (
-                        ours[r.source],
-                        self._home.regions[ours[r.source]].address,
-                        places[r.target][0],
-                    )
-                    for r in section.routes
-                ],
-                np.int64,
-            )
-            for section in sections.all
-        ]
-        self._interrupted = False
+        self._held = HeldRuns(state.staging)
+        self._flying: deque[_Write] = deque()
+        self._pools = _Pools(state, destination, sections) if any(state.places) else None
 
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
-        assert piece.target_pages is not None
-        target = self._targets.of(piece.move, piece.target_pages)
-        if len(target.pages) * target.page_rows < target.first_row + target.rows:
-            raise KVBusError(f"{piece.move} lies outside the receiver's pages")
-        if (segments := merged_runs(piece.source, target)) is None:
-            self._write_staged(piece, progress)
-        else:
-            self._write_in_place(piece, segments)
-            progress()
-
-    def interrupt(self) -> None:
-        self._interrupted = True
-        super().interrupt()
+        try:
+            if batch := self._pools and self._pools.batch_in_place(piece):
+                self._write_in_place(piece, batch, progress)
+            else:
+                self._write_packed(piece, progress)
+            while self._flying:
+                self._finish_oldest(progress)
+        finally:
+            # A failed write may still read its slots, but only into slots that the peer holds.
+            self._held.release_all()
 
     def close(self) -> None:
         """Engines go on writing after they report a failure, and can't be told to stop.
@@ -110,57 +98,113 @@ class EngineOutlet(StreamEnd, Outlet):
         """
         super().close()
         self._on_close()
-        fence_s = self._wire.destination.fence_s
-        if self._wire.unaccounted and (fence_s is None or self._home.closing.wait(fence_s)):
+        fence_s = self._destination.fence_s
+        if self._writers.unaccounted and (fence_s is None or self._state.closing.wait(fence_s)):
             raise StillWriting
 
-    def _write_in_place(self, piece: Piece, segments: Segments) -> None:
-        move, runs = piece.move, segments.size.shape[1]
-        ours, base, theirs = self._regions[move.section][move.first_route : move.end_route].T
-        batch = Batch(
-            buffer=np.arange(len(ours)).repeat(runs),
-            local_region=ours.repeat(runs),
-            local_offset=(segments.source - base[:, None]).ravel(),
-            remote_region=theirs.repeat(runs),
-            remote_offset=segments.target.ravel(),
-            size=segments.size.ravel(),
-        )
-        self._send_header(piece.ticket, move, peer.BLOCK_BYTES.pack(0))
-        piece.await_lease()
-        self._wire.write(batch)
-        self._sock.sendall(peer.BELL, socket.MSG_NOSIGNAL)
+    def _write_in_place(self, piece: Piece, batch: Batch, progress: Callable[[], None]) -> None:
+        self._send_header(piece.ticket, piece.move, peer.BLOCK_BYTES.pack(0))
+        numbers = (np.cumsum(batch.size) - batch.size) // _IN_PLACE_WRITE_BYTES
+        ends = [*(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+        for start, stop in zip([0, *ends], ends, strict=False):
+            if len(self._flying) == IN_FLIGHT:
+                self._finish_oldest(progress)
+            part = Batch(*(column[start:stop] for column in batch))
+            done = self._writers.start(part, piece.await_lease)
+            self._flying.append(_Write(done, bells=int(stop == ends[-1])))
 
-    def _write_staged(self, piece: Piece, progress: Callable[[], None]) -> None:
-        staging, theirs = self._home.staging, self._wire.destination.slot_bytes
-        block_bytes = min(staging.slot_bytes, theirs)
+    def _write_packed(self, piece: Piece, progress: Callable[[], None]) -> None:
+        """It goes in blocks as large as the peer's slots, each to the slot granted for it."""
+        staging, block_bytes = self._state.staging, self._destination.slot_bytes
         self._send_header(piece.ticket, piece.move, peer.BLOCK_BYTES.pack(block_bytes))
-        blocks = piece.host_blocks()
-        source, _, readable = next(blocks)
-        for first in range(0, piece.nbytes, block_bytes):
-            end = min(first + block_bytes, piece.nbytes)
+        pack, start = staging.packer(piece), 0
+        granted: list[int] = []
+        while start < piece.nbytes:
             # The grant comes first, so that a peer that has stopped holds none of our slots.
-            (granted,) = peer.GRANT.unpack(self._receive(peer.GRANT.size))
-            if granted >= SLOTS:
-                raise peer.violation("a slot that does not exist")
-            slot = self._acquire()
-            try:
-                packed, at = Span.window(staging.slot(slot), first), first
-                while at < end:
-                    if at == readable:
-                        source, _, readable = next(blocks)
-                    copy.copy(packed, source, at, at := min(end, readable))
-                piece.await_lease()
-                self._wire.write_staging(slot * staging.slot_bytes, granted * theirs, end - first)
-            finally:
-                staging.release(slot)
-            self._sock.sendall(peer.BELL, socket.MSG_NOSIGNAL)
-            progress()
+            if start == len(granted) * block_bytes:
+                granted += self._receive_grants(progress)
+            stop = min(len(granted) * block_bytes, piece.nbytes)
+            run = self._take_slots(min(stop - start, _PACKED_WRITE_BYTES), progress)
+            stop, offset = (
+                min(stop, start + len(run) * staging.slot_bytes),
+                run.start * staging.slot_bytes,
+            )
+            pack(start, stop, offset)
 
-    def _acquire(self) -> int:
-        while (slot := self._home.staging.acquire(_TURN_S)) is None:
-            if self._interrupted:
-                raise ConnectionAbortedError("interrupted")
-        return slot
+            edges = _runs_of_slots(granted, block_bytes, start, stop)
+            block, within = np.divmod(edges[:-1], block_bytes)
+            theirs = np.array(granted)[block] * block_bytes + within
+            ours = offset + edges[:-1] - start
+            batch = self._state.between_stagings(self._destination, ours, theirs, np.diff(edges))
+            whole = pages_for(stop, block_bytes) if stop == piece.nbytes else stop // block_bytes
+            done = self._writers.start(batch, piece.await_lease)
+            self._flying.append(_Write(done, bells=whole - start // block_bytes))
+            start = stop
+
+    def _receive_grants(self, progress: Callable[[], None]) -> list[int]:
+        # The peer grants more only as it hears of what has landed.
+        while self._flying and not self._is_readable(0.0):
+            self._finish_oldest(progress)
+        data = copy.read(self._sock.fileno(), SLOTS * peer.GRANT.size)
+        data += self._receive(-len(data) % peer.GRANT.size)
+        slots = [slot for (slot,) in peer.GRANT.iter_unpack(data)]
+        if max(slots) >= SLOTS:
+            raise peer.violation("a slot that does not exist")
+        return slots
+
+    def _take_slots(self, nbytes: int, progress: Callable[[], None]) -> range:
+        while (run := self._held.take(nbytes, _TURN_S)) is None:
+            if self._flying:
+                self._finish_oldest(progress)
+            else:
+                self._check_interrupted()
+        return run
+
+    def _finish_oldest(self, progress: Callable[[], None]) -> None:
+        done, bells = self._flying.popleft()
+        done.result()
+        if self._held.runs:
+            self._held.release_oldest()
+        self._sock.sendall(peer.BELL * bells, socket.MSG_NOSIGNAL)
+        progress()
+
+
+def _runs_of_slots(granted: list[int], block_bytes: int, start: int, stop: int) -> Column:
+    """Where bytes [start, stop) of a piece must be cut, because the next slot is not adjacent."""
+    blocks = range(start // block_bytes + 1, pages_for(stop, block_bytes))
+    cuts = [block * block_bytes for block in blocks if granted[block] != granted[block - 1] + 1]
+    return np.array([start, *cuts, stop], np.int64)
+
+
+class _Pools:
+    """The two registered pools of a link, for writes from one straight into the other."""
+
+    def __init__(
+        self, state: EngineState, destination: peer.Destination, sections: Sections
+    ) -> None:
+        theirs = _checked_places(destination, sections)
+        ours = [place[0] if place else 0 for place in state.places]
+        self._targets = Spans(sections, [offset for _, offset in theirs], source=False)
+        self._bases = np.array([region.address for region in state.regions], np.int64)
+        # For each section's routes: our region, and their region.
+        self._regions = [
+            np.array([(ours[r.source], theirs[r.target][0]) for r in section.routes], np.int64)
+            for section in sections.all
+        ]
+
+    def batch_in_place(self, piece: Piece) -> Batch | None:
+        """None if the piece is better packed."""
+        assert piece.target_pages is not None
+        move, target = piece.move, self._targets.of(piece.move, piece.target_pages)
+        if len(target.pages) * target.page_rows < target.first_row + target.rows:
+            raise KVBusError(f"{move} lies outside the receiver's pages")
+        regions = self._regions[move.section][move.first_route : move.end_route]
+        segments = merged_runs(piece.source, target, regions)
+        if segments is None:
+            return None
+        route, source, offset, size = segments
+        ours, theirs = regions[route].T
+        return Batch(route, ours, source - self._bases[ours], theirs, offset, size)
 
 
 def _checked_places(destination: peer.Destination, sections: Sections) -> list[tuple[int, int]]:

@@ -13,7 +13,8 @@ from kvbus.layout.spec import Count, Name, Size
 from kvbus.transport.stream import receive_exactly
 
 # On the side channel, after a piece's header: the size of its staged blocks, or 0 if it is written
-# in place. The receiver grants a slot for each block. The sender rings once for each write.
+# in place. The receiver grants a slot for each block. The sender rings once for each
+# block that has landed, or once for a piece in place.
 BLOCK_BYTES = GRANT = _LENGTH = struct.Struct("<I")
 BELL = b"\0"
 
@@ -25,7 +26,7 @@ class Destination(msgspec.Struct):
 
     engine: bytes
     regions: Annotated[list[tuple[Count, Size, Name]], msgspec.Meta(min_length=1)]
-    places: list[tuple[Count, Count] | None]  # each buffer's region and offset; None for aux
+    places: list[tuple[Count, Count] | None]  # each buffer's region and offset; None if not registered
     slot_bytes: Size
     fence_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None
 

@@ -16,25 +16,73 @@ MAX_SEGMENT_BYTES = 1 << 30
 
 
 class Segments(NamedTuple):
-    """Each column has a row for each route, and in it an entry for each run."""
+    """Columns with an entry for each run, in the order of their routes."""
 
+    route: Column
     source: Column
     target: Column
     size: Column
 
 
-def merged_runs(source: Span, target: Span) -> Segments | None:
-    """The runs that are contiguous on both sides, or None if they are better packed."""
-    row_bytes = source.table[:, 4] * source.table[:, 5]
+class _Part(NamedTuple):
+    """Some rows of a piece. `routes` says which of the piece's each route here begins with."""
+
+    routes: Column
+    source: Span
+    target: Span
+
+
+def merged_runs(source: Span, target: Span, regions: Column) -> Segments | None:
+    """The runs that are contiguous on both sides, or None if they are better packed.
+
+    `regions` has a row for each route. No run joins routes whose rows there differ.
+    """
     if not (_heads_adjacent(source) and _heads_adjacent(target)):
         return None
-    starts = np.flatnonzero(~(_follows(source, row_bytes) & _follows(target, row_bytes)))
-    if row_bytes.mean() * source.rows < MIN_SEGMENT_BYTES * len(starts):
+    parts = _join_routes(source, target, regions)
+    starts = [np.flatnonzero(~(_follows(part.source) & _follows(part.target))) for part in parts]
+    count = sum(len(part.routes) * len(rows) for part, rows in zip(parts, starts, strict=True))
+    if source.rows * _row_bytes(source).sum() < MIN_SEGMENT_BYTES * count:
         return None
-    size = row_bytes[:, None] * np.diff(starts, append=source.rows)
-    if size.max() > MAX_SEGMENT_BYTES:
-        return None
-    return Segments(_addresses(source, starts), _addresses(target, starts), size)
+    columns = [np.concatenate(each) for each in zip(*map(_segments, parts, starts), strict=True)]
+    order = np.argsort(columns[0], kind="stable") if len(parts) > 1 else slice(None)
+    segments = Segments(*(column[order] for column in columns))
+    return segments if segments.size.max() <= MAX_SEGMENT_BYTES else None
+
+
+def _join_routes(source: Span, target: Span, regions: Column) -> list[_Part]:
+    """Make one route of those whose pages lie side by side, as a head-major buffer's heads do.
+
+    That holds only for whole pages, so the rows before and after those stay as they are.
+    """
+    each = np.arange(len(source.table))
+    if (source.page_rows, source.first_row) != (target.page_rows, target.first_row):
+        return [_Part(each, source, target)]
+    joins = _continues(source) & _continues(target) & ~np.diff(regions, axis=0).any(axis=1)
+    before = -source.first_row % source.page_rows
+    pages, after = divmod(source.rows - before, source.page_rows)
+    if pages < 1 or not joins.any():
+        return [_Part(each, source, target)]
+    firsts = np.flatnonzero(np.append(True, ~joins))
+    sizes = np.add.reduceat(source.page_rows * _row_bytes(source), firsts)
+
+    def whole_pages(span: Span) -> Span:
+        table = np.stack((*span.table[firsts, :2].T, sizes, sizes, 0 * sizes + 1, sizes), axis=1)
+        return Span(table, span.pages[bool(before) :][:pages], 1, 0, pages)
+
+    def partial_page(span: Span, page: int, first_row: int, rows: int) -> Span:
+        return span._replace(pages=span.pages[[page]], first_row=first_row, rows=rows)
+
+    edges = [edge for edge in ((0, source.first_row, before), (-1, 0, after)) if edge[2]]
+    return [
+        _Part(firsts, whole_pages(source), whole_pages(target)),
+        *(_Part(each, partial_page(source, *edge), partial_page(target, *edge)) for edge in edges),
+    ]
+
+
+def _row_bytes(span: Span) -> Column:
+    sizes: Column = span.table[:, 4] * span.table[:, 5]
+    return sizes
 
 
 def _heads_adjacent(span: Span) -> bool:
@@ -42,9 +90,18 @@ def _heads_adjacent(span: Span) -> bool:
     return bool(((heads == 1) | (head_stride == item_bytes)).all())
 
 
-def _follows(span: Span, row_bytes: Column) -> NDArray[np.bool_]:
+def _continues(span: Span) -> NDArray[np.bool_]:
+    """For each route but the first, whether its share of a page follows the last one's."""
+    (address, page_stride, row_stride, *_), row_bytes = span.table.T, _row_bytes(span)
+    dense = row_stride == row_bytes
+    adjacent = np.diff(address) == span.page_rows * row_bytes[:-1]
+    found: NDArray[np.bool_] = dense[:-1] & dense[1:] & adjacent & (np.diff(page_stride) == 0)
+    return found
+
+
+def _follows(span: Span) -> NDArray[np.bool_]:
     """For each row, whether it begins where the one before it ends, in every route."""
-    follows = np.zeros(span.rows, bool)
+    follows, row_bytes = np.zeros(span.rows, bool), _row_bytes(span)
     _, page_stride, row_stride, *_ = span.table.T
     if (row_stride == row_bytes).all():
         page, row = np.divmod(np.arange(span.rows) + span.first_row, span.page_rows)
@@ -52,6 +109,12 @@ def _follows(span: Span, row_bytes: Column) -> NDArray[np.bool_]:
         if (page_stride == span.page_rows * row_bytes).all():
             follows[1:] |= np.diff(span.pages[page]) == 1
     return follows
+
+
+def _segments(part: _Part, starts: Column) -> Segments:
+    size = _row_bytes(part.source)[:, None] * np.diff(starts, append=part.source.rows)
+    sides = (_addresses(span, starts).ravel() for span in (part.source, part.target))
+    return Segments(part.routes.repeat(len(starts)), next(sides), next(sides), size.ravel())
 
 
 def _addresses(span: Span, rows: Column) -> Column:

@@ -1,7 +1,8 @@
 """One transport for every RDMA engine.
 
 The engine carries the bytes. A small TCP side channel carries each piece's header, grants of
-staging slots, and word that a write has landed. The probe is a real write, checked on arrival.
+staging slots, and word that a write has landed. The probe is a real write from one staging to the
+other, checked on arrival. Staging lies where the pool does, so device pages stay off the host.
 """
 
 from __future__ import annotations
@@ -28,8 +29,9 @@ from kvbus.transport.door import Door
 from kvbus.transport.engines import peer
 from kvbus.transport.engines.engine import Engine, Region
 from kvbus.transport.engines.inlet import EngineInlet
-from kvbus.transport.engines.outlet import EngineOutlet, Home, Wire
-from kvbus.transport.engines.staging import PROBE_BYTES, SLOTS, Staging
+from kvbus.transport.engines.outlet import EngineOutlet, EngineState
+from kvbus.transport.engines.writers import Writers
+from kvbus.transport.staging import PROBE_BYTES, SLOTS, Staging
 
 _CLOSE_S = 1.0
 _PARKED_POLL_MS = 100
@@ -39,23 +41,33 @@ _abandoned: list[object] = []
 
 
 class _Parked(NamedTuple):
+    """A link that has passed its probe, and waits for `accept`."""
+
     sock: socket.socket
-    wire: Wire
+    writers: Writers
+    destination: peer.Destination
     descriptor: bytes
 
 
 class EngineTransport(Transport):
+    """The transport of an `Engine`, which a subclass names."""
+
     engine: ClassVar[type[Engine]]
+    in_place: ClassVar[bool] = True  # if false, the pool is not registered, and all is packed
     one_sided = True
 
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
         self.engine.load()
-        staging = Staging(context.engines.staging_bytes)
-        regions, places = _regions(context.pool)
+        context.devices.bind()
+        if (copier := context.devices.pages) and context.devices.memory in self.memory:
+            staging = Staging(copier.device.allocate(context.device_staging_bytes), copier)
+        else:
+            staging = Staging.in_host_memory(context.engines.staging_bytes)
+        regions, places = _regions(context.pool) if self.in_place else ([], [])
         regions.append(staging.region)
         stall_s, fence_s = tcp.stall_s(context), context.fence_timeout_s
-        self._home = Home(regions, places, staging, stall_s, threading.Event())
+        self._state = EngineState(regions, places, staging, stall_s, threading.Event())
         self._parked: dict[bytes, _Parked] = {}
         self._users = 0  # threads that may be inside the engine
         self._lock = threading.Lock()
@@ -81,14 +93,13 @@ class EngineTransport(Transport):
         return msgspec.msgpack.encode(doorway)
 
     def connect(self, link: Link) -> Inlet:
-        home, context = self._home, self.context
-        sock = tcp.dial(context, link.peer_descriptor)
+        sock = tcp.dial(self.context, link.peer_descriptor)
         try:
             self._ask_for_probe(sock, link.own_descriptor)
         except BaseException:
             sock.close()
             raise
-        return EngineInlet(sock, home.staging, home.stall_s)
+        return EngineInlet(sock, self._state.staging, self._state.stall_s)
 
     def accept(self, link: Link) -> Outlet:
         invitation = msgspec.msgpack.decode(link.own_descriptor, type=tcp.Doorway).invitation
@@ -99,17 +110,19 @@ class EngineTransport(Transport):
         try:
             if parked.descriptor != link.peer_descriptor:
                 raise peer.violation("one descriptor in its probe, and another over the bus")
-            hang_up = partial(self._hang_up, parked.wire)
-            return EngineOutlet(parked.sock, parked.wire, link.sections, hang_up)
+            hang_up = partial(self._hang_up, parked.writers)
+            return EngineOutlet(
+                parked.sock, self._state, parked.writers, parked.destination, link.sections, hang_up
+            )
         except BaseException:
             parked.sock.close()
-            self._hang_up(parked.wire)
+            self._hang_up(parked.writers)
             raise
 
     def close(self) -> None:
         if self._door is not None:
             self._door.close()
-        self._home.closing.set()
+        self._state.closing.set()
         deadline = time.monotonic() + _CLOSE_S
         while self._users and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -117,14 +130,15 @@ class EngineTransport(Transport):
             _abandoned.append(self)
             return
         self._engine.close()
-        if self._home.staging.free < SLOTS:
-            _abandoned.append(self._home.staging)
+        if self._state.staging.free_slots < SLOTS:
+            _abandoned.append(self._state.staging)
+        self._state.staging.close()
 
     # ---- The probe ----
 
     def _ask_for_probe(self, sock: socket.socket, descriptor: bytes) -> None:
-        staging, nonce = self._home.staging, os.urandom(PROBE_BYTES)
-        offset, patience_s = staging.probe_cell(), 1.5 * self._home.stall_s
+        staging, nonce = self._state.staging, os.urandom(PROBE_BYTES)
+        offset, patience_s = staging.new_cell(), 1.5 * self._state.stall_s
         sock.settimeout(patience_s)
         try:
             peer.send_note(sock, msgspec.msgpack.encode(peer.Probe(descriptor, offset, nonce)))
@@ -132,7 +146,7 @@ class EngineTransport(Transport):
         except TimeoutError:
             trouble = f"no answer in {patience_s:g} s"
         sock.settimeout(None)
-        if trouble or staging.memory[offset : offset + PROBE_BYTES].tobytes() != nonce:
+        if trouble or staging.read_cell(offset) != nonce:
             raise KVBusError(f"the probe write failed: {trouble or 'its bytes did not arrive'}")
 
     def _on_guest(self, invitation: bytes, sock: socket.socket) -> None:
@@ -143,24 +157,26 @@ class EngineTransport(Transport):
         ).start()
 
     def _answer_probe(self, invitation: bytes, sock: socket.socket) -> None:
-        wire, parked = None, None
+        state, bind, writers, parked = self._state, self.context.devices.bind, None, None
         try:
-            sock.settimeout(self._home.stall_s)
+            bind()
+            sock.settimeout(self._state.stall_s)
             probe = msgspec.msgpack.decode(peer.receive_note(sock), type=peer.Probe)
             sock.settimeout(None)
             destination = msgspec.msgpack.decode(probe.destination, type=peer.Destination)
             regions = [Region(*region) for region in destination.regions]
-            wire = Wire(self._home, self._engine.dial(destination.engine, regions), destination)
-            staging, cell = self._home.staging, self._home.staging.probe_cell()
-            staging.memory[cell : cell + PROBE_BYTES] = np.frombuffer(probe.nonce, np.uint8)
-            wire.write_staging(cell, probe.offset, PROBE_BYTES)
-            parked = _Parked(sock, wire, probe.destination)
+            dial = partial(self._engine.dial, destination.engine, regions)
+            writers = Writers(dial, bind, state.stall_s, state.closing)
+            state.staging.write_cell(cell := state.staging.new_cell(), probe.nonce)
+            where = np.array([[cell], [probe.offset], [PROBE_BYTES]], np.int64)
+            writers.start(state.between_stagings(destination, *where)).result()
+            parked = _Parked(sock, writers, destination, probe.destination)
         except Exception as error:
             with contextlib.suppress(OSError):
                 peer.send_note(sock, describe(error).encode(errors="replace"))
         if parked is None or not self._park(invitation, parked):
             sock.close()
-            self._hang_up(wire)
+            self._hang_up(writers)
 
     def _park(self, invitation: bytes, parked: _Parked) -> bool:
         """Wait for `accept` to take the link. False if either end leaves first."""
@@ -171,7 +187,7 @@ class EngineTransport(Transport):
                 return False
         with contextlib.suppress(OSError):
             peer.send_note(parked.sock, b"")
-        while self._parked.get(invitation) is parked and not self._home.closing.is_set():
+        while self._parked.get(invitation) is parked and not self._state.closing.is_set():
             if left.poll(_PARKED_POLL_MS):
                 break
         with self._lock:
@@ -180,10 +196,10 @@ class EngineTransport(Transport):
                 del self._parked[invitation]
         return taken
 
-    def _hang_up(self, wire: Wire | None) -> None:
+    def _hang_up(self, writers: Writers | None) -> None:
         try:
-            if wire is not None:
-                wire.writer.close()
+            if writers is not None:
+                writers.close()
         finally:
             with self._lock:
                 self._users -= 1

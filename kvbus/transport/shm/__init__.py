@@ -8,15 +8,13 @@ name and the socket is abstract, so a SIGKILL leaves nothing behind.
 from __future__ import annotations
 
 import os
-import socket
 from typing import Annotated
 
 import msgspec
 
-from kvbus.errors import KVBusError, describe
-from kvbus.transport import copy
+from kvbus.transport import copy, local_socket
 from kvbus.transport.contract import Inlet, Link, Outlet, Transport, TransportContext
-from kvbus.transport.door import HANDSHAKE_S, Door, knock
+from kvbus.transport.door import Door
 from kvbus.transport.shm.direct import DirectInlet, DirectOutlet
 from kvbus.transport.shm.rings import MOST_RINGS, RingInlet, RingOutlet
 
@@ -40,12 +38,9 @@ class ShmTransport(Transport):
         pool = context.pool
         shared = pool.segment
         self._offsets = [at - shared.address for at in pool.addresses] if shared else None
-        self._name = f"kvbus-{os.urandom(16).hex()}".encode()
         self._door: Door | None = None
         if context.sends:
-            listener = socket.socket(socket.AF_UNIX)
-            listener.bind(b"\0" + self._name)
-            listener.listen(1024)
+            listener, self._name = local_socket.listen()
             self._door = Door(listener, "shm", context)
 
     def describe(self) -> bytes:
@@ -56,16 +51,7 @@ class ShmTransport(Transport):
 
     def connect(self, link: Link) -> Inlet:
         peer = msgspec.msgpack.decode(link.peer_descriptor, type=_Descriptor)
-        sock = socket.socket(socket.AF_UNIX)
-        try:
-            sock.settimeout(HANDSHAKE_S)
-            sock.connect(b"\0" + peer.name)
-            knock(sock, peer.invitation)
-        except (OSError, KVBusError) as error:
-            sock.close()
-            raise KVBusError(
-                f"the peer is on another host or in another network namespace ({describe(error)})"
-            ) from error
+        sock = local_socket.dial(peer.name, peer.invitation)
         if peer.offsets is None:
             return RingInlet(sock)
         return DirectInlet(sock, link.sections, peer.offsets)

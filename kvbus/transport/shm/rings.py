@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from kvbus.layout.segment import Segment
 from kvbus.transport import copy
 from kvbus.transport.contract import Inlet, Outlet, Piece
-from kvbus.transport.copy.device import BLOCK_BYTES
 from kvbus.transport.copy.span import Rings, Span
+from kvbus.transport.device.lane import BLOCK_BYTES
 from kvbus.transport.landings import Landings
 from kvbus.transport.shm.sharing import receive_shared, share, violation
 from kvbus.transport.stream import StreamEnd

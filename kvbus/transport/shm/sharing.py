@@ -7,6 +7,7 @@ import socket
 
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.segment import Segment
+from kvbus.transport.local_socket import receive_fds
 
 
 def share(sock: socket.socket, segment: Segment, sockets: list[socket.socket]) -> None:
@@ -18,14 +19,8 @@ def share(sock: socket.socket, segment: Segment, sockets: list[socket.socket]) -
 
 
 def receive_shared(sock: socket.socket, most_sockets: int) -> tuple[Segment, list[socket.socket]]:
-    data, fds, flags, _ = socket.recv_fds(sock, 1, 1 + most_sockets)
+    fds = receive_fds(sock, 1 + most_sockets)
     try:
-        if not data:
-            raise ConnectionAbortedError("the peer hung up before sharing its memory")
-        if not fds or flags & socket.MSG_CTRUNC:
-            raise violation("the peer shared no memory, or this process is out of descriptors")
-        for fd in fds:
-            os.set_inheritable(fd, False)
         segment = Segment(fds.pop(0), writable=False)
         return segment, [socket.socket(socket.AF_UNIX, fileno=os.dup(fd)) for fd in fds]
     finally:

@@ -5,7 +5,7 @@ import pytest
 import kvbus
 from tests.support.fleet import begin, fails, grid, hand_off
 from tests.support.oracle import AUX_BYTES
-from tests.test_layouts import ALL_STATE
+from tests.support.layouts import ALL_STATE
 
 pytestmark = pytest.mark.xdist_group("model")  # which has torch loaded already
 

@@ -1,0 +1,54 @@
+"""Connections between the processes of one host, which can also pass file descriptors.
+
+The sockets are abstract: they have no file, so a SIGKILL leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from kvbus.errors import ErrorCode, KVBusError, TransferError, describe
+from kvbus.transport.contract import OutOfReach
+from kvbus.transport.door import HANDSHAKE_S, knock
+
+
+def listen() -> tuple[socket.socket, bytes]:
+    """A listener, and its new random name."""
+    name = f"kvbus-{os.urandom(16).hex()}".encode()
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(b"\0" + name)
+    listener.listen(1024)
+    return listener, name
+
+
+def dial(name: bytes, invitation: bytes) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(HANDSHAKE_S)
+        sock.connect(b"\0" + name)
+        knock(sock, invitation)
+    except (OSError, KVBusError) as error:
+        sock.close()
+        if isinstance(error, ConnectionRefusedError):  # nothing here has that name
+            raise OutOfReach(
+                f"the peer is on another host or in another network namespace ({describe(error)})"
+            ) from error
+        raise KVBusError(f"the peer on this host did not answer ({describe(error)})") from error
+    return sock
+
+
+def receive_fds(sock: socket.socket, most: int) -> list[int]:
+    """At least one descriptor, which the caller must close."""
+    data, fds, flags, _ = socket.recv_fds(sock, 1, most)
+    if fds and not flags & socket.MSG_CTRUNC:
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return fds
+    for fd in fds:
+        os.close(fd)
+    if not data:
+        raise ConnectionAbortedError("the peer hung up before sharing its memory")
+    raise TransferError(
+        ErrorCode.PROTOCOL, "the peer shared no memory, or this process is out of descriptors"
+    )
