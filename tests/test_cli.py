@@ -4,15 +4,18 @@ import contextlib
 import json
 import os
 import pty
+import re
 import secrets
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from kvbus import KVBusError
+from kvbus import KVBusError, KVLayout, Rank
+from kvbus.apps import devices
 from kvbus.apps.bench.pattern import PatternPool
 from kvbus.apps.bench.soaker import Soaker
 from kvbus.apps.local import nats_binary
@@ -20,6 +23,13 @@ from tests.support.command import Command, kvbus, refused
 from tests.support.host import until
 
 SMALL = ["--tokens", "100", "--layers", "2", "--repeats", "2"]
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Commands run the device kernel in Triton's interpreter."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests are running beside these
 
 
 def test_bench_reports_both_transports_beside_the_machines_limits():
@@ -53,6 +63,78 @@ def test_the_soak_survives_each_kind_of_fault():
     assert report["faults"] == {"kill": 1, "stop": 1, "bus_restart": 1}
     assert report["outcomes"]["success"] > 1000 > report["outcomes"]["aborted"] > 0
     assert report["problems"] == []
+
+
+@pytest.mark.long
+def test_bench_on_a_device_times_ipc_too(interpreter):
+    shape = ["--case", "C", "--tokens", "40", "--layers", "2", "--repeats", "1"]
+    rows = json.loads(kvbus("bench", *shape, "--device", "CPU:0", "--json"))["results"]
+    assert [row["transport"] for row in rows] == ["ipc", "shm", "tcp"]
+    for row in rows:
+        assert (row["prefill_device"], row["decode_device"]) == ("cpu:0", "cpu:0")
+        assert row["bytes"] == 40 * 2 * 2 * 8 * 256 + 64
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_the_soak_survives_each_kind_of_fault_on_ipc(interpreter):
+    where = ["--device", "cpu:0", "--transport", "ipc"]
+    report = json.loads(
+        kvbus("bench", "--chaos", "--rooms", "120", "--seed", "1", *where, "--json")
+    )
+    assert report["faults"] == {"kill": 1, "stop": 1, "bus_restart": 1}
+    assert report["transports"] == {"ipc": report["outcomes"]["success"]}
+    assert report["outcomes"]["success"] > 40 > report["outcomes"]["aborted"] > 0
+    assert report["problems"] == []
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("model")
+def test_the_demo_matches_plain_generate_on_ipc(interpreter):
+    where = ["--device", "cpu:0", "--transport", "ipc"]
+    pages = ["--prefill-page-size", "7", "--decode-page-size", "16"]
+    prompt = ["--prompt", "What is the capital of France?", "--max-tokens", "16"]
+    output = kvbus("demo", "--verify", *where, *pages, *prompt)
+    assert "Paris" in output
+    assert re.search(r"transport +ipc,", output)
+    assert re.search(r"Verified: all \d+ tokens equal", output)
+
+
+def test_devices_are_taken_as_people_type_them():
+    typed = ["cpu", " CPU ", "Cuda", "cuda:01", "cpu:0"]
+    assert [devices.parse("device", text) for text in typed] == [
+        *("cpu", "cpu", "cuda:0", "cuda:1", "cpu:0")
+    ]
+    assert devices.parse_pair("device", "cuda") == ("cuda:0", "cuda:0")
+    assert devices.parse_pair("device", "cuda:1, CPU") == ("cuda:1", "cpu")
+
+
+def test_a_gpu_that_torch_does_not_see_is_named(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    devices.check("cuda:1", "cpu:5")
+    with pytest.raises(KVBusError, match="can't use cuda:2: torch sees only cuda:0 to cuda:1"):
+        devices.check("cuda:0", "cuda:2")
+
+
+def test_the_pattern_is_the_same_through_torch_and_shows_a_flipped_bit():
+    layout = KVLayout.attention(layers=2, kv_heads=4, head_dim=8, dtype="bfloat16", page_size=4)
+    plain, torched = (
+        PatternPool(layout, Rank(tp=1, tp_size=2), 4, 1, wrapped=False, device=device)
+        for device in (devices.Device("cpu:0"), devices.TorchDevice("cpu:0"))
+    )
+    room, pages = 2**64 - 1, np.array([3, 1])
+    for each in (plain, torched):
+        each.fill(room, pages, 0, 7)
+    assert np.array_equal(plain.pool.kv, torched.pool.kv)
+    assert torched.holds(room, pages, 0, 7)
+    assert not torched.is_clean(pages)
+    torched.pool.kv[3][1, 2, 1, 7] ^= 1
+    assert not torched.holds(room, pages, 0, 7)
+    torched.wipe(pages, 0)
+    assert torched.is_clean()
 
 
 def test_the_soaks_checks_can_fail(fleet, monkeypatch):
@@ -113,6 +195,11 @@ BAD_INPUT = {
     "unknown transport 'pigeon'": ["demo", "--transport", "pigeon"],
     r"unknown transport '[red]\x1b'": ["bench", "--transport", "[red]\x1b"],
     "the prompt is empty": ["demo", "--prompt", " "],
+    "--device must be cpu, cuda, or numbered like cuda:1, not 'gpu'": ["demo", "--device", "gpu"],
+    "prefill's and decode's, not 3": ["bench", "--device", "cpu,cpu,cpu"],
+    "can't use cuda:99": ["demo", "--model", "no/such-model", "--device", "cpu,CUDA:99"],
+    "can't use cuda:98": ["up", "--model", "no/such-model", "--device", "cuda:98"],
+    "not 'cuda:0,cuda:1'": ["serve", "decode", "--device", "cuda:0,cuda:1"],
     "unknown case 'Z'": ["bench", "--case", "Z"],
     "the machine has": ["bench", "--tokens", "16000000"],
     "--repeats": ["bench", "--repeats", "0"],

@@ -1,11 +1,15 @@
 """The workers' weights, memory, chunks and sampling."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import openai
 import pytest
 
 import kvbus
 from kvbus import control
+from kvbus.apps import devices
 from kvbus.apps.serving.jobs import Sampling
 from kvbus.apps.workers.commands import _next
 from kvbus.apps.workers.model import sample
@@ -121,8 +125,98 @@ def test_each_layer_of_each_chunk_moves_while_the_next_is_computed(fleet, monkey
     assert (sizes, receiver.wait(PATIENCE_S)) == ([16] * 8 + [8] * 4, kvbus.KVPoll.Success)
 
 
-def test_the_synthetic_model_sees_any_flipped_bit_and_another_rooms_kv():
-    model, rows = Synthetic(), np.array([3, 1])
+def test_workers_on_a_device_serve_and_take_weights_but_keep_their_memory(site, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    site.start("p0", "d0", device="CPU:0", pool_tokens=256)
+    client = site.client()
+    assert complete(client) == "hello"
+    assert "its pool is on cpu:0" in site.control.send("d0", control.ReleaseMemory()).message
+    for name in site.workers:
+        site.send(name, update())
+    site.gateway.wait_until_ready()
+    assert complete(client) == "hello"
+
+
+class LateDevice(devices.Device):
+    """Queues work as a GPU does, and runs none until the test says so or its owner waits."""
+
+    def __init__(self):
+        super().__init__()
+        self.queued, self.ran, self.refusals = [], 0, 0
+        self._lock = threading.Lock()
+
+    def run(self):
+        with self._lock:
+            while self.ran < len(self.queued):
+                self.queued[self.ran]()
+                self.ran += 1
+
+    def event(self):
+        device, mark = self, len(self.queued)
+
+        class Event:
+            def query(self):
+                device.refusals += device.ran < mark
+                return device.ran >= mark
+
+            def synchronize(self):
+                device.run()
+
+        return Event()
+
+
+@pytest.fixture
+def late_workers(fleet, monkeypatch):
+    monkeypatch.setattr(devices, "find", lambda name: LateDevice())
+    options = {**fleet.options, "model": "synthetic", "pool_tokens": 16}
+    pair = SingleWorker("prefill", "p0", options), SingleWorker("decode", "d0", options)
+    for each in pair:
+        fleet.callback(each.close)
+    return pair
+
+
+def answer(prefill, decode, late):
+    """One request, in which `late`'s work runs only once kvbus has been told "not yet"."""
+    with ThreadPoolExecutor() as threads:
+        sent = threads.submit(list, prefill.prefill(1, "hello", 9))
+        pieces = threads.submit(list, decode.decode(1, "p0", 5, 9))
+        until(lambda: late.refusals or pieces.done(), "kvbus to ask")
+        until(lambda: late.run() or pieces.done(), "the answer")
+        sent.result()
+        return "".join(piece.text for piece in pieces.result())
+
+
+def test_a_layer_is_sent_only_once_the_kernel_that_stores_it_has_run(late_workers, monkeypatch):
+    worker = late_workers[0].worker
+    store, device = worker.model.store, worker.device
+    monkeypatch.setattr(worker.model, "store", lambda *a: device.queued.append(lambda: store(*a)))
+    assert answer(*late_workers, device) == "hello"
+    assert device.refusals
+
+
+def test_a_room_lands_only_after_the_kernels_that_were_queued_on_its_pages(late_workers):
+    worker = late_workers[1].worker
+    worker.device.queued.append(lambda: worker.pool.kv[0].fill(0))
+    assert answer(*late_workers, worker.device) == "hello"
+    assert worker.device.refusals
+
+
+def test_pages_are_freed_only_once_the_kernel_that_reads_them_has_run(late_workers, monkeypatch):
+    worker, free_while_read = late_workers[1].worker, []
+    load = worker.model.load
+
+    def load_and_read_again_later(*args):
+        load(*args)
+        worker.device.queued.append(lambda: free_while_read.append(worker.pages.available))
+
+    monkeypatch.setattr(worker.model, "load", load_and_read_again_later)
+    assert answer(*late_workers, worker.device) == "hello"
+    assert (free_while_read, worker.pages.available) == ([0], 1)
+
+
+@pytest.mark.parametrize("kind", [devices.Device, devices.TorchDevice])
+def test_the_synthetic_model_sees_any_flipped_bit_and_another_rooms_kv(kind):
+    model, rows = Synthetic(kind("cpu")), np.array([3, 1])
     pool = kvbus.KVPool.allocate(model.layout(2), pages=2)
     cache = model.new_cache(1)
     model.step(cache, [10, 20], lambda layer: model.store(cache, layer, pool, rows))

@@ -42,7 +42,7 @@ class Load:
 
 _FULL = Load(400, 200, 4096, {"prefill": 65536, "decode": 8192}, 2.0, 1.0)
 # Triton's interpreter runs a kernel as Python, hundreds of times slower than any other copy.
-_INTERPRETED = Load(24, 48, 256, {"prefill": 8192, "decode": 256}, 5.0, 10.0)
+_INTERPRETED = Load(12, 48, 256, {"prefill": 4096, "decode": 256}, 5.0, 10.0)
 
 # Between them these use a shared pool and the ring, or else ipc, and tcp. They convert page sizes.
 _RANKS: dict[str, dict[str, Any]] = {

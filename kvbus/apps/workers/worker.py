@@ -106,7 +106,7 @@ class Worker:
         with self._admit(job.room) as request:
             cache = self.model.new_cache(job.room)
             with self._room(request, job.num_tokens, open_receiver) as (receiver, pages, slot):
-                receiver.init(pages, job.num_tokens, aux_index=slot)
+                receiver.init(pages, job.num_tokens, aux_index=slot, ready=self.device.event())
                 await receiver
                 rows = self._rows(pages, job.num_tokens)
                 await self._compute(request, self._load, cache, rows)
