@@ -6,7 +6,7 @@ C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch])
 # The tests start hundreds of interpreters, and each would compile kvbus anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint test-install test-rdma test-engines test-deploy test-compose sim fuzz soak bench clean
+.PHONY: demo test test-long lint test-install test-rdma test-gpu test-engines test-deploy test-compose sim fuzz soak bench clean
 
 demo: $(READY)
 	$(BIN)/kvbus demo $(ARGS)
@@ -28,6 +28,9 @@ test-install: $(READY)
 
 test-rdma:
 	tests/rdma/run $(ARGS)
+
+test-gpu:
+	PYTHON='$(PYTHON)' tests/gpu/run $(ARGS)
 
 test-engines: $(READY)
 	tests/engines/run $(ARGS)
@@ -56,4 +59,4 @@ $(READY): pyproject.toml setup.py $(C_SOURCES)
 	touch $@
 
 clean:
-	rm -rf .venv .rdma .engines build dist *.egg-info kvbus/transport/copy/*.so
+	rm -rf .venv .rdma .gpu .engines build dist *.egg-info kvbus/transport/copy/*.so

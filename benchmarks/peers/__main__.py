@@ -1,4 +1,7 @@
-"""Times kvbus, NIXL, Mooncake, memcpy and a plain TCP stream in turns."""
+"""Times kvbus, NIXL, Mooncake, memcpy and a plain TCP stream in turns.
+
+With --device it times kvbus's ipc, NIXL and one contiguous copy, on that device's memory.
+"""
 
 from __future__ import annotations
 
@@ -15,24 +18,36 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers import chart, report
-from benchmarks.peers.race import LABELS, race
+from benchmarks.peers.race import LABELS, ON_DEVICES, ON_HOST, race
 from benchmarks.peers.trials import ENGINES, TOKEN_STEP
 from kvbus import KVBusError
+from kvbus.apps import devices
 from kvbus.apps.bench.speed import CASES
 from kvbus.apps.local.nats_binary import find
 from kvbus.apps.local.nats_server import NatsServer
+from kvbus.layout.memory import in_host_memory
 from kvbus.transport import copy
+from kvbus.transport.engines.nixl import NixlEngine
+
+_PACKAGES = ("nixl", "mooncake", "torch", "triton")
 
 
 def main() -> None:
     options = _options()
-    if ENGINES.keys() & options.contenders and not _only_loopback():
+    engines = [ENGINES[name] for name in options.contenders if name in ENGINES]
+    if any(engine.listens_everywhere for engine in engines) and not _only_loopback():
         sys.exit("NIXL and Mooncake listen on every interface: use `benchmarks/run peers`")
-    setup = {**_machine(), "tokens": options.tokens, "repeats": options.repeats}
+    source, target = options.device
+    devices.check(source, target)
+    if "nixl-device" in options.contenders:
+        NixlEngine.load()  # one sentence now, and not one for each trial
+    memory = _memory(source, target)
+    setup = {**_machine(), "memory": memory, "tokens": options.tokens, "repeats": options.repeats}
     results: report.Results = {}
     with NatsServer(find(lambda news: print(news, file=sys.stderr))) as nats:
         for name in options.cases:
             case = replace(CASES[name], tokens=options.tokens)
+            case = replace(case, prefill_device=source, decode_device=target)
             case.check_fits()
             earlier = options.trials_from.get(name, {})
             results[name] = race(case, options.contenders, options.repeats, nats, earlier)
@@ -42,7 +57,7 @@ def main() -> None:
         everything = {"setup": setup, "results": results, "ratios": report.ratios(results)}
         options.json.write_text(json.dumps(everything, indent=1) + "\n")
     if options.chart:
-        options.chart.write_text(chart.svg(results))
+        options.chart.write_text(chart.svg(results, memory))
 
 
 def _options() -> argparse.Namespace:
@@ -51,9 +66,10 @@ def _options() -> argparse.Namespace:
         parser.add_argument(
             flag,
             type=lambda text, known=known: _some_of(known, text),
-            default=list(known),
             help=f"some of {', '.join(known)}, joined by commas",
         )
+    parser.set_defaults(cases=list(CASES))
+    parser.add_argument("--device", default=devices.HOST, help="or two, like cuda:0,cuda:1")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=CASES["A"].tokens)
     parser.add_argument("--json", type=Path, metavar="FILE", help="with every sample and trial")
@@ -66,6 +82,16 @@ def _options() -> argparse.Namespace:
         help="an earlier --json, whose winning settings are used without new trials",
     )
     options = parser.parse_args()
+    options.device = devices.parse_pair("--device", options.device)
+    on_host = [name == devices.HOST for name in options.device]
+    if any(on_host) != all(on_host):
+        parser.error("--device must put both sides on devices, or neither")
+    possible = ON_HOST if all(on_host) else ON_DEVICES
+    options.contenders = options.contenders or list(possible)
+    if set(options.contenders) - possible.keys():
+        parser.error(f"with this --device, the contenders are {', '.join(possible)}")
+    if "nixl-layers" in options.contenders and "nixl-device" not in options.contenders:
+        parser.error("nixl-layers takes its settings from nixl-device, so name that too")
     if options.repeats < 1 or options.tokens < 1 or options.tokens % TOKEN_STEP:
         parser.error(f"--repeats must be positive, and --tokens a multiple of {TOKEN_STEP}")
     for path in (options.json, options.chart):
@@ -92,6 +118,17 @@ def _only_loopback() -> bool:
     return all(link["ifname"] == "lo" for link in links if link)
 
 
+def _memory(source: str, target: str) -> str:
+    def describe(name: str) -> str:
+        if in_host_memory(name):
+            return "CPU memory" if name == devices.HOST else f"CPU memory as {name}"
+        import torch
+
+        return f"{name} ({torch.cuda.get_device_name(name)})"
+
+    return " to ".join(map(describe, dict.fromkeys([source, target])))
+
+
 def _machine() -> dict[str, Any]:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
@@ -102,7 +139,7 @@ def _machine() -> dict[str, Any]:
         "load at the start": round(os.getloadavg()[0], 1),
         "python": platform.python_version(),
         "native copy loop": copy.NATIVE,
-        **{name: v for name, v in versions.items() if name.startswith(("nixl", "mooncake"))},
+        **{name: v for name, v in versions.items() if name.startswith(_PACKAGES)},
     }
 
 

@@ -1,4 +1,4 @@
-"""The machine's limits: one contiguous block, through memcpy or through a plain TCP stream."""
+"""The machine's limits: one contiguous block, through a copy or through a plain TCP stream."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 import kvbus
 from benchmarks.peers.meter import Sample, metered
+from kvbus.apps import devices
 
 
 class _Block:
@@ -41,6 +42,36 @@ class Memcpy(_Block):
         sample = metered([os.getpid()], lambda: list(self._threads.map(np.copyto, *self._parts)))
         self._check(self._copy, room)
         return sample
+
+
+class DeviceCopy:
+    """One contiguous copy from prefill's device to decode's, in one process."""
+
+    def __init__(self, nbytes: int, source: str, target: str) -> None:
+        self._devices = devices.find(target), devices.find(source)
+        self._ramp = self._devices[1].upload(np.arange(nbytes // 8))
+        self._copy = self._devices[0].upload(np.ones(nbytes // 8, np.int64))
+        self._expected = self._devices[0].upload(np.arange(nbytes // 8))
+
+    def transfer(self, room: int) -> Sample:
+        words = self._ramp ^ room
+
+        def copy() -> None:
+            self._copy[...] = words
+            self._synchronize()
+
+        self._synchronize()
+        sample = metered([os.getpid()], copy)
+        if not (self._copy == self._expected ^ room).all():
+            raise kvbus.KVBusError("the block arrived with wrong bytes")
+        return sample
+
+    def close(self) -> None:
+        pass
+
+    def _synchronize(self) -> None:
+        for device in self._devices:
+            device.synchronize()
 
 
 class StreamSender(_Block):

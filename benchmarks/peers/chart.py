@@ -14,7 +14,7 @@ _COLOURS = {"kvbus": "#1769c4", "nixl": "#e08a1e", "mooncake": "#e08a1e"}
 _LIMIT_COLOUR = "#a9b0b8"
 
 
-def svg(results: Results) -> str:
+def svg(results: Results, memory: str) -> str:
     names = list(next(iter(results.values())))
     tops = {
         name: _TOP + row * _ROW + _GROUP_GAP * (name in _OVER_TCP) for row, name in enumerate(names)
@@ -25,7 +25,7 @@ def svg(results: Results) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        _text(10, 20, "Median GB/s, CPU memory on one host", 'font-weight="bold"'),
+        _text(10, 20, f"Median GB/s, {memory} on one host", 'font-weight="bold"'),
         *(_text(10, top + 12, LABELS[name]) for name, top in tops.items()),
     ]
     for column, (case, cells) in enumerate(results.items()):

@@ -61,7 +61,8 @@ class Kvbus(Contender):
         pool = {"layout": layout_of(case), "pages": pool_pages(case), "wrapped": wrapped}
         shared = {**pool, "block_bytes": 0}
         prefill = {**shared, "name": self._name, "tp": case.prefill_tp}
-        decode = {**shared, "name": f"{self._name}-d", "tp": 1}
+        prefill["device"] = case.prefill_device
+        decode = {**shared, "name": f"{self._name}-d", "tp": 1, "device": case.decode_device}
         self._prefill, self._decode = self._start(
             ("kvbus.apps.bench.sides:PrefillSide", prefill),
             (f"{_HERE}.kvbus_side:MeteredDecodeSide", decode),
@@ -109,12 +110,14 @@ class Engine(Contender):
         return sample
 
 
-class Memcpy(Contender):
+class Copy(Contender):
+    """One process that copies a contiguous block. `side` is its class in `block_sides`."""
+
     _prefix = (*_DIES_WITH_US, *_FASTEST_MEMCPY)
 
-    def __init__(self, stack: ExitStack, case: Case, threads: int) -> None:
+    def __init__(self, stack: ExitStack, case: Case, side: str, **arguments: Any) -> None:
         super().__init__(stack, case)
-        self._start((f"{_HERE}.block_sides:Memcpy", {"nbytes": case.kv_bytes, "threads": threads}))
+        self._start((f"{_HERE}.block_sides:{side}", {"nbytes": case.kv_bytes, **arguments}))
         self.sample()
 
     def _move(self, room: int) -> Sample:

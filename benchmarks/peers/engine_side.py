@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 
 import kvbus
 from benchmarks.peers.meter import Sample, metered
+from kvbus.apps import devices
 from kvbus.apps.bench.pattern import PatternPool
 from kvbus.apps.bench.speed import HEAD_DIM, Case
+from kvbus.layout.spec import KV
 
 POOL_OVER_ROOM = 2
 
@@ -48,13 +50,21 @@ class EngineSide(ABC):
         tp = self.case.prefill_tp if sends else 1
         ranks = [kvbus.Rank(tp=index, tp_size=tp) for index in range(tp)]
         pages = pool_pages(self.case)
-        self._pools = [PatternPool(layout, rank, pages, 1, wrapped=True) for rank in ranks]
-        self.buffers = [(kv.ctypes.data, kv.nbytes) for p in self._pools for kv in p.pool.kv]
+        self.device = devices.find(self.case.prefill_device if sends else self.case.decode_device)
+        self._pools = [
+            PatternPool(layout, rank, pages, 1, wrapped=True, device=self.device) for rank in ranks
+        ]
+        self.buffers = [
+            (part.address, part.memory.shape[0] * part.memory.strides[0])
+            for each in self._pools
+            for part in each.pool.placed
+            if part.spec.index == KV
+        ]
         # Where the sides hold unequal heads, only one token's share is contiguous on both.
         self._pieces_in_page = self.case.page_size if self.case.prefill_tp > 1 else 1
         self.grid = self._grid(pages * self._pieces_in_page)
         self.shares = np.array_split(np.arange(len(self.grid.starts)), settings["threads"])
-        self._threads = ThreadPoolExecutor(len(self.shares))
+        self._threads = ThreadPoolExecutor(len(self.shares), initializer=self.device.bind)
         self._random = np.random.default_rng()
 
     @abstractmethod

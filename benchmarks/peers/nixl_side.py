@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
+import os
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import kvbus
 from benchmarks.peers.engine_side import EngineSide, Grid, Numbers, Settings, addresses
+from kvbus.apps import devices
+from kvbus.layout.memory import in_host_memory
 from kvbus.transport.engines.nixl import NixlEngine
 
 _WAKE_US = {"spins": 0, "sleeps": 100_000}
 
 
+class _Place(NamedTuple):
+    """Where a side's pools are, in NIXL's terms."""
+
+    segment: Any
+    device: int
+
+
 class NixlSide(EngineSide):
-    """The side that posts has an agent for each thread, so that they share no lock."""
+    """The side that posts has an agent for each thread, so that they share no lock.
+
+    Every thread that calls NIXL has the pools' device set, or UCX would not use CUDA IPC.
+    """
 
     def __init__(self, case: dict[str, Any], sends: bool, settings: Settings) -> None:
+        # CUDA IPC can't export torch's expandable segments, and UCX would fall back in silence.
+        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+            os.environ.pop(name, None)
+        os.environ.update({k: str(v) for k, v in settings.items() if k.startswith("UCX_")})
         super().__init__(case, sends, settings)
         self._nixl = NixlEngine.load()
+        self._own = self._place(self.device.name)
+        self._theirs = self._place(self.case.decode_device if sends else self.case.prefill_device)
         posts = sends == (settings["operation"] == "write")
         self._operation = self._nixl.NIXL_WRITE if sends else self._nixl.NIXL_READ
         self._agents = [self._start(posts) for _ in range(len(self.shares) if posts else 1)]
@@ -33,8 +52,9 @@ class NixlSide(EngineSide):
         for agent, rows in zip(self._agents, self.shares, strict=True):
             self._peer = agent.loadRemoteMD(descriptor).decode()
             if self.settings["descriptors"] != "unprepared":
-                sides = (self._nixl.NIXL_INIT_AGENT, self.grid), (self._peer, grid)
-                self._prepared.append([self._prepare(agent, *side, rows) for side in sides])
+                own = self._prepare(agent, self._nixl.NIXL_INIT_AGENT, self._own, self.grid, rows)
+                theirs = self._prepare(agent, self._peer, self._theirs, grid, rows)
+                self._prepared.append((own, theirs))
 
     def move(self, share: int, own: Numbers, theirs: Numbers) -> None:
         agent, rows = self._agents[share], self.shares[share]
@@ -53,6 +73,11 @@ class NixlSide(EngineSide):
             if status != self._nixl.NIXL_SUCCESS:
                 raise kvbus.KVBusError(f"NIXL's transfer ended with {status}")
 
+    def _place(self, device: str) -> _Place:
+        if in_host_memory(device):
+            return _Place(self._nixl.DRAM_SEG, 0)
+        return _Place(self._nixl.VRAM_SEG, devices.number(device))
+
     def _start(self, posts: bool) -> Any:
         nixl, settings = self._nixl, self.settings
         progress = settings["poster_progress" if posts else "target_progress"]
@@ -66,28 +91,30 @@ class NixlSide(EngineSide):
             options["num_threads"] = str(settings["num_threads"])
         agent = nixl.nixlAgent(f"bench-{secrets.token_hex(8)}", config)
         agent.createBackend("UCX", options)
-        regions = np.array([(at, size, 0) for at, size in self.buffers], np.uint64)
-        agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, regions), [])
+        regions = np.array([(at, size, self._own.device) for at, size in self.buffers], np.uint64)
+        agent.registerMem(nixl.nixlRegDList(self._own.segment, regions), [])
         return agent
 
-    def _prepare(self, agent: Any, owner: str, grid: Grid, rows: Numbers) -> Any:
+    def _prepare(self, agent: Any, owner: str, place: _Place, grid: Grid, rows: Numbers) -> Any:
         """Every piece of these rows. A strided list is only a shorter way to name them."""
         if self.settings["descriptors"] == "strided":
             size = self.case.piece_bytes
-            runs = [(grid.starts[row], size, 0, grid.stride, grid.pieces) for row in rows]
-            return agent.prepXferDlist(owner, self._nixl.DRAM_SEG, np.array(runs, np.uint64), [])
+            runs = [
+                (grid.starts[row], size, place.device, grid.stride, grid.pieces) for row in rows
+            ]
+            return agent.prepXferDlist(owner, place.segment, np.array(runs, np.uint64), [])
         everywhere = addresses(grid, rows, np.arange(grid.pieces))
-        return agent.prepXferDlist(owner, self._listed(everywhere), [])
+        return agent.prepXferDlist(owner, self._listed(place, everywhere), [])
 
     def _request(self, share: int, own: Numbers, theirs: Numbers) -> Any:
         agent = self._agents[share]
         if self._prepared:
             local, remote = self._prepared[share]
             return agent.makeXferReq(self._operation, local, own, remote, theirs, b"", [], False)
-        local, remote = self._listed(own), self._listed(theirs)
+        local, remote = self._listed(self._own, own), self._listed(self._theirs, theirs)
         return agent.createXferReq(self._operation, local, remote, self._peer, b"", [])
 
-    def _listed(self, starts: Numbers) -> Any:
+    def _listed(self, place: _Place, starts: Numbers) -> Any:
         table = np.zeros((len(starts), 3), np.uint64)
-        table[:, 0], table[:, 1] = starts, self.case.piece_bytes
-        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, table)
+        table[:, 0], table[:, 1], table[:, 2] = starts, self.case.piece_bytes, place.device
+        return self._nixl.nixlXferDList(place.segment, table)

@@ -7,16 +7,17 @@ import statistics
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from benchmarks.peers.contenders import Contender, Engine, Kvbus, Memcpy, Stream
+from benchmarks.peers.contenders import Contender, Copy, Engine, Kvbus, Stream
 from benchmarks.peers.meter import Sample
 from benchmarks.peers.trials import ENGINES, Choice, choose, winner
 from kvbus.apps.bench.speed import Case
 from kvbus.apps.local.nats_server import NatsServer
 from kvbus.transport.copy import most_threads
 
-LABELS = {
+ON_HOST = {
     "kvbus-shm": "kvbus shm, allocated pools",
     "kvbus-wrapped": "kvbus shm, wrapped memory",
     "nixl-host": "NIXL, one host",
@@ -27,6 +28,13 @@ LABELS = {
     "mooncake-tcp": "Mooncake, TCP",
     "stream": "Plain TCP stream",
 }
+ON_DEVICES = {
+    "kvbus-ipc": "kvbus ipc",
+    "nixl-device": "NIXL, device memory",
+    "nixl-layers": "NIXL, a whole layer in each piece",
+    "device-copy": "One contiguous copy",
+}
+LABELS = ON_HOST | ON_DEVICES
 
 Cell = dict[str, Any]
 
@@ -38,7 +46,7 @@ def race(
     choices = {name: _choose(name, case, earlier.get(name)) for name in names if name in ENGINES}
     samples: dict[str, list[Sample]] = {name: [] for name in names}
     with ExitStack() as stack:
-        contenders = {name: _start(stack, name, case, nats, choices.get(name)) for name in names}
+        contenders = {name: _start(stack, name, case, nats, choices) for name in names}
         for repeat in range(repeats):
             _tell(f"{case.name}: repeat {repeat + 1} of {repeats}")
             # Shuffled, so that nobody always inherits the same neighbour's caches.
@@ -54,15 +62,22 @@ def _choose(name: str, case: Case, earlier: Cell | None) -> Choice:
 
 
 def _start(
-    stack: ExitStack, name: str, case: Case, nats: NatsServer, choice: Choice | None
+    stack: ExitStack, name: str, case: Case, nats: NatsServer, choices: dict[str, Choice]
 ) -> Contender:
-    if choice:
+    if choice := choices.get(name):
         return Engine(stack, choice.case, ENGINES[name].side, choice.settings)
+    if name == "nixl-layers":  # the control: with pieces this large, only a slow path is slow
+        whole = replace(case, page_size=case.tokens, prefill_tp=1)
+        return Engine(stack, whole, ENGINES["nixl-device"].side, choices["nixl-device"].settings)
+    if name == "device-copy":
+        return Copy(
+            stack, case, "DeviceCopy", source=case.prefill_device, target=case.decode_device
+        )
     if name == "stream":
         return Stream(stack, case)
     if name.startswith("memcpy"):
-        return Memcpy(stack, case, 1 if name == "memcpy-1" else most_threads())
-    transport = "tcp" if name == "kvbus-tcp" else "shm"
+        return Copy(stack, case, "Memcpy", threads=1 if name == "memcpy-1" else most_threads())
+    transport = "shm" if name == "kvbus-wrapped" else name.removeprefix("kvbus-")
     return Kvbus(stack, case, nats, transport, wrapped=name == "kvbus-wrapped")
 
 

@@ -17,7 +17,10 @@ _TARGETS = {
     ("kvbus-tcp", "mooncake-tcp"): {"A": 1, "B": 1, "C": 1},
     ("kvbus-shm", "memcpy"): {"A": 0.9, "B": 0.6, "C": 0.6},
     ("kvbus-tcp", "stream"): {"A": 0.9, "B": 0.85, "C": 0.85},
+    ("kvbus-ipc", "nixl-device"): {"A": 2, "B": 20, "C": 50},
 }
+# Of a contiguous copy's rate. Below it, NIXL's large pieces are not going from GPU to GPU.
+_SOUND_CONTROL = 0.1
 
 
 def ratios(results: Results) -> list[dict[str, Any]]:
@@ -42,6 +45,12 @@ def paragraphs(results: Results, tokens: int) -> Iterator[str]:
         heading = ["Ratio of medians (target)", *results]
         yield markdown_table(heading, ([name, *row] for name, row in rows.items()))
     for case, cells in results.items():
+        control, limit = cells.get("nixl-layers"), cells.get("device-copy")
+        if control and limit and control["gb_per_s"] < _SOUND_CONTROL * limit["gb_per_s"]:
+            yield (
+                f"{case}: DON'T QUOTE THE RATIO. NIXL is slow even with whole layers, so UCX may "
+                "not be using CUDA IPC. UCX_PROTO_INFO=y shows what it chose."
+            )
         for name, cell in cells.items():
             if "settings" in cell:
                 yield f"{case}, {LABELS[name]}: {_choice(cell, tokens)}"

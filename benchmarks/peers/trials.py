@@ -23,11 +23,14 @@ Trial = dict[str, Any]
 
 @dataclass(frozen=True)
 class Candidates:
+    """The settings to try for one engine."""
+
     side: str
     first: Settings
     changes: list[Settings]  # each is kept if it beats the best so far
     trial_pieces: int  # an engine's time goes by pieces, so this bounds a trial's
     longest_room_s: float = 5.0
+    listens_everywhere: bool = True  # so it must run in a network namespace
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,39 @@ _NIXL_CHANGES: list[Settings] = [
 ]
 _TCP_SEGMENTS = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 _PATIENT = {"MC_TCP_ADMISSION_TIMEOUT_MS": "60000"}  # or a busy machine fails a full batch
+# UCX queues a copy and an event for each piece, so no batch is longer than a trial's whole room.
+_DEVICE_PIECES = 32768
+_NIXL_DEVICE = {
+    **_NIXL,
+    "batch": _DEVICE_PIECES,
+    "target_progress": "sleeps",
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # or, without NVLink, reads may go through the host
+    "environment": {"UCX_NET_DEVICES": "lo"},
+}
+_NIXL_DEVICE_CHANGES: list[Settings] = [
+    {"error_handling": "none"},
+    {"target_progress": "spins"},
+    {"operation": "read"},
+    {"batch": 1024},
+    {"batch": 128},
+    {"UCX_CUDA_IPC_MAX_STREAMS": 1},
+    {"UCX_CUDA_IPC_MAX_POLL": 256},
+    {"threads": _THREADS},
+    {"threads": 1, "num_threads": _THREADS, "batch": _DEVICE_PIECES},
+    {"poster_progress": "spins"},
+    {"descriptors": "prepared"},
+    {"descriptors": "unprepared"},
+]
 
 ENGINES = {
+    "nixl-device": Candidates(
+        "nixl_side:NixlSide",
+        _NIXL_DEVICE,
+        _NIXL_DEVICE_CHANGES,
+        _DEVICE_PIECES,
+        longest_room_s=30.0,
+        listens_everywhere=False,
+    ),
     "nixl-host": Candidates(
         "nixl_side:NixlSide", {**_NIXL, "environment": {}}, _NIXL_CHANGES, 32768
     ),
