@@ -3,11 +3,13 @@
 Run them through `tests/rdma/guest` or `tests/rdma/isolated`: the engines listen on every interface.
 """
 
+import collections
 import contextlib
 import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +23,10 @@ from kvbus.layout.model import KVLayout, Rank
 from kvbus.layout.pool import KVPool
 from kvbus.transport.conformance import TransportConformance
 from kvbus.transport.contract import EngineSettings, TransportContext
+from kvbus.transport.device.kernel_copier import KernelCopier
 from kvbus.transport.engines.engine import Batch, Region
+from kvbus.transport.engines.outlet import EngineOutlet
+from kvbus.transport.engines.writers import Writers
 from tests.support.fleet import Remote, begin, fails, grid, hand_off, succeeds
 from tests.support.host import PATIENCE_S, Host, until
 
@@ -77,6 +82,66 @@ class HandOff:
         sent, received = hand_off(prefill, decode, 300, chunk_pages=8)
         assert {result["transport"] for result in sent + received} == {self.name}
         assert fabric_bytes() - before >= 300 * 2048, f"the pages did not go over {FABRIC}"
+
+
+class DeviceStaging:
+    """Pools on "cpu:0", whose pages the kernel packs in Triton's interpreter."""
+
+    name: ClassVar[str]
+    host_kind: ClassVar[str] = "tests.support.host:Host"
+
+    @pytest.mark.parametrize(
+        ("prefill_tp", "shape", "packed"),
+        [
+            pytest.param(2, {"dim": 64, "page_size": 16, "pages": 12}, True, id="small runs"),
+            pytest.param(1, {"dim": 128, "page_size": 64, "pages": 4}, False, id="large runs"),
+        ],
+    )
+    def test_device_pages_go_from_device_to_device(
+        self, fleet, monkeypatch, prefill_tp, shape, packed
+    ):
+        shape = {**shape, "layers": 2, "form": "wrapped", "device": "cpu:0"}
+        settings = options(self.name, device_bytes="16MiB")
+        remote = Remote(kind=self.host_kind)
+        fleet.callback(remote.child.stop)
+        decode = fleet.start("decode", "d0", grid(**shape), on=remote, **settings)
+        prefill = fleet.start("prefill", "p0", grid(tp=prefill_tp, **shape), **settings)
+        writes, before = watch_writes(monkeypatch), fabric_bytes()
+        sent, received = hand_off(prefill, decode, 128, chunk_pages=4)  # it compares the pools
+        assert {result["transport"] for result in sent + received} == {self.name}
+        nbytes = 128 * 2 * 2 * 4 * shape["dim"] * 2
+        assert fabric_bytes() - before >= nbytes, f"the pages did not go over {FABRIC}"
+        assert writes == {("cpu:0", "cpu:0", "staging" if packed else "pool"): nbytes}
+
+
+def watch_writes(monkeypatch):
+    """Counts the bytes that this process's engines write, other than probes.
+
+    The key is the device of the source, that of the target, and what the target is.
+    """
+    counts, lock = collections.Counter(), threading.Lock()
+    write = EngineOutlet.write
+    start = Writers.start
+    ends = {}
+
+    def write_piece(outlet, *args):
+        assert isinstance(outlet._state.staging.copier, KernelCopier)
+        ends[outlet._writers] = outlet._state.regions, outlet._destination.regions
+        write(outlet, *args)
+
+    def start_batch(writers, batch, *args):
+        if writers in ends:
+            ours, theirs = ends[writers]
+            rows = zip(batch.local_region, batch.remote_region, batch.size, strict=True)
+            for local, remote, size in rows:
+                target = "staging" if remote == len(theirs) - 1 else "pool"
+                with lock:
+                    counts[ours[local].device, theirs[remote][2], target] += int(size)
+        return start(writers, batch, *args)
+
+    monkeypatch.setattr(EngineOutlet, "write", write_piece)
+    monkeypatch.setattr(Writers, "start", start_batch)
+    return counts
 
 
 class Memory:

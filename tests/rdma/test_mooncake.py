@@ -14,6 +14,10 @@ class TestConformance(cases.Conformance):
     transport = MooncakeTransport
 
 
+class TestDeviceStaging(cases.DeviceStaging):
+    name = "mooncake"
+
+
 class TestHandOff(cases.HandOff):
     name = "mooncake"
 

@@ -26,6 +26,7 @@ from kvbus.transport.engines.devices import rdma_devices
 from kvbus.transport.engines.engine import Batch, Region
 from kvbus.transport.engines.mori import MoriEngine, MoriTransport
 from kvbus.transport.engines.mori_verbs import RegistrationTrial
+from tests.rdma import cases
 from tests.rdma.mori_host import MoriHost
 from tests.support.fleet import Remote, begin, fails, grid, hand_off, succeeds
 from tests.support.host import PATIENCE_S, until
@@ -504,6 +505,10 @@ def test_unequal_tp_with_aux_between_processes(fleet, here, there, prefill_tp, d
     assert transports_of(*hand_off(prefill, decode, 300, chunk_pages=8)) == {"mori"}
     assert (packets_sent() - before) * 4096 >= 300 * 2048, "the pages did not go over verbs"
     assert all((bank.aux != CANARY).any() for bank in decode.banks)
+
+
+class TestDeviceStaging(cases.DeviceStaging):
+    name, host_kind = "mori", "tests.rdma.mori_host:MoriHost"
 
 
 def begin_held(prefill, decode):

@@ -20,6 +20,10 @@ class TestConformance(cases.Conformance):
     transport = NixlTransport
 
 
+class TestDeviceStaging(cases.DeviceStaging):
+    name = "nixl"
+
+
 class TestHandOff(cases.HandOff):
     name = "nixl"
 

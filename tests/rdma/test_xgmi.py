@@ -4,22 +4,29 @@ Run it through `tests/rdma/isolated`, which has no NIC.
 """
 
 import contextlib
+import dataclasses
 import os
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
 
 from kvbus.errors import KVBusError
+from kvbus.transport import tcp
+from kvbus.transport.contract import Link, OutOfReach
 from kvbus.transport.engines.engine import Batch, Region
-from kvbus.transport.engines.xgmi import XgmiEngine
-from tests.rdma.cases import context
+from kvbus.transport.engines.xgmi import XgmiEngine, XgmiTransport
+from tests.rdma.cases import context, watch_writes
 from tests.rdma.xgmi_host import SIZE, End, digest, hip
-from tests.support.fleet import Remote
-from tests.support.host import PATIENCE_S
+from tests.support.fleet import Remote, grid, hand_off
+from tests.support.host import PATIENCE_S, until
+from tests.support.oracle import Bank, Shape
 
 
 def new_process(stack, sees="01"):
@@ -211,3 +218,56 @@ def test_memory_that_cannot_be_shared_is_refused_at_start(device, words):
     array = np.zeros(4096, np.uint8)
     with pytest.raises(KVBusError, match=words):
         XgmiEngine(context(sends=False), [Region(array.ctypes.data, array.size, device)])
+
+
+# ---- Whole ranks, with pools on "cpu:0" ----
+
+SHAPE = {"layers": 2, "dim": 128, "page_size": 64, "pages": 4, "form": "wrapped", "device": "cpu:0"}
+OPTIONS = {"transports": ["xgmi"], "device_bytes": "16MiB", "peer_timeout": 2, "fence_timeout": 1}
+
+
+@pytest.mark.parametrize("prefill_tp", [1, 2])
+def test_rooms_go_from_staging_to_staging_and_a_killed_peer_leaves_no_mapping(
+    stack, fleet, monkeypatch, prefill_tp
+):
+    prefill = fleet.start("prefill", "p0", grid(tp=prefill_tp, **SHAPE), **OPTIONS)
+    writes = watch_writes(monkeypatch)
+    for _ in range(2):
+        writes.clear()
+        decode = fleet.start("decode", "d0", grid(**SHAPE), on=new_process(stack), **OPTIONS)
+        sent, received = hand_off(prefill, decode, 128)
+        assert {result["transport"] for result in sent + received} == {"xgmi"}
+        assert writes == {("cpu:0", "cpu:0", "staging"): 128 * 4096}
+        assert hip.testMappings() == prefill_tp
+        decode.signal(signal.SIGKILL)
+        until(lambda: not hip.testMappings(), "the dead peer's staging to be unmapped")
+
+
+def transport(stack, sends):
+    everywhere = {"host": "0.0.0.0", "advertise_host": "127.0.0.9"}
+    given = dataclasses.replace(context(Bank(Shape(**SHAPE)).pool, sends), **everywhere)
+    return stack.enter_context(contextlib.closing(XgmiTransport(given)))
+
+
+def listeners():
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
+    return {row[1] for table in tables for row in map(str.split, table) if row[3] == "0A"}
+
+
+def test_the_only_port_is_on_loopback_whatever_the_ranks_host(stack):
+    before = listeners()
+    prefill, _ = transport(stack, True), transport(stack, False)
+    doorway = msgspec.msgpack.decode(prefill.describe(), type=tcp.Doorway)
+    assert doorway.host == "127.0.0.1"
+    assert listeners() - before == {f"0100007F:{doorway.port:04X}"}
+
+
+def test_a_peer_with_another_loopback_is_out_of_reach_before_any_dial(stack, monkeypatch):
+    script = "from kvbus.transport.engines import xgmi; print(xgmi._host_id().hex())"
+    elsewhere = subprocess.check_output(["unshare", "--net", sys.executable, "-c", script])
+    prefill, decode = transport(stack, True), transport(stack, False)
+    doorway = msgspec.msgpack.decode(prefill.describe())
+    moved = msgspec.msgpack.encode(doorway | {"host_id": bytes.fromhex(elsewhere.decode())})
+    monkeypatch.setattr(tcp, "dial", lambda *_: pytest.fail("it dialled"))
+    with pytest.raises(OutOfReach):
+        decode.connect(Link(decode.describe(), moved, None))

@@ -54,10 +54,12 @@ class AddressWriter(Writer):
         label: str,
         limit: int,
         lanes: int = 1,
+        bind: Callable[[], None] = lambda: None,
     ) -> None:
         self._send: Callable[[Lists], None] | None = send
         self._local, self._remote = _bases(local), _bases(remote)
         self._label, self._limit, self._lanes = label, limit, lanes
+        self._bind = bind
         self._stopped = threading.Event()
         self._threads = futures.ThreadPoolExecutor(lanes, f"kvbus-{label.lower()}-write")
 
@@ -93,6 +95,7 @@ class AddressWriter(Writer):
         if self._stopped.is_set() or self._send is None:
             return
         try:
+            self._bind()  # here and not as the thread starts, so that its error is the write's
             self._send(Lists(sources.tolist(), targets.tolist(), sizes.tolist()))
         except BaseException:
             self._stopped.set()

@@ -38,7 +38,7 @@ class AscendEngine(Engine):
 
     def __init__(self, context: TransportContext, regions: Sequence[Region]) -> None:
         self._library = self.load()
-        self._regions = regions
+        self._regions, self._bind = regions, context.devices.bind
         self._lanes = _LANES if context.engines.ascend_parallel_layers else 1
         device_id, op_type = _device_id(regions), self._op_type(context.engines.ascend_op_type)
         self._engine = self._library.TransferEngine()
@@ -65,6 +65,7 @@ class AscendEngine(Engine):
             label="MemFabric",
             limit=_BATCH_LIMIT,
             lanes=self._lanes,
+            bind=self._bind,
         )
 
     def close(self) -> None:

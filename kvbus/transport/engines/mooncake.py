@@ -69,7 +69,7 @@ class MooncakeEngine(Engine):
         if devices and protocol == "tcp" and not (library.SUPPORT_CUDA or library.SUPPORT_HIP):
             # It would treat the addresses as host memory.
             raise KVBusError(f"this build of Mooncake can't reach {devices[0]} memory over TCP")
-        self._regions = regions
+        self._regions, self._bind = regions, context.devices.bind
         self._engine = library.TransferEngine()
         try:
             nics = self._nics(context.engines.rdma_devices) if protocol == "rdma" else _NO_NIC
@@ -103,7 +103,9 @@ class MooncakeEngine(Engine):
             )
         # Mooncake connects at the first write, and again at the next after a failure.
         send, limit = partial(self._send, peer.endpoint), _BATCH_LIMITS[self._protocol]
-        return addresses.AddressWriter(send, self._regions, regions, label="Mooncake", limit=limit)
+        return addresses.AddressWriter(
+            send, self._regions, regions, label="Mooncake", limit=limit, bind=self._bind
+        )
 
     def close(self) -> None:
         # It has no shutdown call. Its destructor closes the ports and deregisters the memory.

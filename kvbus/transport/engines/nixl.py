@@ -65,6 +65,7 @@ class NixlEngine(Engine):
     def __init__(self, context: TransportContext, regions: Sequence[Region]) -> None:
         self.library = self.load()
         self.regions = _Table(regions)
+        self.bind = context.devices.bind
         self._peers: dict[bytes, _Peer] = {}
         self._lock = threading.Lock()
         self._registered: list[Any] = []
@@ -222,6 +223,8 @@ class _NixlWriter(Writer):
     def _follow(self) -> None:
         # Releasing the request would not stop it. It would lie in UCX's queue, and land whenever
         # some later write, to any peer, drove UCX again.
+        with contextlib.suppress(Exception):  # the write must be followed even so
+            self._engine.bind()
         with contextlib.suppress(Exception):
             self._wait(lambda: False)
 
