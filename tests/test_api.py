@@ -269,6 +269,24 @@ def test_a_failed_computation_is_not_sent(room):
     assert "no space on the device" in str(receiver.error)
 
 
+@pytest.mark.parametrize("outcome", ["fires", "raises", "aborted"])
+def test_nothing_lands_before_the_receivers_ready(room, outcome):
+    sender, receiver = room
+    receiver.init([0], 4, ready=(future := Future()))
+    sender.init(4)
+    sender.send([0])
+    reaches(receiver, KVPoll.WaitingForInput)
+    assert (receiver.wait(0.05), sender.poll()) == (KVPoll.WaitingForInput, KVPoll.Bootstrapping)
+    if outcome == "fires":
+        future.set_result(None)
+        both_succeed(*room)
+        return
+    receiver.abort() if outcome == "aborted" else future.set_exception(MemoryError())
+    assert (receiver.wait(60), sender.wait(60)) == (KVPoll.Failed, KVPoll.Failed)
+    code = "aborted" if outcome == "aborted" else "ready_failed"
+    assert (receiver.error.code, sender.error.code, receiver.stats.bytes) == (code, code, 0)
+
+
 async def _never():
     return False
 

@@ -182,6 +182,18 @@ def test_doctor_says_what_works_and_how_to_get_the_rest(nats):
     assert "@" not in findings["bus"]["detail"]
 
 
+@pytest.mark.parametrize("interpret", ["1", "0"])
+def test_doctor_checks_the_kernel_and_ipc_on_a_device(nats, monkeypatch, interpret):
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    asked = "doctor", "--nats", nats.url, "--json", "--device", "cpu:0", "--transport", "ipc"
+    with Command(*asked) as command:
+        findings = {f["check"]: f for f in json.loads(command.communicate()[0])}
+    assert (findings["device cpu:0"]["ok"], command.returncode) == (True, interpret == "0")
+    for check in ("kernel on cpu:0", "transport ipc"):
+        assert findings[check]["ok"] == (interpret == "1")
+        assert ("TRITON_INTERPRET=1" in findings[check]["detail"]) == (interpret == "0")
+
+
 def test_doctor_fails_on_what_is_needed():
     with Command("doctor", "--nats", "127.0.0.1:1", "--transport", "tcp,nixl") as command:
         table, errors = command.communicate()

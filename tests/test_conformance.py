@@ -5,6 +5,7 @@ import kvbus
 from kvbus.transport import TransportContext, copy, registry
 from kvbus.transport.conformance import TransportConformance
 from kvbus.transport.copy import fallback
+from kvbus.transport.device.pool_devices import DeviceSettings, PoolDevices
 from kvbus.transport.shm import ShmTransport
 from kvbus.transport.tcp import TcpTransport
 
@@ -31,6 +32,30 @@ class TestTcpOverIpv6(TestTcp):
 
 
 class TestThirdParty(TransportConformance):
+    transport = registry.find("direct")
+
+
+class OnDevice(TransportConformance):
+    """With the kernel, in the interpreter."""
+
+    large_tokens = 7000  # more than the staging holds
+
+    def context(self, pool, sends):
+        devices = PoolDevices(pool, DeviceSettings(device_bytes=16 << 20))
+        assert devices.passed_over == {}
+        return TransportContext(pool, sends, devices=devices)
+
+    def pool(self, layout, rank, pages):
+        return kvbus.KVPool.allocate(layout, rank, pages=pages, aux_slots=0, device="cpu:0")
+
+
+@pytest.mark.long
+class TestIpc(OnDevice):
+    transport = registry.find("ipc")
+
+
+@pytest.mark.long
+class TestThirdPartyOnDevice(OnDevice):
     transport = registry.find("direct")
 
 

@@ -2,12 +2,15 @@
 
 import logging
 
+import numpy as np
 import pytest
 
 from kvbus import KVBusError, KVPoll
 from kvbus.services import transports
 from kvbus.services.settings import Settings
 from kvbus.transport import registry
+from kvbus.transport.copy.span import Span
+from kvbus.transport.engines.runs import merged_runs
 from kvbus.transport.staging import SLOTS
 from tests.support import direct
 from tests.support.fleet import begin, fails, grid, hand_off, succeeds
@@ -61,6 +64,35 @@ def test_large_pages_are_written_in_place_and_neighbours_are_merged(fleet):
     sender.send(source["kv"])
     assert (receiver.wait(60), decode.wrong()) == (KVPoll.Success, [])
     assert direct.written == [3 * 32768, 32768, 32768] * 4
+
+
+@pytest.mark.parametrize(("tokens", "prefix"), [(80, 0), (75, 0), (80, 3), (75, 19), (30, 3)])
+def test_whole_head_major_pages_are_one_run_each(fleet, monkeypatch, tokens, prefix):
+    monkeypatch.setattr("kvbus.transport.engines.runs.MIN_SEGMENT_BYTES", 0)
+    prefill, decode = fleet.pair(grid(**MODEL, form="head-major"), **DIRECT)
+    hand_off(prefill, decode, 1)
+    direct.written.clear()
+    hand_off(prefill, decode, tokens, prefix=prefix, chunk_pages=9)
+    whole = tokens // 16 - -(-prefix // 16)
+    assert sum(size for size in direct.written if size >= 32768) == 4 * whole * 32768
+
+
+def test_routes_that_only_seem_adjacent_across_regions_are_not_joined():
+    table = np.array([[0, 128, 32, 32, 1, 32], [64, 128, 32, 32, 1, 32]]) << 10
+    table[:, 4] = 1
+    span = Span(table, np.array([0]), 2, 0, 2)
+    assert merged_runs(span, span, np.array([[0, 0], [0, 0]])).size.tolist() == [128 << 10]
+    assert merged_runs(span, span, np.array([[0, 0], [0, 1]])).size.tolist() == [64 << 10] * 2
+
+
+@pytest.mark.parametrize("staging", [(1, 7), (7, 1), (3, 4)])
+def test_stagings_of_unequal_size(fleet, staging):
+    shapes = grid(**{**MODEL, "page_size": 1, "pages": 1100})
+    hosts = [
+        fleet.start(role, f"{role[0]}0", shapes, transports=["direct"], staging_bytes=size << 20)
+        for role, size in zip(("prefill", "decode"), staging, strict=True)
+    ]
+    hand_off(*hosts, 1025, chunk_pages=1025)
 
 
 def test_pages_stay_held_after_the_engine_reports_a_failure_and_writes_on(fleet):
@@ -170,10 +202,17 @@ def test_a_probe_whose_bytes_do_not_arrive_fails(fleet, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("off_loopback", "order"),
-    [(False, ["shm", "tcp"]), (True, ["shm", "direct", "tcp"])],
+    ("device", "off_loopback", "order"),
+    [
+        ("cpu", False, ["shm", "tcp"]),
+        ("cpu", True, ["shm", "direct", "tcp"]),
+        ("cpu:0", False, ["ipc", "shm", "tcp"]),
+        ("cpu:0", True, ["ipc", "direct", "shm", "tcp"]),
+    ],
 )
-def test_by_default_the_best_engine_that_starts_is_offered(fleet, monkeypatch, off_loopback, order):
+def test_by_default_what_takes_the_pools_memory_comes_first(
+    fleet, monkeypatch, device, off_loopback, order
+):
     monkeypatch.setattr(transports.rdma, "rdma_devices", lambda: {"nic0": True})
     monkeypatch.setattr(registry, "ENGINES", ("mori", "direct"))
     monkeypatch.setattr(
@@ -183,7 +222,8 @@ def test_by_default_the_best_engine_that_starts_is_offered(fleet, monkeypatch, o
     )
     if off_loopback:
         monkeypatch.setattr(transports, "_is_loopback", lambda host: False)
-    offers, *_ = fleet.start("prefill", "p0").managers[0]._actor.driver.offers()
+    shapes = grid(form="wrapped", device=device)
+    offers, *_ = fleet.start("prefill", "p0", shapes).managers[0]._actor.driver.offers()
     assert [offer.transport for offer in offers] == order
 
 

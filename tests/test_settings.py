@@ -30,13 +30,27 @@ def test_a_bad_variable_is_named(monkeypatch):
         Settings.resolve({})
 
 
+@pytest.mark.parametrize(
+    ("typed", "nbytes"),
+    [("256MiB", 256 << 20), ("256Mi", 256 << 20), ("0.5 gb", 5e8), ("64_000_000", 64e6)],
+)
+def test_sizes_as_people_type_them(typed, nbytes):
+    settings = Settings.resolve({"device_bytes": typed, "staging_bytes": typed})
+    assert settings.device_bytes == settings.staging_bytes == nbytes
+
+
 BAD = {
     "did you mean 'peer_timeout'": {"peer_timout": 1},
     "bootstrap_timeout must be a positive": {"bootstrap_timeout": 0},
     "failure_probability must be a number from 0 to 1": {"failure_probability": 2},
-    "unknown transport 'fake'; choose from shm, tcp, mori.*direct": {"transports": ["fake"]},
+    "unknown transport 'fake'; choose from ipc, xgmi, shm, tcp, mori.*direct": {
+        "transports": ["fake"]
+    },
     "transport 'broken' failed to load: ModuleNotFoundError": {"transports": ["broken"]},
     "can't reach NATS at nats://127.0.0.1:1: connection refused": {"nats": "127.0.0.1:1"},
+    "device_bytes must be a size such as 256MiB, not 'lots'": {"device_bytes": "lots"},
+    "device_bytes must be at least": {"device_bytes": "256"},
+    "device_share must be above 0": {"device_share": "25"},
     "go together": {"nats_user": "u"},
     "can't read the file that nats_creds names": {"nats_creds": "/no/such/file"},
     "holds no NATS user key": {"nats_creds": "/dev/null"},

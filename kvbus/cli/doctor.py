@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich.table import Table
 
+from kvbus.apps import devices
 from kvbus.apps.local.child import Child
 from kvbus.cli.common import Json, checked, out, size, with_flags
 from kvbus.errors import KVBusError, printable
 from kvbus.services import startup
 from kvbus.services.settings import Settings
 from kvbus.transport import copy, registry
-from kvbus.transport.engines import devices
+from kvbus.transport.engines import devices as rdma
 
 _TRIAL_S = 120.0
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 
 
 class Finding(NamedTuple):
@@ -28,12 +31,26 @@ class Finding(NamedTuple):
 
 
 @with_flags(Settings)
-def doctor(*, as_json: Json = False, options: dict[str, Any]) -> None:
-    """Check the bus, the copy loop, each transport and the host's RDMA set-up.
+def doctor(
+    *,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            envvar="KVBUS_DEVICE",
+            help="Where the pools lie: cpu, cuda:N, or prefill's and decode's, like cuda:0,cuda:1."
+            " Default: the first GPU, if there is one.",
+        ),
+    ] = None,
+    as_json: Json = False,
+    options: dict[str, Any],
+) -> None:
+    """Check the bus, the copy loop, the GPU's kernel, each transport and the host's RDMA set-up.
 
-    Exits non-zero if the bus, or a transport named with --transport, can't be used.
+    Exits non-zero if the bus, or a device or transport that was named, can't be used.
     """
-    findings = list(_examine(checked(options), options))
+    settings = checked(options)
+    named = devices.parse_pair("--device", device) if device else None
+    findings = [*_examine_host(settings), *_examine_paths(settings, named, options)]
     if as_json:
         typer.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:
@@ -46,7 +63,7 @@ def doctor(*, as_json: Json = False, options: dict[str, Any]) -> None:
         raise KVBusError(f"this can't be used: {', '.join(failed)}")
 
 
-def _examine(settings: Settings, options: dict[str, Any]) -> Iterator[Finding]:
+def _examine_host(settings: Settings) -> Iterator[Finding]:
     try:
         startup.check_bus(settings)
         yield Finding("bus", True, f"reached {settings.access()}", needed=True)
@@ -55,28 +72,46 @@ def _examine(settings: Settings, options: dict[str, Any]) -> Iterator[Finding]:
     slow = "not built, so NumPy does the copying; install a C compiler, and kvbus again"
     yield Finding("native loop", copy.NATIVE, "active" if copy.NATIVE else slow)
 
-    nics = devices.rdma_devices()
+    nics = rdma.rdma_devices()
     listed = ", ".join(f"{name} ({'active' if up else 'down'})" for name, up in nics.items())
     yield Finding("RDMA devices", any(nics.values()), listed or "none in /sys/class/infiniband")
-    if (limit := devices.lockable_bytes()) is None:
+    if (limit := rdma.lockable_bytes()) is None:
         yield Finding("locked memory", True, "unlimited")
     else:
         advice = "RDMA pins whole pools, so run with `ulimit -l unlimited`"
         yield Finding("locked memory", False, f"{size(limit)}; {advice}")
 
+
+def _examine_paths(
+    settings: Settings, named: tuple[str, str] | None, options: dict[str, Any]
+) -> Iterator[Finding]:
+    """The transports are tried on the device, or in host memory if that can't be used."""
+    unasked = "cuda:0" if any(map(os.path.exists, _GPU_DRIVERS)) else devices.HOST
+    pair = named or (unasked, unasked)
+    for device in sorted(set(pair) - {devices.HOST}):
+        trouble = _try((device, device), options)
+        yield Finding(f"device {device}", trouble is None, trouble or "usable", bool(named))
+        if trouble:
+            pair = devices.HOST, devices.HOST
+            continue
+        trouble = _try((device, device), options, "check_kernel")
+        yield Finding(f"kernel on {device}", trouble is None, trouble or "passes its self-check")
+
     for name in settings.transports or registry.names():
-        trouble = _try(name, options)
+        trouble = _try(pair, options, "link_to_itself", name)
         needed = name in settings.transports
         yield Finding(f"transport {name}", trouble is None, trouble or "usable", needed)
 
 
-def _try(name: str, options: dict[str, Any]) -> str | None:
-    """In a process of its own, because an engine's library may crash or print."""
-    with Child(name, "kvbus.apps.trial:Trial", {}, quiet=True) as child:
+def _try(pair: tuple[str, str], options: dict[str, Any], *call: str) -> str | None:
+    """In a process of its own, because an engine's library or a kernel may crash or print."""
+    arguments = {"devices": pair, "options": options}
+    with Child("trial", "kvbus.apps.trial:Trial", arguments, quiet=True) as child:
         try:
-            child.ready()
-            child.begin("link_to_itself", name, options)
             child.result(_TRIAL_S)
+            if call:
+                child.begin(*call)
+                child.result(_TRIAL_S)
         except KVBusError as error:
             return str(error)
     return None

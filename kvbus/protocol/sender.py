@@ -260,5 +260,5 @@ class SenderRoom(Room):
             did = "did not open it"
         if not seats:
             seats = [seat for seat, leg in self.legs.items() if leg.info is None]
-            did = "did not call init()"
+            did = "did not call init(), or its `ready` event did not fire"
         return f"{roster.name} {', '.join(map(roster.position.name_seat, seats))} {did}"

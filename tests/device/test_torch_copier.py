@@ -1,11 +1,14 @@
-"""Pools in device memory. Host memory that is labelled "cpu:0" takes the same path as a GPU's."""
+"""Device pools without the kernel, as on an NPU. Host memory labelled "cpu:0" takes that path."""
 
 import pytest
 
 import kvbus
+from kvbus.transport.device import lane
+from kvbus.transport.device.torch_copier import TorchCopier
 from tests.support.fleet import begin, fails, grid, hand_off
-from tests.support.oracle import AUX_BYTES
 from tests.support.layouts import ALL_STATE
+from tests.support.oracle import AUX_BYTES
+from tests.support.oracle import DEVICE as TEST_DEVICE
 
 pytestmark = pytest.mark.xdist_group("model")  # which has torch loaded already
 
@@ -24,36 +27,45 @@ PAIRS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _no_kernel(monkeypatch):
+    def missing(*_):
+        raise ModuleNotFoundError("No module named 'triton'")
+
+    monkeypatch.setattr("kvbus.transport.device.pool_devices.KernelCopier", missing)
+    monkeypatch.setattr(lane, "BLOCK_BYTES", 4 << 20)
+
+
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("transport", ["shm", "tcp", "direct"])
 def test_device_pools_and_their_aux_arrive(fleet, monkeypatch, transport, pair):
-    from kvbus.transport.copy.device import Lane
-
-    start, blocks = Lane._start, []
-    monkeypatch.setattr(Lane, "_start", lambda *a, **k: (blocks.append(k), start(*a, **k)))
     monkeypatch.setattr("kvbus.transport.engines.runs.MIN_SEGMENT_BYTES", 1 << 30)
     *shapes, tokens = PAIRS[pair]
     options = {"transports": [transport], "aux_over_shm": transport != "tcp"}
     options["checksum"] = pair == "device to device"
     options["staging_bytes"] = 3 << 20  # its slots don't divide the host blocks
+    options["device_bytes"] = 16 << 20
     prefill, decode = (
         fleet.start(role, name, shape, **options)
         for role, name, shape in zip(("prefill", "decode"), ("p0", "d0"), shapes, strict=True)
     )
+    used = set()
+    for name in ("_pack", "_unpack"):
+        method = getattr(TorchCopier, name)
+        monkeypatch.setattr(
+            TorchCopier, name, lambda *a, m=method: (used.add(m.__name__), m(*a))[1]
+        )
     hand_off(prefill, decode, tokens, chunk_pages=90, prefix=5)
-    on_device = {
-        gather for gather, shape in zip((True, False), shapes, strict=True) if "device" in shape[0]
-    }
-    assert {call["gather"] for call in blocks} == on_device
+    sides = zip(("_pack", "_unpack"), shapes, strict=True)
+    assert used == {name for name, shape in sides if "device" in shape[0]}
 
 
-@pytest.mark.parametrize("device", ["cpu:0", "cuda:0"])
+@pytest.mark.gpu
 @pytest.mark.parametrize("described_by", ["tensor", "pointer"])
-def test_torch_tensors_with_a_readiness_event(fleet, transport, device, described_by):
+def test_torch_tensors_with_a_readiness_event(fleet, transport, described_by):
     import torch
 
-    if device == "cuda:0" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
+    device = TEST_DEVICE
     layout = kvbus.KVLayout.attention(
         layers=2, kv_heads=4, head_dim=128, dtype="bfloat16", page_size=16
     )
@@ -97,16 +109,14 @@ def test_memory_that_torch_cannot_address_is_refused_at_start(fleet):
 
 
 def test_a_device_error_fails_the_room_and_not_the_rank(fleet, monkeypatch):
-    from kvbus.transport.copy.device import Lane
-
     def fail_on_aux(self, span, first, data):
         if len(data) == AUX_BYTES:
             raise RuntimeError("CUDA out of memory")
         scatter(self, span, first, data)
 
-    scatter = Lane._scatter
+    scatter = TorchCopier._scatter
     prefill, decode = fleet.pair(grid(**DEVICE), transports=["tcp"], aux_over_shm=False)
     with monkeypatch.context() as patch:
-        patch.setattr(Lane, "_scatter", fail_on_aux)
+        patch.setattr(TorchCopier, "_scatter", fail_on_aux)
         fails(begin(prefill, decode), "transport", ["CUDA out of memory"], decode, prefill)
     hand_off(prefill, decode)

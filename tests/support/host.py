@@ -1,14 +1,17 @@
 """Some ranks of one instance, driven by plain calls: in this process, or in a child."""
 
+import contextlib
 import os
 import threading
 import time
 
 import kvbus
+from kvbus.transport.device.copier import Copier
 from tests.support import direct
 from tests.support.oracle import CANARY, Bank, Shape
 
 PATIENCE_S = 60.0
+_unpack = Copier.unpack
 
 
 def until(condition, what="the condition", timeout=PATIENCE_S):
@@ -33,12 +36,14 @@ def outcome(handle):
 
 
 class Host:
+    BANK = Bank
+
     def __init__(self):
         self.banks, self.managers, self.rooms = [], [], {}
 
     def start(self, role, name, shapes, options):
         self.close()
-        self.banks = [Bank(Shape(**shape)) for shape in shapes]
+        self.banks = [self.BANK(Shape(**shape)) for shape in shapes]
         self.managers = [kvbus.KVManager(role, name, bank.pool, **options) for bank in self.banks]
 
     def close(self):
@@ -110,6 +115,24 @@ class Host:
             mapped = sum("memfd:kvbus" in line for line in maps)
         return [threading.active_count(), len(os.listdir("/proc/self/fd")), mapped]
 
+    def bytes_mapped(self, name):
+        with open("/proc/self/maps") as maps:
+            ranges = [line.split()[0].split("-") for line in maps if name in line]
+        return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+    def files_held(self, name):
+        """Descriptors and mappings of the files with this in their name."""
+        count = bool(self.bytes_mapped(name))
+        for fd in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                count += name in os.readlink(f"/proc/self/fd/{fd}")
+        return count
+
+    def slots_taken(self):
+        """Of ipc's staging, which only prefill has."""
+        staging = getattr(self.managers[0]._actor.driver.transports._open["ipc"], "_staging", None)
+        return sum(staging._taken) if staging else 0
+
     def shift_clocks(self, seconds):
         for name in ("time", "monotonic"):
             setattr(time, name, lambda clock=getattr(time, name): clock() + seconds)  # noqa: B008
@@ -129,6 +152,20 @@ class Host:
 
     def await_held_write(self):
         assert direct.at_gate.wait(PATIENCE_S)
+
+    def hold_unpacking(self, held):
+        """Stop a device pool's next large unpacking just before its kernel is queued."""
+
+        def unpack(copier, span, start, packed):
+            if packed.size > 1 << 16:
+                direct.at_gate.set()
+                direct.gate.wait()
+            return _unpack(copier, span, start, packed)
+
+        self.hold_writes(held)
+        Copier.unpack = unpack if held else _unpack
+
+    await_held_unpacking = await_held_write
 
     def _slot(self, bank, seed):
         return None if bank.aux is None else seed % len(bank.aux)

@@ -4,6 +4,7 @@ An element derives from (room, kind, global layer, global head, token, place in 
 in a destination holds a canary, and whole pools are compared.
 """
 
+import os
 import zlib
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,7 @@ import numpy as np
 import kvbus
 
 CANARY = 0xA5
+DEVICE = os.environ.get("TEST_DEVICE", "cpu:0")  # `make test-gpu` names a real GPU
 AUX_SLOTS, AUX_BYTES = 64, 24
 
 
@@ -105,7 +107,7 @@ class Bank:
             aux = self.aux
             if s.device != "cpu":
                 kv = [self._on_device(entry, number) for number, entry in enumerate(kv)]
-                aux = [self._on_device(kvbus.Buffer(aux, "aux", 0), 0)]
+                aux = [self._on_device(kvbus.Buffer(aux, "aux", 0), 0)] if s.aux_slots else []
             self.pool = kvbus.KVPool.wrap(layout, rank, kv=kv, aux=aux)
         self.wipe()
 

@@ -14,6 +14,9 @@ from kvbus.errors import KVBusError
 from kvbus.layout.memory import bytes_at
 from kvbus.layout.regions import Region
 
+# The kernels have no floats to fuse, but Triton warns unless it is told whether to.
+LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+
 
 class Allocation(NamedTuple):
     """Contiguous bytes that kvbus owns: on a device, or in host memory that a device can reach."""
@@ -108,8 +111,7 @@ class Device(ABC):
 
     def launch(self, kernel: Any, programs: int, plan: int, tile_words: int) -> None:
         """Queue one of the kernels."""
-        # They have no floats to fuse, but Triton warns unless it is told.
-        kernel[(programs,)](plan, TILE=tile_words, num_warps=8, enable_fp_fusion=False)
+        kernel[(programs,)](plan, TILE=tile_words, **LAUNCH_OPTIONS)
 
     def identity(self) -> str:
         """The same in every process of the host, which a device's number is not."""
