@@ -26,7 +26,7 @@ class Destination(msgspec.Struct):
 
     engine: bytes
     regions: Annotated[list[tuple[Count, Size, Name]], msgspec.Meta(min_length=1)]
-    places: list[tuple[Count, Count] | None]  # each buffer's region and offset; None if not registered
+    places: list[tuple[Count, Count] | None]  # each buffer's region and offset, if registered
     slot_bytes: Size
     fence_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None
 
