@@ -14,10 +14,6 @@ class TestConformance(cases.Conformance):
     transport = MooncakeTransport
 
 
-class TestDeviceStaging(cases.DeviceStaging):
-    name = "mooncake"
-
-
 class TestHandOff(cases.HandOff):
     name = "mooncake"
 
@@ -75,6 +71,9 @@ else:
     def test_rdma_with_no_nic_never_becomes_tcp():
         with pytest.raises(KVBusError, match="no usable RDMA device"):
             cases.Memory(MooncakeEngine, True, mooncake_protocol="rdma")
+
+    class TestDeviceStaging(cases.DeviceStaging):
+        name = "mooncake"
 
     class TestAdapter(cases.Adapter):
         engine = MooncakeEngine
