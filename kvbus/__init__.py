@@ -5,14 +5,14 @@ from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, UsageEr
 from kvbus.layout.buffer import Buffer
 from kvbus.layout.model import KVLayout, Rank
 from kvbus.layout.pool import KVPool
+from kvbus.manager.base_manager import Health, LinkInfo
+from kvbus.manager.handles import KVReceiver, KVSender, TransferStats
+from kvbus.manager.manager import KVManager
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.states import KVPoll
 from kvbus.scheduling.consensus import GroupPolls, poll_and_all_reduce
 from kvbus.scheduling.first_token import AuxSlots, FirstToken
 from kvbus.scheduling.pages import PageAllocator, page_count, page_indices
-from kvbus.services.base_manager import Health, LinkInfo
-from kvbus.services.handles import KVReceiver, KVSender, TransferStats
-from kvbus.services.manager import KVManager
 
 __version__ = "0.1.0"
 

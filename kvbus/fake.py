@@ -15,15 +15,15 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
+from kvbus.manager import handles
+from kvbus.manager.base_manager import BaseManager, Health
+from kvbus.manager.desk import Handle, RoomDesk
+from kvbus.manager.switchboard import Handler
 from kvbus.messages.commands import Command
 from kvbus.protocol.inputs import Chunk, Target
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
 from kvbus.protocol.states import KVPoll
-from kvbus.services import handles
-from kvbus.services.base_manager import BaseManager, Health
-from kvbus.services.desk import Handle, RoomDesk
-from kvbus.services.switchboard import Handler
 
 __all__ = ["KVManager", "KVReceiver", "KVSender"]
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 import kvbus
-from kvbus.services import courtesy
+from kvbus.manager import courtesy
 from tests.support.fleet import Fleet, Remote, hand_off
 from tests.support.host import PATIENCE_S
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kvbus import KVBusError, KVPoll
-from kvbus.services import transports
-from kvbus.services.settings import Settings
+from kvbus.config.settings import Settings
+from kvbus.manager import transports
 from kvbus.transport import registry
 from kvbus.transport.copy.span import Span
 from kvbus.transport.engines.runs import merged_runs

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 import kvbus
-from kvbus.services.settings import Settings
+from kvbus.config.settings import Settings
 
 LAYOUT = kvbus.KVLayout.mla(layers=1, latent_dim=8, dtype="float16", page_size=1)
 

@@ -19,8 +19,8 @@ import trustme
 import kvbus
 from kvbus import control
 from kvbus.apps.local.nats_server import NatsServer
+from kvbus.config.settings import Settings
 from kvbus.messages import codec, wire
-from kvbus.services.settings import Settings
 from tests.support.fleet import Fleet, fails, hand_off
 from tests.support.host import until
 from tests.support.served import Site

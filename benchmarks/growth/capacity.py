@@ -8,7 +8,7 @@ from benchmarks import markdown_table
 from benchmarks.growth.census import PREFILLS_OF_A_DECODE, TP, Census
 from benchmarks.growth.scaling import verdict
 from benchmarks.growth.server_cost import BURST, CONNECTIONS, ServerCost
-from kvbus.services.settings import Settings
+from kvbus.config.settings import Settings
 
 _SAME_WITHIN = 0.1  # timing decides whether an acknowledgement travels alone
 _PACES = {1: "One message a write", BURST: f"{BURST} messages a write"}

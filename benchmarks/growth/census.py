@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 import kvbus
+from kvbus.config.settings import Settings
 from kvbus.messages import codec, wire
 from kvbus.protocol.ports import Config
-from kvbus.services.settings import Settings
 from tests.sim.callers import Job, Part, ReceiverPart, SenderPart
 from tests.sim.process import Process
 from tests.sim.world import Violation, World

@@ -6,10 +6,10 @@ import contextlib
 from typing import Any
 
 import kvbus
+from kvbus.config.settings import Settings
 from kvbus.layout.moves import Sections
 from kvbus.layout.planner import plan
-from kvbus.services import startup
-from kvbus.services.settings import Settings
+from kvbus.manager import startup
 from kvbus.transport import Link, registry
 
 

@@ -18,9 +18,9 @@ from kvbus.apps.bench import speed
 from kvbus.apps.bench.chaos import Soak
 from kvbus.cli import common
 from kvbus.cli.common import Json, NatsServerPath, notes, out, size
+from kvbus.config.settings import Settings
 from kvbus.errors import KVBusError, UsageError
 from kvbus.layout.memory import in_host_memory
-from kvbus.services.settings import Settings
 from kvbus.transport import copy, registry
 
 

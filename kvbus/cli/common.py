@@ -20,9 +20,9 @@ from kvbus import control
 from kvbus.apps.local import nats_binary
 from kvbus.apps.local.nats_server import NatsServer
 from kvbus.apps.serving import config_file
-from kvbus.services import startup
-from kvbus.services.options import Options, variable
-from kvbus.services.settings import BusSettings, Settings
+from kvbus.config.options import Options, variable
+from kvbus.config.settings import BusSettings, Settings
+from kvbus.manager import startup
 from kvbus.transport import registry
 
 Command = Callable[..., None]

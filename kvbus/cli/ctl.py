@@ -11,10 +11,10 @@ import typer
 
 from kvbus import control, limits
 from kvbus.cli.common import Config, Json, connect, print_json, with_flags
+from kvbus.config.settings import BusSettings
 from kvbus.errors import KVBusError, UsageError, printable
 from kvbus.messages import commands
 from kvbus.messages.fleet import Order
-from kvbus.services.settings import BusSettings
 
 KNOWN = {
     commands.name_of(kind): kind

@@ -13,8 +13,8 @@ from kvbus.apps.local.child import Child
 from kvbus.apps.serving.settings import MODEL
 from kvbus.apps.workers.model import check_installed
 from kvbus.cli.common import NatsServerPath, checked, notes, on_a_bus, out, size, with_flags
+from kvbus.config.settings import Settings
 from kvbus.errors import KVBusError, UsageError, printable
-from kvbus.services.settings import Settings
 
 PROMPT = "Explain in two sentences why the sky is blue."
 _WORKER = "kvbus.apps.workers.single:SingleWorker"

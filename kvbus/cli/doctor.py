@@ -13,9 +13,9 @@ from rich.table import Table
 from kvbus.apps import devices
 from kvbus.apps.local.child import Child
 from kvbus.cli.common import Json, checked, out, size, with_flags
+from kvbus.config.settings import Settings
 from kvbus.errors import KVBusError, printable
-from kvbus.services import startup
-from kvbus.services.settings import Settings
+from kvbus.manager import startup
 from kvbus.transport import copy, registry
 from kvbus.transport.engines import devices as rdma
 

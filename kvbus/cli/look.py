@@ -16,9 +16,9 @@ from rich.table import Table
 
 from kvbus import control
 from kvbus.cli.common import Config, Json, connect, out, print_json, size, with_flags
+from kvbus.config.settings import BusSettings
 from kvbus.errors import BusError, KVBusError, UsageError, printable
 from kvbus.messages.commands import Glance
-from kvbus.services.settings import BusSettings
 
 _LONG_S = 5.0
 

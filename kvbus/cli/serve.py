@@ -19,10 +19,10 @@ from kvbus.apps.serving.settings import (
     WorkerSettings,
 )
 from kvbus.cli.common import Config, resolve, with_flags
+from kvbus.config.options import variable
 from kvbus.errors import hint
 from kvbus.messages.wire import Role
 from kvbus.observability import logs
-from kvbus.services.options import variable
 
 log = logging.getLogger("kvbus")
 

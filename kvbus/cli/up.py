@@ -19,8 +19,8 @@ from kvbus.apps.serving.settings import GatewaySettings, MetricsSettings, Worker
 from kvbus.apps.workers import model
 from kvbus.cli.common import Config, NatsServerPath, find_server, is_set, out, resolve, with_flags
 from kvbus.errors import UsageError
+from kvbus.manager import startup
 from kvbus.observability import logs
-from kvbus.services import startup
 
 
 def _port(meaning: str) -> Any:

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvbus import limits
+from kvbus.config.settings import BusSettings
 from kvbus.control import results, timeline
 from kvbus.control.flight import Flight
 from kvbus.control.results import Result
@@ -22,7 +23,6 @@ from kvbus.messages.codec import Malformed
 from kvbus.messages.commands import Command, Query, Why
 from kvbus.messages.fleet import Order, Part
 from kvbus.messages.station import Station
-from kvbus.services.settings import BusSettings
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbus.errors import KVBusError, TransferError, UsageError
+from kvbus.manager.handles import KVReceiver, KVSender
 from kvbus.protocol.states import FINAL, KVPoll
-from kvbus.services.handles import KVReceiver, KVSender
 
 _REASON_BYTES = 1024
 _NOBODY = 1 << 62

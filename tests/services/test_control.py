@@ -267,7 +267,7 @@ def test_a_profile_sees_the_ranks_threads(fleet, operator):
     ok(operator.send("p0", control.StartProfile()))
     assert "already running" in operator.send("p0", control.StartProfile()).message
     [stacks] = ok(operator.send("p0", control.StopProfile()))
-    assert any(s.startswith("kvbus-actor;") and "kvbus.services.actor._run" in s for s in stacks)
+    assert any(s.startswith("kvbus-actor;") and "kvbus.manager.actor._run" in s for s in stacks)
 
 
 def test_released_memory_goes_back_to_the_system(fleet, operator):

@@ -5,12 +5,12 @@ import random
 from collections import deque
 
 from kvbus.errors import ErrorCode, TransferError
+from kvbus.manager.desk import RoomDesk
 from kvbus.messages import codec
 from kvbus.messages.wire import Offer
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.ports import Offers
 from kvbus.protocol.prefill import PrefillNode
-from kvbus.services.desk import RoomDesk
 from tests.sim.links import Inlet, Outlet
 from tests.sim.memory import Memory
 

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 import kvbus
 from kvbus.apps import devices
 from kvbus.apps.bench.pattern import PatternPool
+from kvbus.config.settings import Settings
 from kvbus.layout.moves import Pages
-from kvbus.services.settings import Settings
 
 SLOTS = 512
 

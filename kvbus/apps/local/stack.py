@@ -14,8 +14,8 @@ from collections.abc import Iterable, Mapping
 
 from kvbus.apps.local import leash
 from kvbus.apps.local.ports import http_url, reserve
+from kvbus.config.options import variable
 from kvbus.errors import KVBusError
-from kvbus.services.options import variable
 
 log = logging.getLogger("kvbus")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kvbus.apps.serving.settings import SERVICES
+from kvbus.config.options import Stored
 from kvbus.errors import UsageError, describe, hint
-from kvbus.services.options import Stored
 
 if sys.version_info >= (3, 11):
     import tomllib

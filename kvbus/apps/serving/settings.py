@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 from kvbus import limits
 from kvbus.apps import devices
+from kvbus.config import options as parse
+from kvbus.config.options import Options, option
+from kvbus.config.settings import BusSettings, Settings
 from kvbus.errors import UsageError
-from kvbus.services import options as parse
-from kvbus.services.options import Options, option
-from kvbus.services.settings import BusSettings, Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYNTHETIC = "synthetic"

@@ -13,7 +13,7 @@ from kvbus.messages.bus import Bus
 from kvbus.observability import exposition
 
 if TYPE_CHECKING:
-    from kvbus.services.actor import Actor
+    from kvbus.manager.actor import Actor
 
 
 class Reporter:

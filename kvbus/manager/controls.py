@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from kvbus import limits
+from kvbus.config.settings import Settings
 from kvbus.errors import ErrorCode, KVBusError, TransferError, UsageError, hint
+from kvbus.manager.switchboard import Handler, call
 from kvbus.messages import commands
 from kvbus.messages.commands import Command, name_of
 from kvbus.observability import story
 from kvbus.observability.profile import Profile
-from kvbus.services.settings import Settings
-from kvbus.services.switchboard import Handler, call
 
 if TYPE_CHECKING:
-    from kvbus.services.actor import Actor
-    from kvbus.services.base_manager import BaseManager
+    from kvbus.manager.actor import Actor
+    from kvbus.manager.base_manager import BaseManager
 
 _DRAINED = "was drained by an operator"
 _RELEASED = "has released its memory"

@@ -9,17 +9,17 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from kvbus.errors import printable
+from kvbus.manager.base_manager import Health, LinkInfo
+from kvbus.manager.transports import clipped
 from kvbus.messages.fleet import Report, Series
 from kvbus.observability import catalog
 from kvbus.observability.ledger import NO_TRANSPORT
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.receiver import ReceiverRoom
 from kvbus.protocol.states import State
-from kvbus.services.base_manager import Health, LinkInfo
-from kvbus.services.transports import clipped
 
 if TYPE_CHECKING:
-    from kvbus.services.actor import Actor
+    from kvbus.manager.actor import Actor
 
 _MOST_REASONS = 32
 _STATES = {

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kvbus import limits
+from kvbus.config.settings import Settings
 from kvbus.errors import KVBusError, describe, printable
 from kvbus.messages.wire import Offer, Registration
 from kvbus.protocol.ports import Handshake, Offers
-from kvbus.services.settings import Settings
 from kvbus.transport import Inlet, Link, Outlet, OutOfReach, Transport, TransportContext, registry
 from kvbus.transport.engines import devices as rdma
 from kvbus.transport.shm import ShmTransport

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 
+from kvbus.config.settings import BusSettings, Settings
 from kvbus.errors import BusError, UsageError
 from kvbus.layout.pool import KVPool
 from kvbus.layout.regions import Region
@@ -12,7 +13,6 @@ from kvbus.messages import codec, wire
 from kvbus.messages.bus import Bus
 from kvbus.messages.station import Station
 from kvbus.protocol.ports import Config
-from kvbus.services.settings import BusSettings, Settings
 from kvbus.transport import TransportContext
 from kvbus.transport.device.pool_devices import DeviceSettings, PoolDevices
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from kvbus.errors import ErrorCode, KVBusError, TransferError, describe, printable
 from kvbus.layout.pool import KVPool
+from kvbus.manager.links import Inbound, Outbound
+from kvbus.manager.transports import Transports
 from kvbus.messages import codec
 from kvbus.messages.bus import Bus
 from kvbus.messages.wire import Body, Plan
 from kvbus.protocol.ports import Handshake, InstanceInfo, ReceiveEvents, SendEvents
-from kvbus.services.links import Inbound, Outbound
-from kvbus.services.transports import Transports
 
 log = logging.getLogger("kvbus")
 

@@ -12,15 +12,15 @@ from typing import Any, Literal, TypeVar
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from kvbus import limits
+from kvbus.config.settings import Settings
 from kvbus.errors import UsageError
 from kvbus.layout.pool import KVPool
+from kvbus.manager.desk import RoomDesk
+from kvbus.manager.handles import KVReceiver, KVSender
 from kvbus.messages.commands import BUILT_IN, Command, name_of
 from kvbus.protocol.pairing import rank_name
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
-from kvbus.services.desk import RoomDesk
-from kvbus.services.handles import KVReceiver, KVSender
-from kvbus.services.settings import Settings
 
 Self = TypeVar("Self", bound="BaseManager")
 Kind = TypeVar("Kind", bound=Command)

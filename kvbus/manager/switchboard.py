@@ -20,7 +20,7 @@ from kvbus.messages.commands import Abort, Command, Query, name_of
 from kvbus.messages.fleet import Answer, Order, Part
 
 if TYPE_CHECKING:
-    from kvbus.services.actor import Actor
+    from kvbus.manager.actor import Actor
 
 log = logging.getLogger("kvbus")
 

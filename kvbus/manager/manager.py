@@ -12,6 +12,14 @@ from prometheus_client import REGISTRY, CollectorRegistry
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
+from kvbus.manager import exits
+from kvbus.manager.actor import PARTING_S, Actor
+from kvbus.manager.base_manager import BaseManager, Health
+from kvbus.manager.controls import Controls
+from kvbus.manager.courtesy import Courtesy
+from kvbus.manager.desk import RoomDesk
+from kvbus.manager.handles import Cell, KVReceiver, KVSender
+from kvbus.manager.switchboard import Handler
 from kvbus.messages.commands import Command
 from kvbus.observability import exposition, tracing
 from kvbus.protocol.decode import DecodeNode
@@ -21,14 +29,6 @@ from kvbus.protocol.prefill import PrefillNode
 from kvbus.protocol.receiver import ReceiverRoom
 from kvbus.protocol.room import Request, Room
 from kvbus.protocol.states import KVPoll
-from kvbus.services import exits
-from kvbus.services.actor import PARTING_S, Actor
-from kvbus.services.base_manager import BaseManager, Health
-from kvbus.services.controls import Controls
-from kvbus.services.courtesy import Courtesy
-from kvbus.services.desk import RoomDesk
-from kvbus.services.handles import Cell, KVReceiver, KVSender
-from kvbus.services.switchboard import Handler
 
 log = logging.getLogger("kvbus")
 

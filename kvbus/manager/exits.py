@@ -10,7 +10,7 @@ import time
 import weakref
 from types import FrameType
 
-from kvbus.services.actor import PARTING_S, Actor
+from kvbus.manager.actor import PARTING_S, Actor
 
 # At exit there is no scheduler left to finish a room, so only those about to end are waited for.
 EXIT_DRAIN_S = 1.0

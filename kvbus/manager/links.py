@@ -15,9 +15,9 @@ from kvbus.errors import ErrorCode, TransferError, describe
 from kvbus.layout.moves import Move
 from kvbus.layout.pool import KVPool
 from kvbus.layout.spec import AUX, KV
+from kvbus.manager.transports import Transports, clipped, in_words
 from kvbus.messages.wire import Plan
 from kvbus.protocol.ports import Handshake, Lists, ReceiveEvents, SendEvents
-from kvbus.services.transports import Transports, clipped, in_words
 from kvbus.transport import Inlet, Landings, Outlet, Piece, Span, Spans, copy
 from kvbus.transport.checksums import Checksums
 from kvbus.transport.feeder import BATCH_BYTES, Feeder

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from kvbus import limits
 from kvbus.errors import UsageError
 from kvbus.layout.pool import KVPool
+from kvbus.manager.handles import Cell, KVReceiver, KVSender
 from kvbus.protocol.inputs import Rules
 from kvbus.protocol.states import FINAL
-from kvbus.services.handles import Cell, KVReceiver, KVSender
 
 Handle = TypeVar("Handle", KVSender, KVReceiver)
 

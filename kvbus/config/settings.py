@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from kvbus import limits
+from kvbus.config import options as parse
+from kvbus.config.options import Options, option
 from kvbus.errors import UsageError
 from kvbus.messages.access import Access
-from kvbus.services import options as parse
-from kvbus.services.options import Options, option
 from kvbus.transport.contract import EngineSettings
 from kvbus.transport.device.pool_devices import DeviceSettings
 

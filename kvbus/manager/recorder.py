@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from kvbus import limits
 from kvbus.errors import TransferError
+from kvbus.manager.handles import Cell
 from kvbus.messages.fleet import RankId, Series
 from kvbus.observability.ledger import Ledger, outcome_of
 from kvbus.observability.tracing import Tracer
 from kvbus.protocol.pairing import rank_name
 from kvbus.protocol.room import Tally
 from kvbus.protocol.states import KVPoll
-from kvbus.services.handles import Cell
 
 log = logging.getLogger("kvbus.rooms")
 

@@ -17,22 +17,22 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from kvbus.config.settings import Settings
 from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, describe, printable
 from kvbus.layout.pool import KVPool
+from kvbus.manager import startup
+from kvbus.manager.courtesy import Selector
+from kvbus.manager.driver import LiveDriver
+from kvbus.manager.recorder import Recorder
+from kvbus.manager.reporter import Reporter
+from kvbus.manager.switchboard import Switchboard
+from kvbus.manager.transports import Transports
+from kvbus.manager.vitals import Vitals
 from kvbus.messages.bus import Bus
 from kvbus.messages.fleet import RankId
 from kvbus.messages.subjects import Subjects
 from kvbus.protocol.node import Node
 from kvbus.protocol.pairing import rank_name
-from kvbus.services import startup
-from kvbus.services.courtesy import Selector
-from kvbus.services.driver import LiveDriver
-from kvbus.services.recorder import Recorder
-from kvbus.services.reporter import Reporter
-from kvbus.services.settings import Settings
-from kvbus.services.switchboard import Switchboard
-from kvbus.services.transports import Transports
-from kvbus.services.vitals import Vitals
 from kvbus.transport import copy
 
 log = logging.getLogger("kvbus")

@@ -1,0 +1,1 @@
+"""KVManager, its handles, and the actor thread that drives the protocol for one rank."""
