@@ -6,8 +6,8 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from kvbus.apps.local import nats_binary
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local import nats_binary
+from kvbus.tools.local.nats_server import NatsServer
 from tests.support.fleet import Fleet, Remote
 from tests.support.valve import Valve
 

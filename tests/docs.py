@@ -6,12 +6,12 @@ import typing
 from pathlib import Path
 
 from kvbus import limits
-from kvbus.apps.serving import settings as serving
 from kvbus.cli import ctl
 from kvbus.config.settings import Settings
 from kvbus.messages import wire
 from kvbus.observability import catalog
 from kvbus.protocol import states
+from kvbus.services.serving import settings as serving
 
 DOCS = Path(__file__).parent.parent / "docs"
 

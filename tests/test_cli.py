@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 from kvbus import KVBusError, KVLayout, Rank
-from kvbus.apps import devices
-from kvbus.apps.bench.pattern import PatternPool
-from kvbus.apps.bench.soaker import Soaker
-from kvbus.apps.local import nats_binary
+from kvbus.services import devices
+from kvbus.tools.bench.pattern import PatternPool
+from kvbus.tools.bench.soaker import Soaker
+from kvbus.tools.local import nats_binary
 from tests.support.command import Command, kvbus, refused
 from tests.support.host import until
 

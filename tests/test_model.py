@@ -9,10 +9,10 @@ import pytest
 
 import kvbus
 from kvbus import control
-from kvbus.apps.local.child import Child
-from kvbus.apps.workers import model
-from kvbus.apps.workers.single import SingleWorker
 from kvbus.cli import demo
+from kvbus.services.workers import model
+from kvbus.services.workers.single import SingleWorker
+from kvbus.tools.local.child import Child
 from tests.support.command import kvbus as run
 from tests.support.command import refused
 from tests.support.served import Site

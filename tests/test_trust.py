@@ -18,9 +18,9 @@ import trustme
 
 import kvbus
 from kvbus import control
-from kvbus.apps.local.nats_server import NatsServer
 from kvbus.config.settings import Settings
 from kvbus.messages import codec, wire
+from kvbus.tools.local.nats_server import NatsServer
 from tests.support.fleet import Fleet, fails, hand_off
 from tests.support.host import until
 from tests.support.served import Site

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from benchmarks.growth import capacity, census, scaling, server_cost
 from kvbus import KVBusError
-from kvbus.apps.local.nats_binary import find
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local.nats_binary import find
+from kvbus.tools.local.nats_server import NatsServer
 
 _PARTS = (*scaling.AXES, "bus")
 

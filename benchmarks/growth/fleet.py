@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import kvbus
 from benchmarks import cpu_seconds
-from kvbus.apps.local.child import Child
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local.child import Child
+from kvbus.tools.local.nats_server import NatsServer
 
 
 @dataclass(frozen=True)

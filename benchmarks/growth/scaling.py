@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from benchmarks import markdown_table
 from benchmarks.growth.fleet import Cost, Fleet, Load
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local.nats_server import NatsServer
 from kvbus.transport.shm import rings
 
 TARGET = 1.5

@@ -18,8 +18,8 @@ from nats.aio.msg import Msg
 from benchmarks import cpu_seconds
 from benchmarks.growth.fleet import Fleet, Load
 from kvbus import KVBusError
-from kvbus.apps.local.nats_server import NatsServer
 from kvbus.messages.subjects import Subjects
+from kvbus.tools.local.nats_server import NatsServer
 
 BURST = 16
 CONNECTIONS = 256

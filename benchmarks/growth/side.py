@@ -8,8 +8,8 @@ import numpy as np
 
 import kvbus
 from benchmarks.growth import footprint
-from kvbus.apps.bench.pattern import PatternPool
 from kvbus.layout.moves import Pages
+from kvbus.tools.bench.pattern import PatternPool
 
 _WAIT_S = 120.0
 

@@ -21,11 +21,11 @@ from benchmarks.peers import chart, report
 from benchmarks.peers.race import LABELS, ON_DEVICES, ON_HOST, race
 from benchmarks.peers.trials import ENGINES, TOKEN_STEP
 from kvbus import KVBusError
-from kvbus.apps import devices
-from kvbus.apps.bench.speed import CASES
-from kvbus.apps.local.nats_binary import find
-from kvbus.apps.local.nats_server import NatsServer
 from kvbus.layout.memory import in_host_memory
+from kvbus.services import devices
+from kvbus.tools.bench.speed import CASES
+from kvbus.tools.local.nats_binary import find
+from kvbus.tools.local.nats_server import NatsServer
 from kvbus.transport import copy
 from kvbus.transport.engines.nixl import NixlEngine
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import kvbus
 from benchmarks.peers.meter import Sample, metered
-from kvbus.apps import devices
+from kvbus.services import devices
 
 
 class _Block:

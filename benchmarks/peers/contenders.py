@@ -11,9 +11,9 @@ from typing import Any
 
 from benchmarks.peers.engine_side import POOL_OVER_ROOM, Settings, layout_of, pool_pages
 from benchmarks.peers.meter import Sample
-from kvbus.apps.bench.speed import Case
-from kvbus.apps.local.child import Child
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.bench.speed import Case
+from kvbus.tools.local.child import Child
+from kvbus.tools.local.nats_server import NatsServer
 
 _HERE = "benchmarks.peers"
 _ANSWER_S = 120.0
@@ -64,7 +64,7 @@ class Kvbus(Contender):
         prefill["device"] = case.prefill_device
         decode = {**shared, "name": f"{self._name}-d", "tp": 1, "device": case.decode_device}
         self._prefill, self._decode = self._start(
-            ("kvbus.apps.bench.sides:PrefillSide", prefill),
+            ("kvbus.tools.bench.sides:PrefillSide", prefill),
             (f"{_HERE}.kvbus_side:MeteredDecodeSide", decode),
         )
         for side in self._children:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 import kvbus
 from benchmarks.peers.meter import Sample, metered
-from kvbus.apps import devices
-from kvbus.apps.bench.pattern import PatternPool
-from kvbus.apps.bench.speed import HEAD_DIM, Case
 from kvbus.layout.spec import KV
+from kvbus.services import devices
+from kvbus.tools.bench.pattern import PatternPool
+from kvbus.tools.bench.speed import HEAD_DIM, Case
 
 POOL_OVER_ROOM = 2
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import kvbus
 from benchmarks.peers.meter import Sample, metered
-from kvbus.apps.bench.sides import DecodeSide
+from kvbus.tools.bench.sides import DecodeSide
 
 _WAIT_S = 120.0
 

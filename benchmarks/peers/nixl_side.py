@@ -10,8 +10,8 @@ import numpy as np
 
 import kvbus
 from benchmarks.peers.engine_side import EngineSide, Grid, Numbers, Settings, addresses
-from kvbus.apps import devices
 from kvbus.layout.memory import in_host_memory
+from kvbus.services import devices
 from kvbus.transport.engines.nixl import NixlEngine
 
 _WAKE_US = {"spins": 0, "sleeps": 100_000}

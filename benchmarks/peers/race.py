@@ -13,8 +13,8 @@ from typing import Any
 from benchmarks.peers.contenders import Contender, Copy, Engine, Kvbus, Stream
 from benchmarks.peers.meter import Sample
 from benchmarks.peers.trials import ENGINES, Choice, choose, winner
-from kvbus.apps.bench.speed import Case
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.bench.speed import Case
+from kvbus.tools.local.nats_server import NatsServer
 from kvbus.transport.copy import most_threads
 
 ON_HOST = {

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.peers.contenders import Engine
 from benchmarks.peers.engine_side import Settings
 from kvbus import KVBusError
-from kvbus.apps.bench.speed import Case
+from kvbus.tools.bench.speed import Case
 from kvbus.transport.copy import most_threads
 
 TOKEN_STEP = 16  # whole pages in every case

@@ -18,9 +18,9 @@ from rich.table import Table
 import kvbus
 from benchmarks.rooms import overlap
 from benchmarks.rooms.sides import STEP_S
-from kvbus.apps.local import nats_binary
-from kvbus.apps.local.child import Child
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local import nats_binary
+from kvbus.tools.local.child import Child
+from kvbus.tools.local.nats_server import NatsServer
 
 SHM_AND_TCP = {"shm": {"transports": ["shm"]}, "tcp": {"transports": ["tcp"]}}
 IN_FLIGHT = 256

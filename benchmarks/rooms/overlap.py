@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 import kvbus
-from kvbus.apps.workers.single import SingleWorker
+from kvbus.services.workers.single import SingleWorker
 from kvbus.transport import tcp
 
 _SO_MAX_PACING_RATE = 47

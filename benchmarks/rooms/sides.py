@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 import kvbus
-from kvbus.apps.bench.pattern import PatternPool
+from kvbus.tools.bench.pattern import PatternPool
 
 STEP_S = 0.001
 _FINAL = (kvbus.KVPoll.Success, kvbus.KVPoll.Failed)

@@ -13,14 +13,14 @@ from rich import box
 from rich.progress import Progress
 from rich.table import Table
 
-from kvbus.apps import devices
-from kvbus.apps.bench import speed
-from kvbus.apps.bench.chaos import Soak
 from kvbus.cli import common
 from kvbus.cli.common import Json, NatsServerPath, notes, out, size
 from kvbus.config.settings import Settings
 from kvbus.errors import KVBusError, UsageError
 from kvbus.layout.memory import in_host_memory
+from kvbus.services import devices
+from kvbus.tools.bench import speed
+from kvbus.tools.bench.chaos import Soak
 from kvbus.transport import copy, registry
 
 

@@ -17,12 +17,12 @@ import typer
 from rich.console import Console
 
 from kvbus import control
-from kvbus.apps.local import nats_binary
-from kvbus.apps.local.nats_server import NatsServer
-from kvbus.apps.serving import config_file
 from kvbus.config.options import Options, variable
 from kvbus.config.settings import BusSettings, Settings
 from kvbus.manager import startup
+from kvbus.services.serving import config_file
+from kvbus.tools.local import nats_binary
+from kvbus.tools.local.nats_server import NatsServer
 from kvbus.transport import registry
 
 Command = Callable[..., None]

@@ -8,16 +8,16 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from kvbus.apps import devices
-from kvbus.apps.local.child import Child
-from kvbus.apps.serving.settings import MODEL
-from kvbus.apps.workers.model import check_installed
 from kvbus.cli.common import NatsServerPath, checked, notes, on_a_bus, out, size, with_flags
 from kvbus.config.settings import Settings
 from kvbus.errors import KVBusError, UsageError, printable
+from kvbus.services import devices
+from kvbus.services.serving.settings import MODEL
+from kvbus.services.workers.model import check_installed
+from kvbus.tools.local.child import Child
 
 PROMPT = "Explain in two sentences why the sky is blue."
-_WORKER = "kvbus.apps.workers.single:SingleWorker"
+_WORKER = "kvbus.services.workers.single:SingleWorker"
 
 
 @with_flags(Settings)

@@ -10,12 +10,12 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from rich.table import Table
 
-from kvbus.apps import devices
-from kvbus.apps.local.child import Child
 from kvbus.cli.common import Json, checked, out, size, with_flags
 from kvbus.config.settings import Settings
 from kvbus.errors import KVBusError, printable
 from kvbus.manager import startup
+from kvbus.services import devices
+from kvbus.tools.local.child import Child
 from kvbus.transport import copy, registry
 from kvbus.transport.engines import devices as rdma
 
@@ -106,7 +106,7 @@ def _examine_paths(
 def _try(pair: tuple[str, str], options: dict[str, Any], *call: str) -> str | None:
     """In a process of its own, because an engine's library or a kernel may crash or print."""
     arguments = {"devices": pair, "options": options}
-    with Child("trial", "kvbus.apps.trial:Trial", arguments, quiet=True) as child:
+    with Child("trial", "kvbus.tools.trial:Trial", arguments, quiet=True) as child:
         try:
             child.result(_TRIAL_S)
             if call:

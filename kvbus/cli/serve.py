@@ -10,19 +10,19 @@ from typing import Any
 
 import typer
 
-from kvbus.apps.local import nats_binary
-from kvbus.apps.serving.settings import (
+from kvbus.cli.common import Config, resolve, with_flags
+from kvbus.config.options import variable
+from kvbus.errors import hint
+from kvbus.messages.wire import Role
+from kvbus.observability import logs
+from kvbus.services.serving.settings import (
     SERVICES,
     GatewaySettings,
     MetricsSettings,
     ServiceSettings,
     WorkerSettings,
 )
-from kvbus.cli.common import Config, resolve, with_flags
-from kvbus.config.options import variable
-from kvbus.errors import hint
-from kvbus.messages.wire import Role
-from kvbus.observability import logs
+from kvbus.tools.local import nats_binary
 
 log = logging.getLogger("kvbus")
 
@@ -48,7 +48,7 @@ def decode(*, config: Config = None, options: dict[str, Any]) -> None:
 @with_flags(GatewaySettings)
 def gateway(*, config: Config = None, options: dict[str, Any]) -> None:
     """Serve OpenAI's API from pairs of prefill and decode servers."""
-    from kvbus.apps.gateway.service import Gateway
+    from kvbus.services.gateway.service import Gateway
 
     settings = resolve(GatewaySettings, options, config, "gateway")
     _start_log("gateway", settings)
@@ -59,7 +59,7 @@ def gateway(*, config: Config = None, options: dict[str, Any]) -> None:
 @with_flags(MetricsSettings)
 def metrics(*, config: Config = None, options: dict[str, Any]) -> None:
     """Serve one /metrics for every rank of the cluster."""
-    from kvbus.apps.metrics import MetricsService
+    from kvbus.services.metrics import MetricsService
 
     settings = resolve(MetricsSettings, options, config, "metrics")
     _start_log("metrics", settings)
@@ -67,7 +67,7 @@ def metrics(*, config: Config = None, options: dict[str, Any]) -> None:
 
 
 def _run_worker(role: Role, settings: WorkerSettings) -> None:
-    from kvbus.apps.workers.service import WorkerService
+    from kvbus.services.workers.service import WorkerService
 
     name = settings.name or f"{role}-{secrets.token_hex(3)}"
     _start_log(name, settings)

@@ -11,16 +11,16 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from kvbus.apps import devices
-from kvbus.apps.local import stack
-from kvbus.apps.local.nats_server import NatsServer
-from kvbus.apps.local.stack import Supervised
-from kvbus.apps.serving.settings import GatewaySettings, MetricsSettings, WorkerSettings
-from kvbus.apps.workers import model
 from kvbus.cli.common import Config, NatsServerPath, find_server, is_set, out, resolve, with_flags
 from kvbus.errors import UsageError
 from kvbus.manager import startup
 from kvbus.observability import logs
+from kvbus.services import devices
+from kvbus.services.serving.settings import GatewaySettings, MetricsSettings, WorkerSettings
+from kvbus.services.workers import model
+from kvbus.tools.local import stack
+from kvbus.tools.local.nats_server import NatsServer
+from kvbus.tools.local.stack import Supervised
 
 
 def _port(meaning: str) -> Any:

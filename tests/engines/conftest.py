@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local.nats_server import NatsServer
 from tests.engines.servers import NATS_SERVER, Server
 
 

@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from kvbus import KVPoll
-from kvbus.apps.local.nats_server import NatsServer
 from kvbus.messages import codec, wire
+from kvbus.tools.local.nats_server import NatsServer
 from kvbus.transport.stream import StreamEnd
 from tests.support.fleet import BRISK, Fleet, begin, fails, grid, hand_off, succeeds
 from tests.support.host import until

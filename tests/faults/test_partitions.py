@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local.nats_server import NatsServer
 from tests.support.fleet import BRISK, Fleet, begin, fails, hand_off, succeeds
 
 WIRES = {"bus": "10.213.0", "data": "10.213.1"}

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 import pytest
 
 from kvbus import UsageError, control
-from kvbus.apps.serving.settings import GatewaySettings, WorkerSettings
 from kvbus.cli.common import resolve
+from kvbus.services.serving.settings import GatewaySettings, WorkerSettings
 from tests.services.test_control import LoadAdapter, handle
 from tests.support.command import Command, kvbus, refused
 from tests.support.fleet import grid, hand_off

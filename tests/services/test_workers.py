@@ -9,12 +9,12 @@ import pytest
 
 import kvbus
 from kvbus import control
-from kvbus.apps import devices
-from kvbus.apps.serving.jobs import Sampling
-from kvbus.apps.workers.commands import _next
-from kvbus.apps.workers.model import sample
-from kvbus.apps.workers.single import SingleWorker
-from kvbus.apps.workers.synthetic import Synthetic
+from kvbus.services import devices
+from kvbus.services.serving.jobs import Sampling
+from kvbus.services.workers.commands import _next
+from kvbus.services.workers.model import sample
+from kvbus.services.workers.single import SingleWorker
+from kvbus.services.workers.synthetic import Synthetic
 from tests.services.test_failover import HOLD, complete
 from tests.support.host import PATIENCE_S, until
 

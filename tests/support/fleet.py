@@ -8,7 +8,7 @@ import secrets
 import signal
 
 import kvbus
-from kvbus.apps.local.child import Child
+from kvbus.tools.local.child import Child
 from tests.support.host import PATIENCE_S, Host
 
 _rooms = itertools.count(1000)

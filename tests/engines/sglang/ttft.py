@@ -3,7 +3,7 @@
 tests/engines/isolated sglang python -m tests.engines.sglang.ttft
 """
 
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local.nats_server import NatsServer
 from tests.engines import ttft
 from tests.engines.servers import NATS_SERVER, running
 from tests.engines.sglang.servers import Pair, Site

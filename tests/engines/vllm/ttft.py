@@ -2,7 +2,7 @@
 
 import time
 
-from kvbus.apps.local.nats_server import NatsServer
+from kvbus.tools.local.nats_server import NatsServer
 from tests.engines import ttft
 from tests.engines.servers import NATS_SERVER, free_port, running
 from tests.engines.vllm.deployment import NO_WORKER_PROCESS, Vllm, VllmPair, with_kvbus

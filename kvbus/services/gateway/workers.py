@@ -1,0 +1,120 @@
+"""kvbus's own workers as a gateway's backend."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+import msgspec
+
+from kvbus.messages import fleet
+from kvbus.messages.codec import Malformed
+from kvbus.messages.station import Station
+from kvbus.services.gateway.backend import Backend, ServerRefusal, beside, lost, unless_failed
+from kvbus.services.gateway.calls import Call, Output
+from kvbus.services.gateway.completions import Completion
+from kvbus.services.gateway.pool import Member, Pair
+from kvbus.services.serving import jobs
+from kvbus.services.serving.service import BODY_BYTES, Service
+from kvbus.services.serving.settings import GatewaySettings
+
+log = logging.getLogger("kvbus")
+
+_lines: msgspec.json.Decoder[jobs.Line] = msgspec.json.Decoder(jobs.Line)
+
+
+class Workers(Backend):
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._patience_s = max(settings.worker_timeout, 2 * jobs.HEARTBEAT_S)
+        super().__init__(self._patience_s, self._patience_s)
+        self._station = Station(settings.access(), settings.cluster, "gateway")
+
+    async def start(self, service: Service) -> None:
+        await super().start(service)
+        station = await service.stack.enter_async_context(self._station)
+        station.bus.subscribe(station.subjects.workers(), self._hear)
+        await station.settle()
+        service.background(self._forget_the_silent())
+
+    def trouble(self) -> str | None:
+        return self._station.trouble
+
+    def check(self, call: Call) -> None:
+        Completion(call, 0)
+
+    async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
+        completion = Completion(call, room)
+        job = completion.job
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(pair.decode.busy())
+            sending = await stack.enter_async_context(self._run(pair.prefill, job))
+            accepted = await anext(sending)
+            assert isinstance(accepted, jobs.Accepted)
+            completion.prompt_tokens = accepted.num_tokens
+            sizes = accepted.num_tokens, accepted.max_tokens
+            decode = jobs.DecodeJob(room, pair.prefill.name, *sizes, job.sampling, completion.stop)
+            prefill = await stack.enter_async_context(beside(_exhaust(sending)))
+            pieces = await stack.enter_async_context(self._run(pair.decode, decode))
+
+            piece: jobs.Line | None = await unless_failed(prefill, anext(pieces))
+            while isinstance(piece, jobs.Piece):
+                if data := completion.add(piece):
+                    await (output.stream(data) if call.stream else output.whole(data))
+                piece = await anext(pieces, None)
+
+    def _run(self, member: Member, job: object) -> contextlib.aclosing[AsyncGenerator[jobs.Line]]:
+        return contextlib.aclosing(self._read(member, job))
+
+    async def _read(self, member: Member, job: object) -> AsyncGenerator[jobs.Line]:
+        with member.busy() if member.role == "prefill" else contextlib.nullcontext():
+            async with self._request(member, "/run", job) as response:
+                if response.status == 413:
+                    reason = f"the prompt is over the limit of {BODY_BYTES} bytes"
+                    raise jobs.Refusal(413, "request_too_large", reason)
+                if response.status != 200:
+                    raise lost(member, f"it answered {response.status} {response.reason}")
+                line = None
+                async for text in response.content:
+                    if text.strip():
+                        if isinstance(line := _lines.decode(text), jobs.Refused):
+                            member.accepting &= line.status < 500
+                            raise ServerRefusal(member, line.status, line.code, line.message)
+                        yield line
+                if not (isinstance(line, jobs.Sent) or getattr(line, "finish", None)):
+                    raise lost(member, "it stopped halfway")
+
+    def _hear(self, data: bytes) -> None:
+        try:
+            worker = fleet.decode(fleet.Worker, data)
+        except Malformed:
+            return
+        members = self.pool.members
+        if worker.leaving:
+            self._forget(worker.id, "has left")
+            return
+        if (member := members.get(worker.id)) is None:
+            member = Member(worker.role, worker.name, worker.url, (worker.model,), worker.secret)
+            members[worker.id] = member
+            log.info("%s has joined, with model %r", member, worker.model)
+        member.heard_at = time.monotonic()
+        member.accepting, member.weights_version = worker.accepting, worker.weights_version
+        member.reported(worker.running)
+
+    async def _forget_the_silent(self) -> None:
+        while True:
+            await asyncio.sleep(jobs.HEARTBEAT_S)
+            since = time.monotonic() - self._patience_s
+            for key in [k for k, member in self.pool.members.items() if member.heard_at < since]:
+                self._forget(key, "has fallen silent")
+
+    def _forget(self, key: object, why: str) -> None:
+        if member := self.pool.members.pop(key, None):
+            log.info("%s %s", member, why)
+
+
+async def _exhaust(lines: AsyncGenerator[jobs.Line]) -> None:
+    async for _ in lines:
+        pass

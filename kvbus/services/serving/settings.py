@@ -1,0 +1,110 @@
+"""Each service's options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from kvbus import limits
+from kvbus.config import options as parse
+from kvbus.config.options import Options, option
+from kvbus.config.settings import BusSettings, Settings
+from kvbus.errors import UsageError
+from kvbus.services import devices
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYNTHETIC = "synthetic"
+
+
+def _http_port(default: int) -> Any:
+    return option(default, parse.count(0, 65535), "The HTTP port; 0 picks one.")
+
+
+def _http_urls(what: str, value: Any) -> tuple[str, ...]:
+    urls = parse.names(what, value)
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if "@" in url:
+            raise UsageError(f"a URL in {what} has a login; give engine_api_key instead")
+        if not usable:
+            raise UsageError(f"{what} must be URLs like http://10.0.0.5:30000, not {url!r}")
+    return tuple(url.rstrip("/") for url in urls)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings(Options):
+    http_host: str = option("127.0.0.1", parse.text, "The address to serve HTTP on.")
+    http_port: int = _http_port(0)
+    grace_period: float = option(
+        30.0, parse.seconds_or_zero, "Seconds that running requests get after SIGTERM."
+    )
+    log_level: str = option(
+        "info",
+        parse.one_of("debug", "info", "warning", "error"),
+        "`debug`, `info`, `warning` or `error`.",
+    )
+    log_format: str = option("json", parse.one_of("json", "text"), "`json` or `text`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ServiceSettings, Settings):
+    name: str | None = option(None, limits.name, "The instance's name. Default: a random one.")
+    model: str = option(MODEL, parse.text, "A Hugging Face hub name, a folder, or `synthetic`.")
+    device: str = option(
+        devices.HOST, devices.parse, "Where the model and its pool are: `cpu`, `cuda` or `cuda:N`."
+    )
+    page_size: int = option(16, parse.count(1), "Tokens in a page.")
+    pool_tokens: int = option(16384, parse.count(1), "Tokens that the pool holds.")
+    chunk_tokens: int = option(
+        256, parse.count(1), "Tokens that prefill computes before it sends, rounded up to pages."
+    )
+    max_requests: int = option(64, parse.count(1, limits.OPEN_ROOMS), "Requests served at once.")
+
+    def manager_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Settings.__dataclass_fields__}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(ServiceSettings, BusSettings):
+    http_port: int = _http_port(8000)
+    api_key: str | None = option(None, parse.text, "The key that clients must show.", secret=True)
+    max_requests: int = option(1024, parse.count(1), "Requests served at once.")
+    retries: int = option(2, parse.count(0, 16), "Further pairs to try when a hand-off fails.")
+    worker_timeout: float = option(
+        10.0, parse.seconds, "Seconds of silence that mean a worker is lost."
+    )
+    engine: str = option(
+        "kvbus",
+        parse.one_of("kvbus", "sglang", "vllm"),
+        "What it fronts: `kvbus` workers, found over NATS, or `sglang` or `vllm` servers.",
+    )
+    prefill_urls: tuple[str, ...] = option((), _http_urls, "That engine's prefill servers.")
+    decode_urls: tuple[str, ...] = option((), _http_urls, "That engine's decode servers.")
+    engine_api_key: str | None = option(None, parse.text, "Those servers' key.", secret=True)
+
+    def __post_init__(self) -> None:
+        if self.engine == "kvbus" and (self.prefill_urls or self.decode_urls):
+            raise UsageError("prefill_urls and decode_urls need an engine: sglang or vllm")
+        if self.engine != "kvbus" and not (self.prefill_urls and self.decode_urls):
+            raise UsageError(f"engine {self.engine} needs both prefill_urls and decode_urls")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricsSettings(ServiceSettings, BusSettings):
+    http_port: int = _http_port(9400)
+    series_expiry: float = option(
+        120.0, parse.seconds, "Seconds that a departed rank's counters stay, to be scraped."
+    )
+
+
+SERVICES: dict[str, type[ServiceSettings]] = {
+    "prefill": WorkerSettings,
+    "decode": WorkerSettings,
+    "gateway": GatewaySettings,
+    "metrics": MetricsSettings,
+}

@@ -1,0 +1,37 @@
+"""An answer's tokens into pieces of text, up to its end."""
+
+from __future__ import annotations
+
+from kvbus.services.serving.jobs import DecodeJob, Piece
+from kvbus.services.workers.model import Model
+
+
+class Answer:
+    def __init__(self, model: Model, job: DecodeJob) -> None:
+        self.tokens: list[int] = []
+        self._model = model
+        self._job = job
+        self._shown = 0
+
+    def add(self, token: int) -> Piece:
+        self.tokens.append(token)
+        text, finish = self._model.decode(self.tokens), None
+        if found := [at for stop in self._job.stop if (at := text.find(stop, self._shown)) >= 0]:
+            text, finish = text[: min(found)], "stop"
+        elif token in self._model.stop_tokens:
+            finish = "stop"
+        elif len(self.tokens) >= self._job.max_tokens:
+            finish = "length"
+        else:
+            text = self._certain(text)
+        piece = Piece(token, text[self._shown :], finish)
+        self._shown += len(piece.text)
+        return piece
+
+    def _certain(self, text: str) -> str:
+        """Hold back half a character, and what may turn out to begin a stop string."""
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        for at in range(self._shown, len(text)):
+            if any(stop.startswith(text[at:]) for stop in self._job.stop):
+                return text[:at]
+        return text

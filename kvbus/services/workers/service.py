@@ -1,0 +1,151 @@
+"""`kvbus serve prefill` and `kvbus serve decode`: a worker behind HTTP, announced over NATS."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator
+
+import msgspec
+from aiohttp import web
+
+from kvbus.errors import UsageError, describe
+from kvbus.messages import fleet
+from kvbus.messages.station import Station
+from kvbus.messages.wire import Role
+from kvbus.services.serving import jobs
+from kvbus.services.serving.jobs import Refusal
+from kvbus.services.serving.service import Service, shows_key, until
+from kvbus.services.serving.settings import WorkerSettings
+from kvbus.services.workers.commands import Commands
+from kvbus.services.workers.worker import Worker
+from kvbus.tools.local.ports import http_url
+
+log = logging.getLogger("kvbus")
+
+ANNOUNCE_S = 0.25
+
+
+class WorkerService(Service):
+    _settings: WorkerSettings
+
+    def __init__(self, role: Role, name: str, settings: WorkerSettings) -> None:
+        super().__init__(settings)
+        self._role: Role = role
+        self._name = name
+        self._secret = secrets.token_hex(16)  # only those who can hear the bus may give it work
+        self._station = Station(settings.access(), settings.cluster, f"worker {name!r}")
+        self.app.router.add_post("/run", self._run)
+
+    async def start(self) -> None:
+        await self.stack.enter_async_context(self._station)
+        self._worker = await asyncio.to_thread(Worker, self._role, self._name, self._settings)
+        self.stack.push_async_callback(asyncio.to_thread, self._worker.manager.close, 0)
+        self._worker.manager.join_registry(self.registry)
+        Commands(self._worker)
+        host = self._settings.http_host
+        if host.strip("[]") in ("0.0.0.0", "::"):
+            host = self._settings.advertise_host or self._settings.access().local_address()
+        self._url = http_url(host, self.port)
+        self._announce()
+        await self._station.settle()
+        self.stack.callback(self._announce, leaving=True)
+        self.background(self._keep_announcing())
+
+    def trouble(self) -> str | None:
+        return self._worker.pause or self._worker.manager.health().reason or self._station.trouble
+
+    def fault(self) -> str | None:
+        health = self._worker.manager.health()
+        return None if health.alive else health.reason
+
+    async def drain(self, deadline: float) -> None:
+        worker = self._worker
+        worker.pause = f"{self._name} is shutting down"
+        self._announce()
+        # Not the manager's drain: that would refuse the rooms of requests that were just admitted.
+        if not await until(lambda: not worker.requests, deadline):
+            await asyncio.to_thread(worker.manager.close, 0)
+            for request in worker.requests.values():
+                request.stop(worker.pause, "closed")
+            await until(lambda: not worker.requests, time.monotonic() + 1)
+
+    async def _keep_announcing(self) -> None:
+        while True:
+            self._announce()
+            await asyncio.sleep(ANNOUNCE_S)
+
+    def _announce(self, *, leaving: bool = False) -> None:
+        worker, station = self._worker, self._station
+        announcement = fleet.Worker(
+            station.id,
+            self._role,
+            self._name,
+            worker.model.name,
+            self._url,
+            self._secret,
+            accepting=self.why_not_ready is None,
+            running=len(worker.requests),
+            weights_version=worker.manager.weights_version,
+            leaving=leaving,
+        )
+        station.bus.publish(station.subjects.workers(), fleet.encode(announcement))
+
+    async def _run(self, request: web.Request) -> web.StreamResponse:
+        if not shows_key(request, self._secret):
+            return web.Response(status=401, text="only a gateway may call this\n")
+        try:
+            room, lines = self._begin(await request.read())
+        except msgspec.DecodeError as error:
+            return web.Response(status=400, text=f"{error}\n")
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        await response.prepare(request)
+        started, code, outcome = time.monotonic(), "hung_up", "the gateway hung up"
+        heartbeat = asyncio.ensure_future(_beat(response))
+        try:
+            async with contextlib.aclosing(lines):
+                async for line in lines:
+                    await _write(response, line)
+            code, outcome = "ok", "done"
+        except ConnectionError:
+            pass
+        except Exception as error:
+            refusal = _as_refusal(error, room)
+            code, outcome = refusal.code, str(refusal)
+            with contextlib.suppress(ConnectionError):
+                await _write(response, jobs.Refused(refusal.status, code, outcome))
+        finally:
+            heartbeat.cancel()
+            facts = {"room": room, "code": code, "seconds": round(time.monotonic() - started, 6)}
+            log.info("%s: %s", self._role, outcome, extra=facts)
+        return response
+
+    def _begin(self, body: bytes) -> tuple[int, AsyncGenerator[jobs.Line]]:
+        if self._role == "prefill":
+            prefill = msgspec.json.decode(body, type=jobs.PrefillJob)
+            return prefill.room, self._worker.prefill(prefill)
+        decode = msgspec.json.decode(body, type=jobs.DecodeJob)
+        return decode.room, self._worker.decode(decode)
+
+
+def _as_refusal(error: Exception, room: int) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, UsageError):
+        return Refusal(400, "invalid_request", str(error))
+    log.error("a request failed", exc_info=error, extra={"room": room})
+    return Refusal(500, "internal", describe(error))
+
+
+async def _write(response: web.StreamResponse, line: jobs.Line) -> None:
+    await response.write(msgspec.json.encode(line) + b"\n")
+
+
+async def _beat(response: web.StreamResponse) -> None:
+    with contextlib.suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(jobs.HEARTBEAT_S)
+            await response.write(b"\n")

@@ -1,0 +1,126 @@
+"""A model that needs no torch and no download, and answers by repeating the prompt.
+
+Its tokens are bytes. Each token's KV spells out the token, and the rest of it is a pattern of the
+room, the position and the weights. Decode reads the prompt back from the KV, and checks every byte.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvbus
+from kvbus.errors import describe
+from kvbus.layout.moves import Pages
+from kvbus.services.devices import Device
+from kvbus.services.serving.jobs import Turn
+
+_END = 256
+_LAYERS, _HEADS, _HEAD_DIM = 4, 2, 16
+_WORDS = _HEADS * _HEAD_DIM
+
+
+@dataclass
+class _Cache:
+    room: int
+    tokens: list[int] = field(default_factory=list)
+    prompt_tokens: int | None = None  # known once the prompt is whole
+
+
+class Synthetic:
+    """Works out its KV on the host, and keeps it in a pool on any device."""
+
+    name = "synthetic"
+    context_tokens = 1 << 17
+    vocabulary = _END + 1
+    stop_tokens: Container[int] = (_END,)
+
+    def __init__(self, device: Device | None = None) -> None:
+        self._device = device or Device()
+        self._token_rows = functools.lru_cache(1)(self._device.token_rows)
+        self._embedding = np.random.default_rng(0).random((self.vocabulary, _WORDS), np.float32)
+
+    def layout(self, page_size: int) -> kvbus.KVLayout:
+        sizes = {"layers": _LAYERS, "kv_heads": _HEADS, "head_dim": _HEAD_DIM}
+        return kvbus.KVLayout.attention(
+            **sizes, dtype="float32", page_size=page_size, model=self.name
+        )
+
+    def encode(self, prompt: str) -> list[int]:
+        return list(prompt.encode())
+
+    def encode_chat(self, messages: Sequence[Turn]) -> list[int]:
+        return self.encode("\n".join(turn.content for turn in messages))
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(token for token in tokens if token != _END).decode(errors="replace")
+
+    def new_cache(self, room: int) -> _Cache:
+        return _Cache(room)
+
+    def step(
+        self, cache: _Cache, tokens: list[int], layer_done: Callable[[int], None] | None = None
+    ) -> NDArray[np.float32]:
+        cache.tokens += tokens
+        if layer_done:
+            for layer in range(_LAYERS):
+                layer_done(layer)
+        prompt_tokens = cache.prompt_tokens or len(cache.tokens)
+        answered = len(cache.tokens) - prompt_tokens
+        logits = np.full(self.vocabulary, -np.inf, np.float32)
+        logits[cache.tokens[answered] if answered < prompt_tokens else _END] = 0
+        return logits
+
+    def store(self, cache: _Cache, layer: int, pool: kvbus.KVPool, rows: Pages) -> None:
+        start = len(cache.tokens) - len(rows)
+        tokens = np.array(cache.tokens[start:], np.uint32)
+        buffers, upload = self._token_rows(pool, "int32"), self._device.upload
+        for number in (layer, _LAYERS + layer):
+            words = self._pattern(cache.room, number, tokens, start).view(np.int32)
+            buffers[number][upload(rows)] = upload(words.reshape(-1, _HEADS, _HEAD_DIM))
+
+    def load(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages) -> None:
+        picked = self._device.upload(rows)
+        buffers = [
+            self._device.download(kv[picked]).view(np.uint32).reshape(-1, _WORDS)
+            for kv in self._token_rows(pool, "int32")
+        ]
+        tokens = np.minimum(buffers[0][:, 0], _END)
+        for number, words in enumerate(buffers):
+            wrong = (words != self._pattern(cache.room, number, tokens, 0)).any(axis=1)
+            if wrong.any():
+                where = f"token {wrong.argmax()} in buffer {number}"
+                raise kvbus.KVBusError(f"the KV of room {cache.room} is corrupt at {where}")
+        cache.tokens, cache.prompt_tokens = tokens.tolist(), len(rows)
+
+    def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
+        return [*tokens, _END][:max_tokens]
+
+    def weights(self) -> Mapping[str, NDArray[np.float32]]:
+        return {"embedding": self._embedding}
+
+    def write_weights(self, new: Mapping[str, NDArray[np.float32]]) -> None:
+        for name, weight in new.items():
+            np.copyto(self.weights()[name], weight)
+
+    def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
+        path = Path(folder, "embedding.npy")
+        try:
+            return {"embedding": np.load(path)}
+        except (OSError, ValueError, EOFError) as error:
+            raise kvbus.UsageError(f"can't read {path}: {describe(error)}") from None
+
+    def _pattern(
+        self, room: int, buffer: int, tokens: NDArray[np.uint32], start: int
+    ) -> NDArray[np.uint32]:
+        salt = np.random.default_rng([room, buffer]).integers(1 << 32, size=_WORDS, dtype=np.uint32)
+        positions = np.arange(start + 1, start + 1 + len(tokens), dtype=np.uint32)
+        words: NDArray[np.uint32] = self._embedding.view(np.uint32)[tokens]
+        words += positions[:, None] * (salt | 1)
+        words[:, 0] = tokens
+        return words

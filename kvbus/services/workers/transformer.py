@@ -1,0 +1,209 @@
+"""A causal language model from transformers, with its cache in and out of a KVPool."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.utils
+import jinja2
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from kvbus import limits
+from kvbus.errors import KVBusError, UsageError
+from kvbus.layout.memory import in_host_memory
+from kvbus.layout.model import KVLayout
+from kvbus.layout.moves import Pages
+from kvbus.layout.pool import KVPool
+from kvbus.services.devices import Device
+from kvbus.services.serving.jobs import Turn
+
+
+class _Cache(transformers.DynamicCache):
+    """Tells of each layer as soon as its K and V exist, before its attention has even run."""
+
+    layer_done: Callable[[int], None] | None = None
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        both = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        if self.layer_done:
+            self.layer_done(layer_idx)
+        return both
+
+
+class _Weights(Mapping[str, NDArray[np.float32]]):
+    """A network's weights as NumPy arrays. Only those that are looked up leave the GPU."""
+
+    def __init__(self, network: Any) -> None:
+        self._parameters = dict(network.named_parameters())
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        return np.asarray(self._parameters[name].detach().cpu())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parameters
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+
+class Transformer:
+    """Runs in float32, on the device that holds its pool."""
+
+    def __init__(self, name: str, device: Device | None = None) -> None:
+        self.name = name
+        self._device = "cpu" if device is None or in_host_memory(device.name) else device.name
+        self._token_rows = functools.lru_cache(1)(_token_rows)
+        try:
+            self._network = _load(name, _network).to(self._device)
+        except torch.cuda.OutOfMemoryError:
+            raise KVBusError(f"model {name!r} does not fit on {self._device} in float32") from None
+        self._tokenizer: Any = _load(name, transformers.AutoTokenizer.from_pretrained)
+        config = self._network.config
+        self.context_tokens = (
+            getattr(config, "max_position_embeddings", 0) or limits.TOKENS_PER_ROOM
+        )
+        self.vocabulary: int = self._network.get_input_embeddings().num_embeddings
+        takes = inspect.signature(self._network.forward).parameters  # transformers renamed it
+        self._cache_argument = "cache" if "cache" in takes else "past_key_values"
+        stops = self._network.generation_config.eos_token_id
+        self.stop_tokens: Container[int] = set(stops) if isinstance(stops, list) else {stops}
+
+    def layout(self, page_size: int) -> KVLayout:
+        """Read off a real cache, because configurations name these sizes in many ways."""
+        try:
+            self.step(cache := self.new_cache(0), [0])
+            tensors = _tensors(cache)
+            ((_, heads, _, head_dim),) = {tensor.shape for tensor in tensors}
+        except (AttributeError, TypeError, ValueError, IndexError):
+            raise UsageError(
+                f"model {self.name!r} keeps more than a plain K and V for each layer, "
+                "which these workers don't handle"
+            ) from None
+        return KVLayout.attention(
+            layers=len(tensors) // 2,
+            kv_heads=heads,
+            head_dim=head_dim,
+            dtype="float32",
+            page_size=page_size,
+            model=Path(self.name).name,
+        )
+
+    def encode(self, prompt: str) -> list[int]:
+        return list(self._tokenizer(prompt)["input_ids"])
+
+    def encode_chat(self, messages: Sequence[Turn]) -> list[int]:
+        if self._tokenizer.chat_template is None:
+            return self.encode("\n".join(turn.content for turn in messages))
+        chat = [{"role": turn.role, "content": turn.content} for turn in messages]
+        try:
+            encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            raise UsageError(f"the model's chat template refuses these messages: {error}") from None
+        return list(encoded["input_ids"])
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def new_cache(self, room: int) -> Any:
+        return _Cache()
+
+    @torch.inference_mode()
+    def step(
+        self, cache: Any, tokens: list[int], layer_done: Callable[[int], None] | None = None
+    ) -> NDArray[np.float32]:
+        cache.layer_done = layer_done
+        given = {self._cache_argument: cache}
+        output = self._network(self._indices([tokens]), use_cache=True, logits_to_keep=1, **given)
+        return np.asarray(output.logits[0, -1].cpu())
+
+    @torch.inference_mode()
+    def store(self, cache: Any, layer: int, pool: KVPool, rows: Pages) -> None:
+        computed = cache.layers[layer].keys, cache.layers[layer].values
+        buffers, index = self._token_rows(pool)[layer :: len(pool.layers)], self._indices(rows)
+        for buffer, tensor in zip(buffers, computed, strict=True):
+            buffer[index] = tensor[0, :, -len(rows) :].transpose(0, 1)
+
+    @torch.inference_mode()
+    def load(self, cache: Any, pool: KVPool, rows: Pages) -> None:
+        index = self._indices(rows)
+        picked = [buffer[index] for buffer in self._token_rows(pool)]
+        tensors = [tensor.transpose(0, 1)[None].contiguous() for tensor in picked]
+        layers = len(tensors) // 2
+        for layer in range(layers):
+            cache.update(tensors[layer], tensors[layers + layer], layer)
+
+    def weights(self) -> Mapping[str, NDArray[np.float32]]:
+        return _Weights(self._network)
+
+    @torch.no_grad()
+    def write_weights(self, new: Mapping[str, NDArray[np.float32]]) -> None:
+        for name, weight in new.items():
+            self._network.get_parameter(name).copy_(torch.from_numpy(weight.astype(np.float32)))
+
+    def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
+        return _Weights(_load(folder, _network))
+
+    def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
+        """Plain `generate()`, with no kvbus involved."""
+        prompt = self._indices([tokens])
+        output = self._network.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            repetition_penalty=1.0,
+        )
+        return list(output[0, len(tokens) :].tolist())
+
+    def _indices(self, numbers: Any) -> torch.Tensor:
+        """A blocking copy would wait for every queued kernel, once for each layer."""
+        return torch.as_tensor(numbers).to(self._device, non_blocking=True)
+
+
+def _token_rows(pool: KVPool) -> list[torch.Tensor]:
+    """Views of the pool's buffers as [tokens, heads, head_dim]."""
+    return [paged.flatten(0, 1) for paged in pool.tensors()]
+
+
+def _tensors(cache: Any) -> list[torch.Tensor]:
+    """In a pool's order: the K layers, then the V layers."""
+    return [layer.keys for layer in cache.layers] + [layer.values for layer in cache.layers]
+
+
+def _network(name: str) -> Any:
+    library: Any = transformers
+    network, report = library.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    if report["missing_keys"]:  # transformers would draw them at random
+        raise ValueError(f"it has no weight {min(report['missing_keys'])!r}")
+    return network.eval()
+
+
+def _load(name: str, loader: Callable[[str], Any]) -> Any:
+    library: Any = transformers
+    hub: Any = huggingface_hub.utils
+    library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()
+    hub.logging.set_verbosity_error()
+    if sys.stderr.isatty():
+        hub.enable_progress_bars()  # for downloads only
+    try:
+        return loader(name)
+    except Exception as error:  # the hub, the file formats and the model classes each have theirs
+        cause = str(error).strip().split("\n")[0].rstrip(".")
+        where = "from that folder" if Path(name).is_dir() else "as a hub name or a folder"
+        raise KVBusError(f"can't load model {name!r} {where} ({cause})") from None

@@ -1,0 +1,221 @@
+"""The two halves of a request. An engine's own integration has this shape.
+
+Each request is a coroutine. The model runs on one thread, where requests take turns step by step.
+
+On a GPU the model only queues its kernels, and kvbus's stream never waits for them. So `send` and
+`init` are each given an event, and pages are freed only once the kernels that read them have run.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+import kvbus
+from kvbus.layout.moves import Pages
+from kvbus.services import devices
+from kvbus.services.serving.jobs import Accepted, DecodeJob, Piece, PrefillJob, Refusal, Sent
+from kvbus.services.serving.settings import WorkerSettings
+from kvbus.services.workers import model
+from kvbus.services.workers.answer import Answer
+
+_LONGEST_TOKEN = 32  # characters, as a mean over a prompt
+
+T = TypeVar("T")
+Handle = TypeVar("Handle", kvbus.KVSender, kvbus.KVReceiver)
+
+
+@dataclass
+class Request:
+    room: int
+    handle: kvbus.KVSender | kvbus.KVReceiver | None = None
+    stopped: Refusal | None = None
+
+    def stop(self, reason: str, code: str = "aborted") -> None:
+        self.stopped = Refusal(503, code, reason)
+        if self.handle:
+            self.handle.abort(reason)
+
+    def check(self) -> None:
+        if self.stopped:
+            raise self.stopped
+        if self.handle and (error := self.handle.error):
+            raise Refusal(503, error.code, error.message)
+
+
+class Worker:
+    """One rank: a model, its pool and its manager."""
+
+    def __init__(
+        self, role: Literal["prefill", "decode"], name: str, settings: WorkerSettings
+    ) -> None:
+        self.settings = settings
+        self.device = devices.find(settings.device)
+        self.model = model.load(settings.model, self.device)
+        self.pool = kvbus.KVPool.allocate(
+            self.model.layout(settings.page_size),
+            pages=kvbus.page_count(settings.pool_tokens, settings.page_size),
+            aux_slots=settings.max_requests,
+            aux_bytes=kvbus.FirstToken.nbytes(),
+            device=self.device.name,
+        )
+        self.pages = kvbus.PageAllocator(self.pool.pages)
+        self.slots = kvbus.AuxSlots(self.pool)
+        self.manager = kvbus.KVManager(role, name, self.pool, **settings.manager_options())
+        self.requests: dict[int, Request] = {}
+        self.pause: str | None = None  # why it takes no new requests
+        self.step_delay_s = 0.0
+        # One thread, so a cancelled request's last step ends before its pages are written again.
+        self.model_thread = ThreadPoolExecutor(1, "model", self.device.bind)
+        self._fences: set[asyncio.Future[kvbus.KVPoll]] = set()
+
+    async def prefill(self, job: PrefillJob) -> AsyncGenerator[Accepted | Sent]:
+        with self._admit(job.room) as request:
+            tokens, max_tokens = await self._compute(request, self._tokenize, job)
+            with self._room(request, len(tokens), self.manager.sender) as (sender, pages, slot):
+                sender.init(len(tokens), aux_index=slot)
+                yield Accepted(len(tokens), max_tokens)
+
+                cache, size = self.model.new_cache(job.room), self.settings.page_size
+                step = kvbus.page_count(self.settings.chunk_tokens, size)
+                for first in range(0, len(pages), step):
+                    chunk = tokens[first * size : (first + step) * size]
+                    send = partial(self._send, sender, cache, pages[first : first + step], chunk)
+                    logits = await self._step(request, cache, chunk, send)
+
+                token = model.sample(logits, job.sampling, len(tokens))
+                self.slots.write(slot, kvbus.FirstToken(room=job.room, output_id=token))
+                sender.send([], last=True)  # aux is read now
+                computed = time.perf_counter()
+                await sender
+                request.check()
+            yield Sent({**asdict(sender.stats), "handoff_s": time.perf_counter() - computed})
+
+    async def decode(self, job: DecodeJob) -> AsyncGenerator[Piece]:
+        def open_receiver(room: int) -> kvbus.KVReceiver:
+            return self.manager.receiver(job.prefill, room)
+
+        with self._admit(job.room) as request:
+            cache = self.model.new_cache(job.room)
+            with self._room(request, job.num_tokens, open_receiver) as (receiver, pages, slot):
+                receiver.init(pages, job.num_tokens, aux_index=slot, ready=self.device.event())
+                await receiver
+                rows = self._rows(pages, job.num_tokens)
+                await self._compute(request, self._load, cache, rows)
+                token = self.slots.read(slot, job.room).output_id
+
+            answer = Answer(self.model, job)
+            while not (piece := answer.add(token)).finish:
+                yield piece
+                logits = await self._step(request, cache, [token])
+                token = model.sample(logits, job.sampling, job.num_tokens + len(answer.tokens))
+            yield piece
+
+    def _send(
+        self, sender: kvbus.KVSender, cache: Any, pages: Pages, chunk: list[int], layer: int
+    ) -> None:
+        """One layer of one chunk. It moves while the next layer is computed."""
+        self.model.store(cache, layer, self.pool, self._rows(pages, len(chunk)))
+        sender.send(pages, layers=range(layer, layer + 1), ready=self.device.event(), last=False)
+
+    def _load(self, cache: Any, rows: Pages) -> None:
+        """Copy a room out of the pool. Its pages are freed next, so wait until they are read."""
+        self.model.load(cache, self.pool, rows)
+        self.device.synchronize()
+
+    @contextlib.contextmanager
+    def _admit(self, room: int) -> Iterator[Request]:
+        if reason := self.pause or self.manager.health().reason:
+            raise Refusal(503, "unavailable", reason)
+        if len(self.requests) >= self.settings.max_requests:
+            raise self._overloaded(f"it is at its limit of {self.settings.max_requests} requests")
+        if self.requests.setdefault(room, request := Request(room)) is not request:
+            raise Refusal(409, "room_in_use", f"room {room} is already running")
+        try:
+            yield request
+        finally:
+            del self.requests[room]
+
+    @contextlib.contextmanager
+    def _room(
+        self, request: Request, num_tokens: int, open_room: Callable[[int], Handle]
+    ) -> Iterator[tuple[Handle, Pages, int]]:
+        """An open room with pages and an aux slot, which are freed only once it is final.
+
+        It refuses rather than waits for pages: two sides that each wait can wait for each other.
+        """
+        count = kvbus.page_count(num_tokens, self.settings.page_size)
+        if count > self.pool.pages:
+            held = self.pool.pages * self.settings.page_size
+            reason = f"the prompt has {num_tokens} tokens, and the pool holds {held}"
+            raise Refusal(400, "context_length_exceeded", reason)
+        if count > self.pages.available or not self.slots.available:
+            raise self._overloaded("its pool is full")
+        request.handle = handle = open_room(request.room)
+        pages, slot = self.pages.allocate(count), self.slots.allocate()
+        assert pages is not None
+        assert slot is not None
+
+        def free(_: object = None) -> None:
+            self.pages.free(pages)
+            self.slots.free(slot)
+
+        try:
+            yield handle, pages, slot
+        finally:
+            handle.abort("its request was given up")
+            handle.clear()
+            if handle.poll() in (kvbus.KVPoll.Success, kvbus.KVPoll.Failed):
+                free()
+            else:
+                self._fences.add(fence := asyncio.ensure_future(handle))
+                fence.add_done_callback(self._fences.discard)
+                fence.add_done_callback(free)
+
+    async def _step(self, request: Request, *args: Any) -> Any:
+        began = time.monotonic()
+        while time.monotonic() < began + self.step_delay_s:  # an operator may change it meanwhile
+            request.check()
+            await asyncio.sleep(0.01)
+        return await self._compute(request, self.model.step, *args)
+
+    async def _compute(self, request: Request, work: Callable[..., T], *args: Any) -> T:
+        request.check()
+        return await asyncio.wrap_future(self.model_thread.submit(work, *args))
+
+    def _tokenize(self, job: PrefillJob) -> tuple[list[int], int]:
+        length = len(job.prompt) + sum(len(turn.content) + 1 for turn in job.messages)
+        if length > _LONGEST_TOKEN * self.model.context_tokens:  # too slow to even tokenize
+            reason = f"the prompt is far over the model's context of {self.model.context_tokens}"
+            raise Refusal(400, "context_length_exceeded", reason)
+        if job.messages:
+            tokens = self.model.encode_chat(job.messages)
+        else:
+            tokens = self.model.encode(job.prompt) if isinstance(job.prompt, str) else job.prompt
+        if not tokens:
+            raise kvbus.UsageError("the prompt has no tokens")
+        left = self.model.context_tokens - len(tokens)
+        if (job.max_tokens or 1) > left:
+            reason = (
+                f"the prompt's {len(tokens)} tokens and an answer of {job.max_tokens or 1} "
+                f"don't fit in the model's context of {self.model.context_tokens}"
+            )
+            raise Refusal(400, "context_length_exceeded", reason)
+        if not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
+            raise kvbus.UsageError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
+        return tokens, job.max_tokens or left
+
+    def _rows(self, pages: Pages, num_tokens: int) -> Pages:
+        size = self.settings.page_size
+        return (pages[:, None] * size + np.arange(size)).ravel()[:num_tokens]
+
+    def _overloaded(self, why: str) -> Refusal:
+        return Refusal(429, "overloaded", f"{self.manager.name} is overloaded: {why}")

@@ -1,0 +1,195 @@
+"""A bounded soak: rounds of rooms among four processes, with a fault in some of the rounds.
+
+One prefill and one decode process are paused but never killed, so that a leak has time to show.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvbus.services.devices import HOST
+from kvbus.tools.bench.soaker import Job
+from kvbus.tools.local.child import Child
+from kvbus.tools.local.nats_server import NatsServer
+
+FAULTS = ("kill", "stop", "bus_restart")
+_ABORT_SHARE = 0.05
+_ROUND = 60  # in peer timeouts
+
+
+@dataclass(frozen=True)
+class Load:
+    """How much a round asks of the ranks, and how long they may take over it."""
+
+    rooms: int
+    usual_tokens: int
+    most_tokens: int
+    # Prefill holds a whole round, so the sides never wait for each other's pages. Decode holds far
+    # less, so it reuses them.
+    pool_tokens: dict[str, int]
+    peer_timeout_s: float
+    pace: float  # stretches the waits before a fault or an abort, so that they meet rooms in flight
+
+
+_FULL = Load(400, 200, 4096, {"prefill": 65536, "decode": 8192}, 2.0, 1.0)
+# Triton's interpreter runs a kernel as Python, hundreds of times slower than any other copy.
+_INTERPRETED = Load(12, 48, 256, {"prefill": 4096, "decode": 256}, 5.0, 10.0)
+
+# Between them these use a shared pool and the ring, or else ipc, and tcp. They convert page sizes.
+_RANKS: dict[str, dict[str, Any]] = {
+    "p0": {"role": "prefill", "page_size": 16, "wrapped": False},
+    "p1": {"role": "prefill", "page_size": 4, "wrapped": True},
+    "d0": {"role": "decode", "page_size": 16, "wrapped": False},
+    "d1": {"role": "decode", "page_size": 8, "wrapped": True},
+}
+_SURVIVORS = ("p0", "d0")
+_ALLOWED_GROWTH = {"memory_kib": 8 << 10, "threads": 0, "descriptors": 0}
+
+
+class Soak:
+    """Owns the bus and the four processes, draws their rooms and faults, and judges the result."""
+
+    def __init__(
+        self,
+        binary: Path,
+        transports: Sequence[str],
+        seed: int,
+        prefill_device: str = HOST,
+        decode_device: str = HOST,
+    ) -> None:
+        self._devices = {"prefill": prefill_device, "decode": decode_device}
+        interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+        on_host = prefill_device == decode_device == HOST
+        self._load = _INTERPRETED if interprets and not on_host else _FULL
+        self._carried: Counter[str] = Counter()
+        self._binary = binary
+        self._transports = transports
+        self._seed = seed
+        self._random = random.Random(seed)
+        self._children: dict[str, Child] = {}
+        self._outcomes: Counter[str] = Counter()
+        self._faults: Counter[str] = Counter()
+        self._usage: dict[str, list[dict[str, int]]] = {name: [] for name in _SURVIVORS}
+        self._problems: list[str] = []
+
+    def run(self, rooms: int, advance: Callable[[int], None]) -> dict[str, Any]:
+        started, offered = time.monotonic(), 0
+        with contextlib.ExitStack() as stack:
+            self._server = stack.enter_context(NatsServer(self._binary))
+            stack.callback(self._stop_all)
+            self._start(*_RANKS)
+            rounds = 0
+            while offered < rooms and not self._problems:
+                # Calm, then a fault, then a round that may still feel it.
+                fault = FAULTS[rounds // 3 % len(FAULTS)] if rounds % 3 == 1 else None
+                count = min(self._load.rooms, rooms - offered)
+                self._round(count, fault, calm=rounds % 3 == 0)
+                rounds, offered = rounds + 1, offered + count
+                advance(count)
+        usage = {name: self._trend(name) for name in _SURVIVORS if self._usage[name]}
+        return {
+            "seed": self._seed,
+            "rooms": offered,
+            "seconds": time.monotonic() - started,
+            "faults": dict(self._faults),
+            "outcomes": dict(self._outcomes.most_common()),
+            "transports": dict(self._carried.most_common()),
+            "usage": usage,
+            "problems": self._problems,
+        }
+
+    def _start(self, *names: str) -> None:
+        timeout_s = self._load.peer_timeout_s
+        for name in names:
+            role = _RANKS[name]["role"]
+            options = {
+                "nats": self._server.url,
+                "transports": self._transports or (["tcp"] if name == "d1" else None),
+                "aux_over_shm": name != "d1",
+                "peer_timeout": timeout_s,
+                "bootstrap_timeout": 2 * timeout_s,
+                "waiting_timeout": 2 * timeout_s,
+            }
+            arguments = {**_RANKS[name], "name": name, "options": options}
+            arguments["pool_tokens"] = self._load.pool_tokens[role]
+            arguments["device"] = self._devices[role]
+            self._children[name] = Child(name, "kvbus.tools.bench.soaker:Soaker", arguments)
+        for name in names:
+            self._children[name].ready()
+
+    def _stop_all(self) -> None:
+        for child in self._children.values():
+            child.stop()
+
+    def _round(self, count: int, fault: str | None, *, calm: bool) -> None:
+        for name, jobs in self._draw_jobs(count).items():
+            self._children[name].begin("run", jobs)
+        restarted = self._inject(fault) if fault else None
+        round_s = _ROUND * self._load.peer_timeout_s
+        for name, child in self._children.items():
+            outcomes = Counter({} if name == restarted else child.result(round_s))
+            if _RANKS[name]["role"] == "decode":
+                self._outcomes += outcomes
+                self._carried.update(child.call("transports"))
+            for outcome, times in outcomes.items():
+                unprovoked = calm and outcome not in ("success", "aborted")
+                if unprovoked or outcome in ("corrupt", "hung", "internal", "protocol"):
+                    self._problems.append(f"{name}: {times} {outcome}")
+        if calm:
+            for name in _SURVIVORS:
+                self._usage[name].append(self._children[name].call("usage"))
+
+    def _draw_jobs(self, count: int) -> dict[str, list[Job]]:
+        rng, jobs = self._random, {name: list[Job]() for name in _RANKS}
+        load = self._load
+        for _ in range(count):
+            pair = rng.choice(("p0", "p1")), rng.choice(("d0", "d1"))
+            tokens = rng.randint(1, load.most_tokens if rng.random() < 0.03 else load.usual_tokens)
+            aborter = rng.choice(pair) if rng.random() < _ABORT_SHARE else None
+            job = Job(rng.getrandbits(64), pair[0], tokens, None)
+            for name in pair:
+                after_s = load.pace * rng.expovariate(1 / 0.005) if name == aborter else None
+                jobs[name].append(job._replace(abort_after_s=after_s))
+        return jobs
+
+    def _inject(self, fault: str) -> str | None:
+        """Returns the rank that was killed and restarted, if any."""
+        rng, timeout_s = self._random, self._load.peer_timeout_s
+        self._faults[fault] += 1
+        time.sleep(self._load.pace * rng.uniform(0.01, 0.1))
+        if fault == "kill":
+            name = rng.choice([name for name in _RANKS if name not in _SURVIVORS])
+            self._children[name].signal(signal.SIGKILL)
+            self._children[name].stop()
+            self._start(name)
+            return name
+        if fault == "stop":  # sometimes for longer than its peers will wait
+            child = self._children[rng.choice(list(_RANKS))]
+            child.signal(signal.SIGSTOP)
+            time.sleep(rng.uniform(0.1, 1.75 * timeout_s))
+            child.signal(signal.SIGCONT)
+        else:
+            self._server.stop()
+            time.sleep(rng.uniform(0.0, timeout_s))
+            self._server.start()
+        return None
+
+    def _trend(self, name: str) -> dict[str, list[int]]:
+        """The most in the run's first half, and the least in its last quarter."""
+        samples, trend = self._usage[name], {}
+        early, late = samples[: len(samples) // 2 + 1], samples[len(samples) * 3 // 4 :]
+        for key, allowed in _ALLOWED_GROWTH.items():
+            before, after = max(s[key] for s in early), min(s[key] for s in late)
+            trend[key] = [before, after]
+            if after > before + allowed:
+                self._problems.append(f"{name}: {key} grew from {before} to {after}")
+        return trend
