@@ -1,6 +1,7 @@
 import contextlib
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hypothesis
@@ -9,6 +10,7 @@ import pytest
 from kvbus.tools.local import nats_binary
 from kvbus.tools.local.nats_server import NatsServer
 from tests.support.fleet import Fleet, Remote
+from tests.support.served import Site
 from tests.support.valve import Valve
 
 sys.path.append(str(Path(__file__).parent / "support" / "plugins"))
@@ -90,3 +92,22 @@ def transport(request):
 def valve():
     with contextlib.closing(Valve()) as valve:
         yield valve
+
+
+@pytest.fixture
+def site(nats, fleet):
+    """In the same cluster as `fleet`'s ranks."""
+    with Site(nats.url, fleet.options["cluster"]) as site:
+        yield site
+
+
+@pytest.fixture
+def operator(site):
+    return site.control
+
+
+@pytest.fixture
+def threads():
+    pool = ThreadPoolExecutor(32)
+    yield pool
+    pool.shutdown(wait=False, cancel_futures=True)

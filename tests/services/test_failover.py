@@ -11,14 +11,8 @@ import openai
 import pytest
 
 from kvbus import control
+from tests.support.completions import GO, HOLD, complete
 from tests.support.host import PATIENCE_S, until
-
-HOLD, GO = control.SlowDown(3600), control.SlowDown(0)
-
-
-def complete(client, prompt="hello", **options):
-    answer = client.completions.create(model="synthetic", prompt=prompt, max_tokens=999, **options)
-    return answer if options.get("stream") else answer.choices[0].text
 
 
 @contextlib.contextmanager

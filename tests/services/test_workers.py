@@ -15,7 +15,7 @@ from kvbus.services.workers.commands import _next
 from kvbus.services.workers.model import sample
 from kvbus.services.workers.single import SingleWorker
 from kvbus.services.workers.synthetic import Synthetic
-from tests.services.test_failover import HOLD, complete
+from tests.support.completions import HOLD, complete
 from tests.support.host import PATIENCE_S, until
 
 NEW = np.random.default_rng(1).random((257, 32), np.float32)

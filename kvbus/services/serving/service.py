@@ -17,8 +17,8 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from kvbus.errors import KVBusError, describe
+from kvbus.services.serving.ports import http_url
 from kvbus.services.serving.settings import ServiceSettings
-from kvbus.tools.local.ports import http_url
 
 log = logging.getLogger("kvbus")
 

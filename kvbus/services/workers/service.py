@@ -18,11 +18,11 @@ from kvbus.messages.station import Station
 from kvbus.messages.wire import Role
 from kvbus.services.serving import jobs
 from kvbus.services.serving.jobs import Refusal
+from kvbus.services.serving.ports import http_url
 from kvbus.services.serving.service import Service, shows_key, until
 from kvbus.services.serving.settings import WorkerSettings
 from kvbus.services.workers.commands import Commands
 from kvbus.services.workers.worker import Worker
-from kvbus.tools.local.ports import http_url
 
 log = logging.getLogger("kvbus")
 

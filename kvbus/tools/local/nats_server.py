@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from kvbus.errors import KVBusError
+from kvbus.services.serving.ports import reserve
 from kvbus.tools.local import leash
-from kvbus.tools.local.ports import reserve
 
 START_S = 20.0
 

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Mapping
 
 from kvbus.config.options import variable
 from kvbus.errors import KVBusError
+from kvbus.services.serving.ports import http_url, reserve
 from kvbus.tools.local import leash
-from kvbus.tools.local.ports import http_url, reserve
 
 log = logging.getLogger("kvbus")
 

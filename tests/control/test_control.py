@@ -13,22 +13,13 @@ import kvbus
 from kvbus import control, limits
 from kvbus.control.flight import Flight
 from kvbus.messages.bus import Bus
+from tests.support.engine_commands import LoadAdapter, handle
 from tests.support.fleet import BRISK, Fleet, begin, fails, grid, hand_off, succeeds
 from tests.support.host import PATIENCE_S, until
 
 
-class LoadAdapter(control.Command):
-    name: str
-    weights: control.Tensor | None = None
-
-
 class ListAdapters(control.Query):
     pass
-
-
-def handle(host, kind, handler):
-    for manager in host.managers:
-        manager.on_command(kind, lambda command, _, m=manager: handler(m.pool.rank, command))
 
 
 def ok(result):

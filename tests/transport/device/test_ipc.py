@@ -4,7 +4,6 @@ import signal
 
 import pytest
 
-from tests.device.conftest import deferred_process
 from tests.support.fleet import begin, fails, grid, hand_off
 from tests.support.host import until
 from tests.support.oracle import CANARY
@@ -55,9 +54,9 @@ def test_closing_gives_back_all_of_the_shared_memory(on_gpus):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["prefill", "decode"])
-def test_a_peer_killed_in_mid_room_leaves_nothing_held(fleet, on_gpus, libcuda, victim):
+def test_a_peer_killed_in_mid_room_leaves_nothing_held(fleet, on_gpus, new_process, victim):
     hosts = list(on_gpus())
-    healthy, hosts[victim] = hosts[victim], deferred_process(libcuda)
+    healthy, hosts[victim] = hosts[victim], new_process()
     fleet.callback(hosts[victim].child.stop)
     healthy.close()
     prefill, decode = on_gpus(LARGE, LARGE, FAST, on=hosts, **SMALL)
@@ -101,9 +100,9 @@ def test_after_an_abort_in_mid_room_no_byte_lands(on_gpus, aborter):
     assert [(r["state"], r["wrong"]) for r in decode.wait(1)] == [("Success", [])]
 
 
-def test_a_stuck_peer_holds_up_no_other(fleet, on_gpus, libcuda):
+def test_a_stuck_peer_holds_up_no_other(fleet, on_gpus, new_process):
     prefill, stuck = on_gpus(LARGE, LARGE, FAST, **SMALL)
-    other = deferred_process(libcuda)
+    other = new_process()
     fleet.callback(other.child.stop)
     other.configure(FAST)
     shapes = [{**LARGE[0], "form": "wrapped", "device": "cuda:1"}]

@@ -17,7 +17,7 @@ HARD = ["TP2 to TP3", "head-major on both", "opaque heads", "all state, and all 
 
 
 def new_process():
-    return Remote(kind="tests.device.mirrored:MirroredHost")
+    return Remote(kind="tests.transport.device.mirrored:MirroredHost")
 
 
 def on_device(shapes):

@@ -18,15 +18,19 @@ def libcuda(tmp_path_factory):
     return str(library)
 
 
-def deferred_process(libcuda):
-    remote = Remote(kind="tests.device.deferred_host:DeferredHost")
-    remote.install(libcuda)
-    return remote
+@pytest.fixture(scope="session")
+def new_process(libcuda):
+    def start():
+        remote = Remote(kind="tests.transport.device.deferred_host:DeferredHost")
+        remote.install(libcuda)
+        return remote
+
+    return start
 
 
 @pytest.fixture(scope="session")
-def deferred_processes(libcuda):
-    remotes = [deferred_process(libcuda) for _ in range(2)]
+def deferred_processes(new_process):
+    remotes = [new_process() for _ in range(2)]
     yield remotes
     for remote in remotes:
         remote.child.stop()

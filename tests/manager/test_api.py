@@ -47,7 +47,7 @@ def tokens(manager, layer=0):
 
 
 def test_the_readme_example_runs(nats):
-    readme = (Path(__file__).parent.parent / "README.md").read_text()
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     assert len([line for line in code.splitlines() if line]) <= 15
     run = subprocess.run(

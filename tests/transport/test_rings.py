@@ -15,8 +15,8 @@ from kvbus.transport.copy import fallback
 from kvbus.transport.copy.span import AT, USED, Span
 from kvbus.transport.shm import ShmTransport
 from kvbus.transport.shm.rings import SLOT_BYTES, SPREAD_BYTES, RingInlet
-from tests import test_conformance
 from tests.support.host import PATIENCE_S, until
+from tests.support.rings import RingConformance
 
 TOKENS = 20_000
 
@@ -24,7 +24,7 @@ TOKENS = 20_000
 @contextlib.contextmanager
 def rig_with(monkeypatch, rings):
     monkeypatch.setattr(copy, "most_threads", lambda: rings)
-    with test_conformance.TestRing().rig(tokens=TOKENS) as rig:
+    with RingConformance().rig(tokens=TOKENS) as rig:
         yield rig
 
 

@@ -11,10 +11,10 @@ from kvbus.transport.copy.span import Span
 from kvbus.transport.device import accelerators, kernels, lane, plans
 from kvbus.transport.device.base import Work
 from kvbus.transport.device.emulated import EmulatedDevice
-from tests.device import deferred
-from tests.device.deferred import gpu
 from tests.support import direct
 from tests.support.host import PATIENCE_S, Host, until
+from tests.transport.device import deferred
+from tests.transport.device.deferred import gpu
 
 _finish, _write = Work.finish, direct._Writer.write
 

@@ -1,21 +1,18 @@
-"""What kvbus costs the scheduler's process: loans of the GIL, and work for the collector."""
+"""A scheduler that never lets go of the GIL by itself."""
 
-import gc
 import sys
 import time
 from unittest.mock import patch
 
-import pytest
-
 import kvbus
 from kvbus.manager import courtesy
-from tests.support.fleet import Fleet, Remote, hand_off
+from tests.support.fleet import Fleet
 from tests.support.host import PATIENCE_S
 
 LAYOUT = kvbus.KVLayout.mla(layers=4, latent_dim=1 << 16, dtype="float32", page_size=1)
 
 
-class Hog:
+class BusyScheduler:
     """A scheduler from which CPython never takes the GIL. It needs a process to itself."""
 
     def hand_off(self, url, transport):
@@ -48,33 +45,3 @@ class Hog:
 
     def close(self):
         pass
-
-
-@pytest.fixture
-def hog():
-    yield (remote := Remote(kind="tests.test_courtesy:Hog"))
-    remote.child.stop()
-
-
-def test_a_room_ends_on_loans_alone(hog, nats, transport):
-    assert hog.hand_off(nats.url, {"transports": [transport]}) == ["Success", "Success"]
-
-
-def test_a_busy_scheduler_lends_nothing_while_no_thread_wakes(hog):
-    assert hog.naps(200) < 20
-
-
-def test_a_room_that_succeeds_leaves_no_cycle(fleet, transport):
-    prefill, decode = fleet.pair(transports=[transport])
-    hand_off(prefill, decode)
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    try:
-        for _ in range(5):
-            hand_off(prefill, decode)
-        gc.collect()
-        ours = [x for x in gc.garbage if type(x).__module__.startswith("kvbus.")]
-    finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
-    assert ours == []

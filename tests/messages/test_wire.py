@@ -13,10 +13,10 @@ from kvbus.layout.spec import BufferSpec, PoolSpec, Position
 from kvbus.messages import codec, fleet, wire
 from kvbus.messages.subjects import Subjects
 from kvbus.observability.story import Story
-from kvbus.transport import door, shm, stream, tcp
+from kvbus.transport import door, shm, staging, stream, tcp
 from kvbus.transport.checksums import Checksums
 from kvbus.transport.copy.span import Span
-from kvbus.transport.engines import peer, staging
+from kvbus.transport.engines import peer
 
 POSITION = Position(tp=1, tp_size=2, pp=0, pp_size=3, dp=4, dp_size=5)
 POOL = PoolSpec(
@@ -65,7 +65,7 @@ OF_THE_FLEET = [
 
 
 def golden(name):
-    lines = (Path(__file__).parent / "golden" / "v1.txt").read_text().splitlines()
+    lines = (Path(__file__).parents[1] / "golden" / "v1.txt").read_text().splitlines()
     return bytes.fromhex(dict(line.split() for line in lines)[name])
 
 

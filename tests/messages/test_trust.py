@@ -26,7 +26,7 @@ from tests.support.host import until
 from tests.support.served import Site
 
 SECRET = "s3cret-Xy"
-SHIPPED = Path(__file__).parent.parent / "deploy" / "nats.conf"
+SHIPPED = Path(__file__).parents[2] / "deploy" / "nats.conf"
 
 
 def key_pair(prefix):

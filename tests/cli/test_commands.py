@@ -13,8 +13,8 @@ import pytest
 from kvbus import UsageError, control
 from kvbus.cli.common import resolve
 from kvbus.services.serving.settings import GatewaySettings, WorkerSettings
-from tests.services.test_control import LoadAdapter, handle
 from tests.support.command import Command, kvbus, refused
+from tests.support.engine_commands import LoadAdapter, handle
 from tests.support.fleet import grid, hand_off
 from tests.support.host import PATIENCE_S, until
 from tests.support.served import Samples, fetch

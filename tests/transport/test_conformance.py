@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import kvbus
@@ -8,18 +7,15 @@ from kvbus.transport.copy import fallback
 from kvbus.transport.device.pool_devices import DeviceSettings, PoolDevices
 from kvbus.transport.shm import ShmTransport
 from kvbus.transport.tcp import TcpTransport
+from tests.support.rings import RingConformance
 
 
 class TestSharedPool(TransportConformance):
     transport = ShmTransport
 
 
-class TestRing(TransportConformance):
-    transport = ShmTransport
-
-    def pool(self, layout, rank, pages):
-        kv = [np.empty_like(array) for array in super().pool(layout, rank, pages).kv]
-        return kvbus.KVPool.wrap(layout, rank, kv=kv)
+class TestRing(RingConformance):
+    pass
 
 
 class TestTcp(TransportConformance):
