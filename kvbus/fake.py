@@ -17,8 +17,8 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
 from kvbus.manager import handles
 from kvbus.manager.base_manager import BaseManager, Health
-from kvbus.manager.desk import Handle, RoomDesk
-from kvbus.manager.switchboard import Handler
+from kvbus.manager.dispatcher import Handler
+from kvbus.manager.room_table import Handle, RoomTable
 from kvbus.messages.commands import Command
 from kvbus.protocol.inputs import Chunk, Target
 from kvbus.protocol.ports import InstanceInfo
@@ -29,8 +29,8 @@ __all__ = ["KVManager", "KVReceiver", "KVSender"]
 
 
 class _Room:
-    def __init__(self, cell: handles.Cell, injected: TransferError | None) -> None:
-        self._cell = cell
+    def __init__(self, status: handles.RoomStatus, injected: TransferError | None) -> None:
+        self._status = status
         self._injected = injected
         self._ahead = deque([KVPoll.WaitingForInput])
         self._awaited = False
@@ -39,7 +39,7 @@ class _Room:
     def step(self) -> None:
         if self._ahead:
             state = self._ahead.popleft()
-            self._cell.update(state, self._injected if state is KVPoll.Success else None)
+            self._status.update(state, self._injected if state is KVPoll.Success else None)
 
     def catch_up(self, *, awaited: bool = False) -> None:
         self._awaited |= awaited
@@ -58,10 +58,10 @@ class _Room:
         self._expect(KVPoll.Transferring, *[KVPoll.Success] * last)
 
     def fail(self, error: TransferError) -> None:
-        self._cell.update(KVPoll.Failed, error)
+        self._status.update(KVPoll.Failed, error)
 
     def _expect(self, *states: KVPoll) -> None:
-        reached = self._ahead[-1] if self._ahead else self._cell.poll
+        reached = self._ahead[-1] if self._ahead else self._status.poll
         self._ahead.extend(state for state in states if state > reached)
         if self._awaited:
             self.catch_up()
@@ -72,16 +72,16 @@ class _Stepping(handles._Handle):
 
     def poll(self) -> KVPoll:
         if self._polled:
-            self._cell.room.step()
+            self._status.room.step()
         self._polled = True
         return super().poll()
 
     def wait(self, timeout: float | None = None) -> KVPoll:
-        self._cell.room.catch_up(awaited=True)
+        self._status.room.catch_up(awaited=True)
         return super().wait(timeout)
 
     async def _until_final(self) -> KVPoll:
-        self._cell.room.catch_up(awaited=True)
+        self._status.room.catch_up(awaited=True)
         return await super()._until_final()
 
 
@@ -93,9 +93,9 @@ class KVReceiver(_Stepping, handles.KVReceiver):
     pass
 
 
-class _Desk(RoomDesk):
-    def tell(self, cell: handles.Cell, method: str, *args: Any) -> None:
-        getattr(cell.room, method)(*args)
+class _FakeRoomTable(RoomTable):
+    def tell(self, status: handles.RoomStatus, method: str, *args: Any) -> None:
+        getattr(status.room, method)(*args)
 
 
 class KVManager(BaseManager):
@@ -103,12 +103,12 @@ class KVManager(BaseManager):
         self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
     ) -> None:
         super().__init__(role, name, pool, **options)
-        self._desk = _Desk(self._rank_name, pool)
+        self._table = _FakeRoomTable(self._rank_name, pool)
         self._refusal: TransferError | None = None
 
     def completed(self) -> list[handles.KVSender | handles.KVReceiver]:
-        for cell in self._desk.unfinished.copy():
-            cell.room.catch_up()
+        for status in self._table.unfinished.copy():
+            status.room.catch_up()
         return super().completed()
 
     def lookup(self, name: str) -> InstanceInfo:
@@ -132,14 +132,14 @@ class KVManager(BaseManager):
 
     def health(self) -> Health:
         reason = self._refusal.message if self._refusal else None
-        return Health(reason=reason, open_rooms=len(self._desk.unfinished), alive=not self._closed)
+        return Health(reason=reason, open_rooms=len(self._table.unfinished), alive=not self._closed)
 
     def close(self, timeout: float | None = None) -> list[int]:
         self._closed = True
         self.drain()
-        for cell in self._desk.unfinished.copy():
-            cell.room.catch_up()
-            cell.room.fail(self._refusal)
+        for status in self._table.unfinished.copy():
+            status.room.catch_up()
+            status.room.fail(self._refusal)
         return []
 
     def _open_sender(self, request: Request) -> handles.KVSender:
@@ -155,13 +155,13 @@ class KVManager(BaseManager):
         pass
 
     def _open(self, kind: type[Handle], request: Request) -> Handle:
-        handle, cell = self._desk.open(kind, request.room)
+        handle, status = self._table.open(kind, request.room)
         injected = None
         if random.random() < self._settings.failure_probability:
             reason = f"{self._rank_name} failed room {request.room}, as failure_probability asks"
             injected = TransferError(ErrorCode.INJECTED, reason)
-        cell.room = _Room(cell, injected)
-        cell.tally.transport, cell.tally.prefix_tokens = "fake", 0
+        status.room = _Room(status, injected)
+        status.stats.transport, status.stats.prefix_tokens = "fake", 0
         if self._refusal:
-            cell.room.fail(self._refusal)
+            status.room.fail(self._refusal)
         return handle

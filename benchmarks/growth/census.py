@@ -93,7 +93,7 @@ class _Cluster:
             waiting_timeout_s=defaults.waiting_timeout,
             peer_timeout_s=defaults.peer_timeout,
             fence_timeout_s=defaults.fence_timeout,
-            segment_bytes=1 << 16,
+            datagram_bytes=1 << 16,
         )
         return Process(self.world, role, config, pool, False)
 

@@ -36,9 +36,9 @@ def svg(results: Results, memory: str) -> str:
 def _panel(
     case: str, cells: dict[str, Cell], left: int, tops: dict[str, int], fastest: float
 ) -> Iterator[str]:
-    piece = next(iter(cells.values()))["piece_bytes"]
-    size = f"{piece // 1024} KiB" if piece >= 1024 else f"{piece} B"
-    yield _text(left, _TOP - 10, f"{case}: pieces of {size}", 'font-weight="bold"')
+    fragment = next(iter(cells.values()))["piece_bytes"]
+    size = f"{fragment // 1024} KiB" if fragment >= 1024 else f"{fragment} B"
+    yield _text(left, _TOP - 10, f"{case}: fragments of {size}", 'font-weight="bold"')
     for name, cell in cells.items():
         length = max(1, round(cell["gb_per_s"] / fastest * (_PANEL_WIDTH - _VALUE_WIDTH)))
         colour = _COLOURS.get(name.partition("-")[0], _LIMIT_COLOUR)

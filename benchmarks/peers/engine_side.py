@@ -1,4 +1,4 @@
-"""One process of a bare engine's run: its pools, and where each piece of a room lies in them."""
+"""One process of a bare engine's run: its pools, and where each fragment of a room lies in them."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ Numbers = NDArray[np.int64]
 
 
 class Grid(NamedTuple):
-    """A pool as rows of pieces, one row for each buffer of each prefill rank."""
+    """A pool as rows of fragments, one row for each buffer of each prefill rank."""
 
     starts: list[int]
     stride: int
-    pieces: int  # in each row
+    fragments: int  # in each row
 
 
 def layout_of(case: Case) -> dict[str, Any]:
@@ -61,8 +61,8 @@ class EngineSide(ABC):
             if part.spec.index == KV
         ]
         # Where the sides hold unequal heads, only one token's share is contiguous on both.
-        self._pieces_in_page = self.case.page_size if self.case.prefill_tp > 1 else 1
-        self.grid = self._grid(pages * self._pieces_in_page)
+        self._fragments_in_page = self.case.page_size if self.case.prefill_tp > 1 else 1
+        self.grid = self._grid(pages * self._fragments_in_page)
         self.shares = np.array_split(np.arange(len(self.grid.starts)), settings["threads"])
         self._threads = ThreadPoolExecutor(len(self.shares), initializer=self.device.bind)
         self._random = np.random.default_rng()
@@ -77,7 +77,7 @@ class EngineSide(ABC):
 
     @abstractmethod
     def move(self, share: int, own: Numbers, theirs: Numbers) -> None:
-        """Move one share. Each array has piece numbers for each of its rows."""
+        """Move one share. Each array has fragment numbers for each of its rows."""
 
     def introduction(self) -> tuple[Any, Grid]:
         return self.describe(), self.grid
@@ -99,7 +99,7 @@ class EngineSide(ABC):
 
         def move_share(share: int) -> None:
             rows = self.shares[share]
-            self.move(share, self._pieces(self._pages, rows), self._pieces(theirs, rows))
+            self.move(share, self._fragments(self._pages, rows), self._fragments(theirs, rows))
 
         def move_all() -> None:
             others = [self._threads.submit(move_share, n) for n in range(1, len(self.shares))]
@@ -120,18 +120,20 @@ class EngineSide(ABC):
     def close(self) -> None:  # noqa: B027
         """The process's exit frees everything."""
 
-    def _grid(self, pieces: int) -> Grid:
-        size, tp = self.case.piece_bytes, self.case.prefill_tp
+    def _grid(self, fragments: int) -> Grid:
+        size, tp = self.case.fragment_bytes, self.case.prefill_tp
         addresses = [address for address, _ in self.buffers]
         if self.sends:
-            return Grid(addresses, size, pieces)
-        return Grid([at + rank * size for rank in range(tp) for at in addresses], tp * size, pieces)
+            return Grid(addresses, size, fragments)
+        return Grid(
+            [at + rank * size for rank in range(tp) for at in addresses], tp * size, fragments
+        )
 
-    def _pieces(self, pages: Numbers, rows: Numbers) -> Numbers:
-        pieces = pages[:, :, None] * self._pieces_in_page + np.arange(self._pieces_in_page)
+    def _fragments(self, pages: Numbers, rows: Numbers) -> Numbers:
+        fragments = pages[:, :, None] * self._fragments_in_page + np.arange(self._fragments_in_page)
         ranks = rows * len(pages) // len(self.grid.starts)
-        return pieces.reshape(len(pages), -1).astype(np.int32)[ranks]
+        return fragments.reshape(len(pages), -1).astype(np.int32)[ranks]
 
 
-def addresses(grid: Grid, rows: Numbers, pieces: Numbers) -> Numbers:
-    return (np.array(grid.starts)[rows, None] + pieces * np.int64(grid.stride)).ravel()
+def addresses(grid: Grid, rows: Numbers, fragments: Numbers) -> Numbers:
+    return (np.array(grid.starts)[rows, None] + fragments * np.int64(grid.stride)).ravel()

@@ -25,7 +25,7 @@ class MooncakeSide(EngineSide):
 
     def connect(self, descriptor: str, grid: Grid) -> None:
         self._peer, self._their_grid = descriptor, grid
-        self._sizes = [self.case.piece_bytes] * self.settings["batch"]
+        self._sizes = [self.case.fragment_bytes] * self.settings["batch"]
 
     def move(self, share: int, own: Numbers, theirs: Numbers) -> None:
         engine, rows, batch = self._engine, self.shares[share], len(self._sizes)

@@ -59,7 +59,7 @@ class NixlSide(EngineSide):
     def move(self, share: int, own: Numbers, theirs: Numbers) -> None:
         agent, rows = self._agents[share], self.shares[share]
         if self._prepared:
-            row_starts = np.arange(len(rows), dtype=np.int32)[:, None] * self.grid.pieces
+            row_starts = np.arange(len(rows), dtype=np.int32)[:, None] * self.grid.fragments
             own, theirs = (own + row_starts).ravel(), (theirs + row_starts).ravel()
         else:
             own, theirs = addresses(self.grid, rows, own), addresses(self._their_grid, rows, theirs)
@@ -96,14 +96,14 @@ class NixlSide(EngineSide):
         return agent
 
     def _prepare(self, agent: Any, owner: str, place: _Place, grid: Grid, rows: Numbers) -> Any:
-        """Every piece of these rows. A strided list is only a shorter way to name them."""
+        """Every fragment of these rows. A strided list is only a shorter way to name them."""
         if self.settings["descriptors"] == "strided":
-            size = self.case.piece_bytes
+            size = self.case.fragment_bytes
             runs = [
-                (grid.starts[row], size, place.device, grid.stride, grid.pieces) for row in rows
+                (grid.starts[row], size, place.device, grid.stride, grid.fragments) for row in rows
             ]
             return agent.prepXferDlist(owner, place.segment, np.array(runs, np.uint64), [])
-        everywhere = addresses(grid, rows, np.arange(grid.pieces))
+        everywhere = addresses(grid, rows, np.arange(grid.fragments))
         return agent.prepXferDlist(owner, self._listed(place, everywhere), [])
 
     def _request(self, share: int, own: Numbers, theirs: Numbers) -> Any:
@@ -116,5 +116,5 @@ class NixlSide(EngineSide):
 
     def _listed(self, place: _Place, starts: Numbers) -> Any:
         table = np.zeros((len(starts), 3), np.uint64)
-        table[:, 0], table[:, 1], table[:, 2] = starts, self.case.piece_bytes, place.device
+        table[:, 0], table[:, 1], table[:, 2] = starts, self.case.fragment_bytes, place.device
         return self._nixl.nixlXferDList(place.segment, table)

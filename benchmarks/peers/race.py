@@ -31,7 +31,7 @@ ON_HOST = {
 ON_DEVICES = {
     "kvbus-ipc": "kvbus ipc",
     "nixl-device": "NIXL, device memory",
-    "nixl-layers": "NIXL, a whole layer in each piece",
+    "nixl-layers": "NIXL, a whole layer in each fragment",
     "device-copy": "One contiguous copy",
 }
 LABELS = ON_HOST | ON_DEVICES
@@ -66,7 +66,7 @@ def _start(
 ) -> Contender:
     if choice := choices.get(name):
         return Engine(stack, choice.case, ENGINES[name].side, choice.settings)
-    if name == "nixl-layers":  # the control: with pieces this large, only a slow path is slow
+    if name == "nixl-layers":  # the control: with fragments this large, only a slow path is slow
         whole = replace(case, page_size=case.tokens, prefill_tp=1)
         return Engine(stack, whole, ENGINES["nixl-device"].side, choices["nixl-device"].settings)
     if name == "device-copy":
@@ -85,7 +85,7 @@ def _cell(case: Case, samples: list[Sample], choice: Choice | None) -> Cell:
     gigabytes = case.kv_bytes / 1e9
     return {
         "tokens": case.tokens,
-        "piece_bytes": case.piece_bytes,
+        "piece_bytes": case.fragment_bytes,
         "gb_per_s": gigabytes / statistics.median(sample["seconds"] for sample in samples),
         "cpu_s_per_gb": statistics.median(sample["cpu_s"] for sample in samples) / gigabytes,
         "each_gb_per_s": [gigabytes / sample["seconds"] for sample in samples],

@@ -19,7 +19,7 @@ _TARGETS = {
     ("kvbus-tcp", "stream"): {"A": 0.9, "B": 0.85, "C": 0.85},
     ("kvbus-ipc", "nixl-device"): {"A": 2, "B": 20, "C": 50},
 }
-# Of a contiguous copy's rate. Below it, NIXL's large pieces are not going from GPU to GPU.
+# Of a contiguous copy's rate. Below it, NIXL's large fragments are not going from GPU to GPU.
 _SOUND_CONTROL = 0.1
 
 

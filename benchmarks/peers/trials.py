@@ -28,7 +28,7 @@ class Candidates:
     side: str
     first: Settings
     changes: list[Settings]  # each is kept if it beats the best so far
-    trial_pieces: int  # an engine's time goes by pieces, so this bounds a trial's
+    trial_fragments: int  # an engine's time goes by fragments, so this bounds a trial's
     longest_room_s: float = 5.0
     listens_everywhere: bool = True  # so it must run in a network namespace
 
@@ -65,7 +65,7 @@ _NIXL_CHANGES: list[Settings] = [
 ]
 _TCP_SEGMENTS = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 _PATIENT = {"MC_TCP_ADMISSION_TIMEOUT_MS": "60000"}  # or a busy machine fails a full batch
-# UCX queues a copy and an event for each piece, so no batch is longer than a trial's whole room.
+# UCX queues a copy and an event for each fragment, so no batch is longer than a trial's whole room.
 _DEVICE_PIECES = 32768
 _NIXL_DEVICE = {
     **_NIXL,
@@ -127,8 +127,8 @@ ENGINES = {
 
 
 def choose(candidates: Candidates, case: Case, tell: Callable[[str], None]) -> Choice:
-    pieces_per_token = case.kv_bytes / case.piece_bytes / case.tokens
-    small = _at_most(case, min(_TRIAL_TOKENS, candidates.trial_pieces / pieces_per_token))
+    fragments_per_token = case.kv_bytes / case.fragment_bytes / case.tokens
+    small = _at_most(case, min(_TRIAL_TOKENS, candidates.trial_fragments / fragments_per_token))
     best, best_rate, trials = candidates.first, 0.0, []
     for change in ({}, *candidates.changes):
         settings = {**best, **change}

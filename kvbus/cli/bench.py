@@ -105,7 +105,7 @@ def _progress() -> Progress:
 
 
 def _print_speeds(rows: list[dict[str, Any]]) -> None:
-    table = Table("case", "TP", "piece", "over", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    table = Table("case", "TP", "fragment", "over", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for heading in ("ms", "GB/s", "memcpy", "ratio", "TCP stream", "ratio"):
         table.add_column(heading, justify="right")
     for row in rows:

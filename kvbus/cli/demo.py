@@ -83,9 +83,9 @@ def _answer(prefill: Child, decode: Child, prompt: str, max_tokens: int) -> list
     num_tokens = prefill.call("prefill", room, prompt, max_tokens)["num_tokens"]
     decode.begin("decode", room, prefill.name, num_tokens, max_tokens)
     [stats] = [sent["stats"] for sent in prefill.items()]
-    for piece in decode.items():
-        answer.append(piece["token"])
-        typer.echo("".join(c if c in "\n\t" else printable(c) for c in piece["text"]), nl=False)
+    for output in decode.items():
+        answer.append(output["token"])
+        typer.echo("".join(c if c in "\n\t" else printable(c) for c in output["text"]), nl=False)
     typer.echo("\n")
 
     table = Table.grid(padding=(0, 2))

@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 from kvbus import limits
 from kvbus.config.settings import BusSettings
 from kvbus.control import results, timeline
-from kvbus.control.flight import Flight
+from kvbus.control.pending_command import PendingCommand
 from kvbus.control.results import Result
 from kvbus.errors import UsageError
 from kvbus.messages import arguments, fleet
+from kvbus.messages.bus_client import BusClient
 from kvbus.messages.codec import Malformed
 from kvbus.messages.commands import Command, Query, Why
 from kvbus.messages.fleet import Order, Part
-from kvbus.messages.station import Station
 
 T = TypeVar("T")
 
@@ -31,16 +31,16 @@ class Client:
     """Sends commands to instances. It takes KVManager's `nats*` and `cluster` options.
 
     Any thread may use it. Its commands for one instance go out one at a time, in the order given,
-    and identical queries that overlap share one flight.
+    and identical queries that overlap are sent only once.
     """
 
     def __init__(self, **options: Any) -> None:
         settings = BusSettings.resolve(options)
         self._cluster = settings.cluster
-        self._station = Station(settings.access(), settings.cluster, "operator")
+        self._bus_client = BusClient(settings.access(), settings.cluster, "operator")
         self._numbers = itertools.count()
-        self._flights: dict[int, Flight] = {}
-        self._queries: dict[tuple[str | None, bytes, float], asyncio.Future[Flight]] = {}
+        self._pending: dict[int, PendingCommand] = {}
+        self._queries: dict[tuple[str | None, bytes, float], asyncio.Future[PendingCommand]] = {}
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._stack = contextlib.AsyncExitStack()
         self._closed = False
@@ -72,7 +72,7 @@ class Client:
     def why(self, room: int, timeout: float = 1.0) -> timeline.Timeline:
         """All that the cluster's ranks know of a live or recent room."""
         room = limits.integer("room", room, 0, limits.ROOM_ID)
-        return timeline.weave(room, self._survey(Why(room), timeout))
+        return timeline.merge(room, self._survey(Why(room), timeout))
 
     def close(self) -> None:
         """Commands still under way are cancelled here, though ranks may go on to run them."""
@@ -100,8 +100,8 @@ class Client:
 
         async def run() -> Result:
             if not changes:
-                flight = await self._share(instance, encoded, timeout_s)
-                return results.merge(flight.answers.values(), nobody)
+                pending = await self._share(instance, encoded, timeout_s)
+                return results.merge(pending.answers.values(), nobody)
             deadline = time.monotonic() + timeout_s
             turn = self._turns.setdefault(instance, asyncio.Lock())
             try:
@@ -109,14 +109,14 @@ class Client:
             except asyncio.TimeoutError:
                 return results.merge([], "it was not sent: earlier commands took all of its time")
             try:
-                flight = await self._fly(instance, encoded, deadline)
+                pending = await self._run(instance, encoded, deadline)
             finally:
                 turn.release()
-            return results.merge(flight.answers.values(), nobody)
+            return results.merge(pending.answers.values(), nobody)
 
         return self._start(run)
 
-    def _survey(self, query: Query, timeout: float) -> Flight:
+    def _survey(self, query: Query, timeout: float) -> PendingCommand:
         if not isinstance(query, Query):
             raise UsageError(f"only a Query can go to all ranks, and {query!r} is none")
         encoded = fleet.encode(arguments.order_for(query))
@@ -131,9 +131,9 @@ class Client:
     # ---- On its loop ----
 
     async def _connect(self) -> None:
-        station = await self._stack.enter_async_context(self._station)
-        station.bus.subscribe(station.subjects.operator(station.id), self._hear)
-        await station.settle()
+        bus_client = await self._stack.enter_async_context(self._bus_client)
+        bus_client.bus.subscribe(bus_client.subjects.operator(bus_client.id), self._hear)
+        await bus_client.settle()
 
     async def _disconnect(self) -> None:
         await self._stack.aclose()
@@ -142,25 +142,25 @@ class Client:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
 
-    async def _share(self, instance: str | None, order: bytes, timeout_s: float) -> Flight:
+    async def _share(self, instance: str | None, order: bytes, timeout_s: float) -> PendingCommand:
         key = instance, order, timeout_s
         if key not in self._queries:
-            flight = self._fly(instance, order, time.monotonic() + timeout_s)
-            self._queries[key] = asyncio.ensure_future(flight)
+            pending = self._run(instance, order, time.monotonic() + timeout_s)
+            self._queries[key] = asyncio.ensure_future(pending)
             self._queries[key].add_done_callback(lambda _: self._queries.pop(key))
         return await asyncio.shield(self._queries[key])
 
-    async def _fly(self, instance: str | None, order: bytes, deadline: float) -> Flight:
+    async def _run(self, instance: str | None, order: bytes, deadline: float) -> PendingCommand:
         number = next(self._numbers)
-        flight = self._flights[number] = Flight(self._station, number, instance)
+        pending = self._pending[number] = PendingCommand(self._bus_client, number, instance)
         try:
-            await flight.fly(order, deadline)
+            await pending.run(order, deadline)
         finally:
-            del self._flights[number]
-        return flight
+            del self._pending[number]
+        return pending
 
     def _hear(self, data: bytes) -> None:
         with contextlib.suppress(Malformed):
             part = fleet.decode(Part, data)
-            if flight := self._flights.get(part.flight):
-                flight.hear(part)
+            if pending := self._pending.get(part.flight):
+                pending.hear(part)

@@ -1,4 +1,4 @@
-"""Each rank's story of a room, woven into one."""
+"""Each rank's timeline of a room, merged into one."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from kvbus.control import results
-from kvbus.control.flight import Flight
+from kvbus.control.pending_command import PendingCommand
 from kvbus.errors import printable
-from kvbus.observability.story import Story
+from kvbus.observability.timeline import RankTimeline
 
 
 class Event(NamedTuple):
@@ -38,23 +38,23 @@ class Timeline:
     silent: tuple[str, ...]
 
 
-def weave(room: int, flight: Flight) -> Timeline:
+def merge(room: int, pending: PendingCommand) -> Timeline:
     now = time.monotonic()
     events: list[Event] = []
-    latest: list[tuple[str, Story]] = []  # an id may have been used before
-    for incarnation, answer in flight.answers.items():
-        rank, since_s = results.name(answer.rank), now - flight.heard_at[incarnation]
-        stories = _stories(answer.value)
+    latest: list[tuple[str, RankTimeline]] = []  # an id may have been used before
+    for incarnation, answer in pending.answers.items():
+        rank, since_s = results.name(answer.rank), now - pending.heard_at[incarnation]
+        timelines = _timelines(answer.value)
         events += [
             Event(ago_s + since_s, rank, printable(what))
-            for story in stories
-            for ago_s, what in story.events
+            for seen in timelines
+            for ago_s, what in seen.events
         ]
-        latest += [(rank, story) for story in stories[-1:]]
+        latest += [(rank, seen) for seen in timelines[-1:]]
     # A failure began at the rank that ended first.
     latest.sort(key=lambda told: (-told[1].events[-1][0] if told[1].events else 0, told[0]))
-    failure = next((story.failure.error() for _, story in latest if story.failure), None)
-    waits = sorted(f"{rank} waits: {story.waits_for}" for rank, story in latest if story.waits_for)
+    failure = next((seen.failure.error() for _, seen in latest if seen.failure), None)
+    waits = sorted(f"{rank} waits: {seen.waits_for}" for rank, seen in latest if seen.waits_for)
 
     state: Literal["unknown", "waiting", "failed", "succeeded"]
     if failure:
@@ -65,28 +65,28 @@ def weave(room: int, flight: Flight) -> Timeline:
         state, verdict = "succeeded", _success(latest)
     else:
         state = "unknown"
-        verdict = f"none of the {len(flight.answers)} ranks that answered knows room {room}"
+        verdict = f"none of the {len(pending.answers)} ranks that answered knows room {room}"
     return Timeline(
         room=room,
         state=state,
         verdict=printable(verdict),
         code=failure.code if failure else None,
         events=tuple(sorted(events, key=lambda event: -event.seconds_ago)),
-        silent=results.merge(flight.answers.values(), "").silent,
+        silent=results.merge(pending.answers.values(), "").silent,
     )
 
 
-def _stories(value: object) -> list[Story]:
+def _timelines(value: object) -> list[RankTimeline]:
     try:
-        return msgspec.convert(value, list[Story])
+        return msgspec.convert(value, list[RankTimeline])
     except msgspec.ValidationError:  # a receipt, or a refusal
         return []
 
 
-def _success(latest: list[tuple[str, Story]]) -> str:
+def _success(latest: list[tuple[str, RankTimeline]]) -> str:
     sides = [
-        sum(story.nbytes for rank, story in latest if rank.startswith(role))
+        sum(seen.nbytes for rank, seen in latest if rank.startswith(role))
         for role in ("prefill", "decode")
     ]
-    transports = sorted({story.transport for _, story in latest if story.transport})
+    transports = sorted({seen.transport for _, seen in latest if seen.transport})
     return f"succeeded: {max(sides):,} bytes over {', '.join(transports) or 'the bus alone'}"

@@ -34,7 +34,7 @@ class Move(NamedTuple):
     rows: int
 
 
-class Wish(Protocol):
+class ReceiverRequest(Protocol):
     """What a receiver asked for."""
 
     @property
@@ -137,10 +137,10 @@ class Sections:
                 yield Move(number, first, end, rows.start - skipped, rows.start, len(rows))
 
     def state(
-        self, num_tokens: int, source_counts: Mapping[str, int], wish: Wish
+        self, num_tokens: int, source_counts: Mapping[str, int], request: ReceiverRequest
     ) -> Iterator[Move]:
         """The moves for all state, given the length of each of the sender's index lists."""
-        target_counts = wish.state_counts
+        target_counts = request.state_counts
         for number, section in enumerate(self.all):
             if section.index in (KV, AUX):
                 continue
@@ -149,7 +149,7 @@ class Sections:
                     raise mismatch(f"the {side} gave no indices for state {section.index!r}")
             sent, wanted = source_counts[section.index], target_counts[section.index]
             if section.per_token:
-                source_row, target_row, rows = _last_tokens(section, num_tokens, sent, wish)
+                source_row, target_row, rows = _last_tokens(section, num_tokens, sent, request)
             elif sent == wanted:
                 source_row, target_row, rows = 0, 0, sent * section.source_rows
             else:
@@ -169,15 +169,17 @@ def mismatch(message: str) -> TransferError:
     return TransferError(ErrorCode.MISMATCH, message)
 
 
-def _last_tokens(section: Section, tokens: int, sent: int, wish: Wish) -> tuple[int, int, int]:
+def _last_tokens(
+    section: Section, tokens: int, sent: int, request: ReceiverRequest
+) -> tuple[int, int, int]:
     """Line up two lists that both end at the prompt's last page."""
-    wanted = wish.state_counts[section.index]
+    wanted = request.state_counts[section.index]
     source_first = (pages_for(tokens, section.source_rows) - sent) * section.source_rows
     target_first = (pages_for(tokens, section.target_rows) - wanted) * section.target_rows
     source_first, target_first = min(source_first, tokens), min(target_first, tokens)
     needed = max(0, tokens - section.window) if section.window else 0
     if not (
-        0 <= target_first <= max(needed, wish.prefix_tokens)
+        0 <= target_first <= max(needed, request.prefix_tokens)
         and 0 <= source_first <= max(needed, target_first)
     ):
         raise mismatch(
@@ -186,7 +188,7 @@ def _last_tokens(section: Section, tokens: int, sent: int, wish: Wish) -> tuple[
             f"{target_first}"
         )
     # With a count of whole pages, the window may truly start up to a page sooner.
-    slack = section.target_rows - 1 if wish.whole_pages else 0
+    slack = section.target_rows - 1 if request.whole_pages else 0
     first = max(source_first, target_first, needed - slack)
     return first - source_first, first - target_first, tokens - first
 

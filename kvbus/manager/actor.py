@@ -21,13 +21,13 @@ from kvbus.config.settings import Settings
 from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, describe, printable
 from kvbus.layout.pool import KVPool
 from kvbus.manager import startup
-from kvbus.manager.courtesy import Selector
+from kvbus.manager.dispatcher import CommandDispatcher
 from kvbus.manager.driver import LiveDriver
+from kvbus.manager.gil_yield import Selector
+from kvbus.manager.health import Vitals
 from kvbus.manager.recorder import Recorder
 from kvbus.manager.reporter import Reporter
-from kvbus.manager.switchboard import Switchboard
 from kvbus.manager.transports import Transports
-from kvbus.manager.vitals import Vitals
 from kvbus.messages.bus import Bus
 from kvbus.messages.fleet import RankId
 from kvbus.messages.subjects import Subjects
@@ -57,7 +57,7 @@ class Actor:
         self.rank = RankId(kind.ROLE, instance, pool.spec.position, secrets.randbits(64))
         self.settings = settings
         self.vitals = Vitals(self)
-        self.switchboard = Switchboard(self)
+        self.dispatcher = CommandDispatcher(self)
         self.bus_trouble: str | None = None
         self.complaint: tuple[str, float] | None = None  # a passing trouble, and when it was seen
         self.counters: Counter[str] = Counter()
@@ -272,7 +272,7 @@ class Actor:
     async def _join(self, bus: Bus) -> None:
         self.post(self.node.start, self.settings.aliases)
         self._turn()
-        self.switchboard.listen(bus)
+        self.dispatcher.listen(bus)
         self.reporter.report()
         await bus.flush(PARTING_S)  # any refusal of a subject has arrived after this
         if self.complaint:

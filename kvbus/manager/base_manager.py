@@ -15,8 +15,8 @@ from kvbus import limits
 from kvbus.config.settings import Settings
 from kvbus.errors import UsageError
 from kvbus.layout.pool import KVPool
-from kvbus.manager.desk import RoomDesk
 from kvbus.manager.handles import KVReceiver, KVSender
+from kvbus.manager.room_table import RoomTable
 from kvbus.messages.commands import BUILT_IN, Command, name_of
 from kvbus.protocol.pairing import rank_name
 from kvbus.protocol.ports import InstanceInfo
@@ -57,7 +57,7 @@ class Health:
 
 
 class BaseManager(ABC):
-    _desk: RoomDesk
+    _table: RoomTable
 
     def __init__(
         self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
@@ -135,7 +135,7 @@ class BaseManager(ABC):
 
     def completed(self) -> list[KVSender | KVReceiver]:
         """The handles that became final since the last call, less those cleared since then."""
-        return self._desk.completed()
+        return self._table.completed()
 
     def add_alias(self, alias: str) -> None:
         """Answer to one more name."""

@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Protocol
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError, UsageError
-from kvbus.protocol.inputs import Chunker, Rules
-from kvbus.protocol.room import Tally
+from kvbus.protocol.inputs import ArgumentChecks, Chunker
+from kvbus.protocol.room import RoomStats
 from kvbus.protocol.states import FINAL, KVPoll
 
 
@@ -49,15 +49,15 @@ class TransferStats:
         return self.bytes / self.wire_s if self.wire_s else 0.0
 
 
-class Cell:
+class RoomStatus:
     """A room's published state. The actor writes it, and so does `abort`."""
 
-    def __init__(self, room_id: int, on_final: Callable[[Cell], None]) -> None:
+    def __init__(self, room_id: int, on_final: Callable[[RoomStatus], None]) -> None:
         self.room_id = room_id
         self.room: Any = None  # the protocol's room, for the actor alone
         self.poll = KVPoll.Bootstrapping
         self.error: TransferError | None = None
-        self.tally = Tally()
+        self.stats = RoomStats()
         self.caller_span: Any = None
         self._on_final = on_final
         self._waiters: tuple[Callable[[], object], ...] = ()
@@ -98,15 +98,15 @@ class Desk(Protocol):
     """The manager, as handles see it."""
 
     name: str
-    rules: Rules
+    checks: ArgumentChecks
 
-    def tell(self, cell: Cell, method: str, *args: Any) -> None:
-        """Call a method of the cell's room, in turn. Takes no lock."""
+    def tell(self, status: RoomStatus, method: str, *args: Any) -> None:
+        """Call a method of the status's room, in turn. Takes no lock."""
 
-    def release(self, cell: Cell) -> None:
+    def release(self, status: RoomStatus) -> None:
         """Free the room id. Takes no lock."""
 
-    def forget(self, cell: Cell) -> None:
+    def forget(self, status: RoomStatus) -> None:
         """Its handle is gone. Takes no lock."""
 
     def give_way(self, *, after_input: bool = False) -> None:
@@ -114,54 +114,54 @@ class Desk(Protocol):
 
 
 class _Handle:
-    def __init__(self, desk: Desk, cell: Cell) -> None:
-        self._desk = desk
-        self._cell = cell
+    def __init__(self, table: Desk, status: RoomStatus) -> None:
+        self._table = table
+        self._status = status
         self._cleared = False
 
     @property
     def room(self) -> int:
-        return self._cell.room_id
+        return self._status.room_id
 
     @property
     def error(self) -> TransferError | None:
         """Why the room failed. On a receiver it may be set before `poll` says Failed."""
-        return self._cell.error
+        return self._status.error
 
     @property
     def stats(self) -> TransferStats:
-        tally = self._cell.tally
-        bootstrap_s, waiting_s = tally.waits(time.monotonic())
+        stats = self._status.stats
+        bootstrap_s, waiting_s = stats.waits(time.monotonic())
         return TransferStats(
-            transport=tally.transport,
-            aux_path=tally.aux_path,
-            bytes=tally.nbytes,
-            num_tokens=tally.num_tokens,
-            prefix_tokens=tally.prefix_tokens,
+            transport=stats.transport,
+            aux_path=stats.aux_path,
+            bytes=stats.nbytes,
+            num_tokens=stats.num_tokens,
+            prefix_tokens=stats.prefix_tokens,
             bootstrap_s=bootstrap_s,
-            wire_s=tally.wire_s,
+            wire_s=stats.wire_s,
             waiting_s=waiting_s,
         )
 
     def poll(self) -> KVPoll:
         """The room's state. Once it is Success or Failed, its pages and aux slot may be reused."""
-        if self._cell.poll not in FINAL:
-            self._desk.give_way()
-        return self._cell.poll
+        if self._status.poll not in FINAL:
+            self._table.give_way()
+        return self._status.poll
 
     def wait(self, timeout: float | None = None) -> KVPoll:
         """Wait for a final state, for at most `timeout` seconds, and return the state."""
-        if self._cell.poll in FINAL:
-            return self._cell.poll
+        if self._status.poll in FINAL:
+            return self._status.poll
         (final := threading.Lock()).acquire()
         wake = final.release
         try:
-            if self._cell.add_waiter(wake):
+            if self._status.add_waiter(wake):
                 wait_s = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
                 final.acquire(timeout=wait_s)
         finally:
-            self._cell.remove_waiter(wake)
-        return self._cell.poll
+            self._status.remove_waiter(wake)
+        return self._status.poll
 
     def __await__(self) -> Generator[Any, None, KVPoll]:
         return self._until_final().__await__()
@@ -181,33 +181,33 @@ class _Handle:
         """Let go of the room id. A live room is aborted, and can be polled until it is final."""
         if not self._cleared:
             self._cleared = True
-            self._desk.release(self._cell)
-            if self._cell.poll not in FINAL:
+            self._table.release(self._status)
+            if self._status.poll not in FINAL:
                 self.abort("its handle was cleared")
 
     def __del__(self) -> None:
         if not self._cleared:
-            if self._cell.poll not in FINAL:
-                self._desk.tell(self._cell, "fail", self._aborted("its handle was dropped"))
-            self._desk.release(self._cell)
-        self._desk.forget(self._cell)
+            if self._status.poll not in FINAL:
+                self._table.tell(self._status, "fail", self._aborted("its handle was dropped"))
+            self._table.release(self._status)
+        self._table.forget(self._status)
 
     def __repr__(self) -> str:
         error = f": {self.error}" if self.error else ""
-        return f"<{type(self).__name__} of room {self.room}, {self._cell.poll.name}{error}>"
+        return f"<{type(self).__name__} of room {self.room}, {self._status.poll.name}{error}>"
 
     def _fail(self, error: TransferError) -> None:
-        if self._cell.set_error(error):
-            self._desk.tell(self._cell, "fail", error)
+        if self._status.set_error(error):
+            self._table.tell(self._status, "fail", error)
 
     def _fail_with_group(self, error: TransferError) -> None:
         """A sibling rank failed. If this one had already succeeded, it only takes the reason."""
         self._fail(error)
-        self._cell.error = self._cell.error or error
+        self._status.error = self._status.error or error
 
     def _aborted(self, reason: object) -> TransferError:
         why = f": {str(reason)[: limits.REASON_CHARS]}" if reason else ""
-        return TransferError(ErrorCode.ABORTED, f"{self._desk.name} aborted room {self.room}{why}")
+        return TransferError(ErrorCode.ABORTED, f"{self._table.name} aborted room {self.room}{why}")
 
     async def _until_final(self) -> KVPoll:
         loop, final = asyncio.get_running_loop(), asyncio.Event()
@@ -217,11 +217,11 @@ class _Handle:
                 loop.call_soon_threadsafe(final.set)
 
         try:
-            if self._cell.add_waiter(wake):
+            if self._status.add_waiter(wake):
                 await final.wait()
         finally:
-            self._cell.remove_waiter(wake)
-        return self._cell.poll
+            self._status.remove_waiter(wake)
+        return self._status.poll
 
 
 class KVSender(_Handle):
@@ -232,7 +232,7 @@ class KVSender(_Handle):
     @property
     def prefix_tokens(self) -> int | None:
         """How many leading tokens every receiver already has. None while Bootstrapping."""
-        return self._cell.tally.prefix_tokens
+        return self._status.stats.prefix_tokens
 
     def init(self, num_tokens: int | None = None, aux_index: int | None = None) -> None:
         """Declare the whole prompt's length (None: whole pages) and the slot that holds its aux."""
@@ -240,9 +240,9 @@ class KVSender(_Handle):
             return
         if self._chunker is not None:
             raise UsageError(f"init() was already called for room {self.room}")
-        aux = self._desk.rules.aux(aux_index)
-        self._chunker = Chunker(self._desk.rules, num_tokens)
-        self._desk.tell(self._cell, "init", self._chunker.num_tokens, aux)
+        aux = self._table.checks.aux(aux_index)
+        self._chunker = Chunker(self._table.checks, num_tokens)
+        self._table.tell(self._status, "init", self._chunker.num_tokens, aux)
 
     def send(
         self,
@@ -270,18 +270,18 @@ class KVSender(_Handle):
             return
         if self._chunker is None:
             raise UsageError(f"call init() before send() for room {self.room}")
-        if self._cell.poll is KVPoll.Success:
+        if self._status.poll is KVPoll.Success:
             raise UsageError(f"room {self.room} has already ended")
         chunk = self._chunker.cut(pages, start, layers, state, ready, last)
-        self._desk.tell(self._cell, "send", chunk)
-        self._desk.give_way(after_input=True)
+        self._table.tell(self._status, "send", chunk)
+        self._table.give_way(after_input=True)
 
     def _fail(self, error: TransferError) -> None:
         # The actor hears first. Whatever is read after that can no longer be vouched for.
-        self._cell.set_error(error)
-        if self._cell.poll not in FINAL:
-            self._desk.tell(self._cell, "fail", self._cell.error)
-            self._cell.update(KVPoll.Failed, error)
+        self._status.set_error(error)
+        if self._status.poll not in FINAL:
+            self._table.tell(self._status, "fail", self._status.error)
+            self._status.update(KVPoll.Failed, error)
 
 
 class KVReceiver(_Handle):
@@ -314,7 +314,9 @@ class KVReceiver(_Handle):
             return
         if self._initialized:
             raise UsageError(f"init() was already called for room {self.room}")
-        target = self._desk.rules.target(pages, num_tokens, aux_index, prefix_tokens, state, ready)
+        target = self._table.checks.target(
+            pages, num_tokens, aux_index, prefix_tokens, state, ready
+        )
         self._initialized = True
-        self._desk.tell(self._cell, "init", target)
-        self._desk.give_way(after_input=True)
+        self._table.tell(self._status, "init", target)
+        self._table.give_way(after_input=True)

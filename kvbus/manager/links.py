@@ -20,7 +20,7 @@ from kvbus.messages.wire import Plan
 from kvbus.protocol.ports import Handshake, Lists, ReceiveEvents, SendEvents
 from kvbus.transport import Inlet, Landings, Outlet, Piece, Span, Spans, copy
 from kvbus.transport.checksums import Checksums
-from kvbus.transport.feeder import BATCH_BYTES, Feeder
+from kvbus.transport.send_worker import BATCH_BYTES, SendWorker
 
 # Large, because a link's thread needs the GIL between pieces, and a busy scheduler is slow to
 # give it up. Bounded, because rooms take turns by the piece.
@@ -62,9 +62,9 @@ class _Relay:
 
 
 class _AuxRelay(_Relay):
-    """Aux has no one-sided writes, so its feeder has no say in when a room is drained."""
+    """Aux has no one-sided writes, so its send worker has no say in when a room is cancelled."""
 
-    def drained(self, ticket: int) -> None:
+    def cancelled(self, ticket: int) -> None:
         pass
 
     def link_closed(self) -> None:
@@ -91,7 +91,7 @@ class _StatusOutlet(Outlet):
 
 
 class Outbound:
-    """A prefill rank's feeders for one pairing: one for pages, and one if aux goes another way."""
+    """A prefill rank's end of one link: a send worker for pages, and one if aux goes apart."""
 
     def __init__(self, host: Host, handshake: Handshake, plan: Plan, events: SendEvents) -> None:
         assert plan.transport is not None
@@ -111,14 +111,14 @@ class Outbound:
             self._piece_bytes = BATCH_BYTES
         # An engine may work on all of a piece's buffers at once.
         self._split = self._sections.split_rows if plan.one_sided else self._sections.split
-        new_feeder = partial(Feeder, checksums=checksums)
-        self._pages = self._aux = new_feeder(accept, _Relay(host, events), leased=plan.one_sided)
+        new_worker = partial(SendWorker, checksums=checksums)
+        self._pages = self._aux = new_worker(accept, _Relay(host, events), leased=plan.one_sided)
         host.spawn(f"{plan.transport}-out", self._pages.run)
         if self._sections.aux and not (plan.transport == "shm" and plan.aux_over_shm):
             relay = _AuxRelay(host, events)
             over_shm = partial(host.transports.accept_aux, handshake)
             accept_aux = over_shm if plan.aux_over_shm else partial(_StatusOutlet, relay)
-            self._aux = new_feeder(accept_aux, relay, leased=False)
+            self._aux = new_worker(accept_aux, relay, leased=False)
             host.spawn("aux-out", self._aux.run)
 
     def ship(
@@ -128,9 +128,9 @@ class Outbound:
         apart = self._aux is not self._pages and moves[-1] in aux
         pages = moves[: -len(aux)] if apart else moves
         if pages:
-            self._pages.feed(ticket, self._pieces(ticket, pages, source, target), priority)
+            self._pages.submit(ticket, self._pieces(ticket, pages, source, target), priority)
         if apart:
-            self._aux.feed(ticket, self._pieces(ticket, aux, source, target), priority)
+            self._aux.submit(ticket, self._pieces(ticket, aux, source, target), priority)
 
     def cancel(self, ticket: int) -> bool:
         if self._aux is not self._pages:

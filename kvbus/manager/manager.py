@@ -15,11 +15,11 @@ from kvbus.layout.pool import KVPool
 from kvbus.manager import exits
 from kvbus.manager.actor import PARTING_S, Actor
 from kvbus.manager.base_manager import BaseManager, Health
-from kvbus.manager.controls import Controls
-from kvbus.manager.courtesy import Courtesy
-from kvbus.manager.desk import RoomDesk
-from kvbus.manager.handles import Cell, KVReceiver, KVSender
-from kvbus.manager.switchboard import Handler
+from kvbus.manager.builtin_commands import BuiltinCommands
+from kvbus.manager.dispatcher import Handler
+from kvbus.manager.gil_yield import GilYield
+from kvbus.manager.handles import KVReceiver, KVSender, RoomStatus
+from kvbus.manager.room_table import RoomTable
 from kvbus.messages.commands import Command
 from kvbus.observability import exposition, tracing
 from kvbus.protocol.decode import DecodeNode
@@ -43,7 +43,7 @@ class KVManager(BaseManager):
     and a handle's `wait` ever block. Options are listed in docs/settings.md.
     """
 
-    _desk: _LiveDesk
+    _table: _LiveRoomTable
 
     def __init__(
         self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
@@ -51,8 +51,8 @@ class KVManager(BaseManager):
         super().__init__(role, name, pool, **options)
         kind = PrefillNode if role == "prefill" else DecodeNode
         self._actor = Actor(kind, name, pool, self._settings)
-        self._desk = _LiveDesk(self._actor, pool)
-        self._controls = Controls(self, self._actor)
+        self._table = _LiveRoomTable(self._actor, pool)
+        self._commands = BuiltinCommands(self, self._actor)
         self._actor.start()
         exits.watch(self._actor)
 
@@ -75,7 +75,7 @@ class KVManager(BaseManager):
         self._actor.post(self._actor.node.drain)
 
     def health(self) -> Health:
-        return self._actor.vitals.health(len(self._desk.unfinished))
+        return self._actor.vitals.health(len(self._table.unfinished))
 
     def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
         exposition.join(registry, self._actor.vitals.report)
@@ -84,68 +84,68 @@ class KVManager(BaseManager):
         drain_s = self._actor.settings.drain_timeout if timeout is None else timeout
         drain_s = drain_s and limits.seconds("timeout", drain_s)
         self._closed = True
-        self._controls.close()
+        self._commands.close()
         self._actor.stop(drain_s)
         self._actor.thread.join(drain_s + 6 * PARTING_S)
-        return sorted(cell.room_id for cell in self._desk.unfinished.copy())
+        return sorted(status.room_id for status in self._table.unfinished.copy())
 
     def _open_sender(self, request: Request) -> KVSender:
-        sender, cell = self._desk.open(KVSender, request.room)
+        sender, status = self._table.open(KVSender, request.room)
         node = self._actor.node
         assert isinstance(node, PrefillNode)
-        self._desk.start(cell, node.open, request, cell)
+        self._table.start(status, node.open, request, status)
         return sender
 
     def _open_receiver(self, request: Request, prefill: str, dp: int | None) -> KVReceiver:
-        receiver, cell = self._desk.open(KVReceiver, request.room)
+        receiver, status = self._table.open(KVReceiver, request.room)
         node = self._actor.node
         assert isinstance(node, DecodeNode)
-        self._desk.start(cell, node.open, request, cell, prefill, dp)
+        self._table.start(status, node.open, request, status, prefill, dp)
         return receiver
 
     def _handle(self, kind: type[Command], handler: Handler) -> None:
-        self._controls.add(kind, handler)
+        self._commands.add(kind, handler)
 
     def _answer_to(self, alias: str) -> None:
         self._actor.post(self._actor.node.answer_to, alias)
 
 
-class _LiveDesk(RoomDesk):
+class _LiveRoomTable(RoomTable):
     def __init__(self, actor: Actor, pool: KVPool) -> None:
         super().__init__(actor.name, pool)
         self._actor = actor
         self._pool = pool
         self._stopped = False
-        self._courtesy = Courtesy(actor.selector)
+        self._gil = GilYield(actor.selector)
         actor.on_stopped = self._end_the_rest
 
-    def start(self, cell: Cell, open_room: Callable[..., Room], *args: Any) -> None:
-        cell.caller_span = tracing.current_span()
-        self._actor.post(_open, cell, open_room, args)
+    def start(self, status: RoomStatus, open_room: Callable[..., Room], *args: Any) -> None:
+        status.caller_span = tracing.current_span()
+        self._actor.post(_open, status, open_room, args)
         if self._stopped:
-            cell.update(KVPoll.Failed, self._end_error())
+            status.update(KVPoll.Failed, self._end_error())
 
-    def tell(self, cell: Cell, method: str, *args: Any) -> None:
-        self._actor.post(_call, cell, method, args)
+    def tell(self, status: RoomStatus, method: str, *args: Any) -> None:
+        self._actor.post(_call, status, method, args)
 
     def give_way(self, *, after_input: bool = False) -> None:
-        (self._courtesy.on_input if after_input else self._courtesy.on_poll)()
+        (self._gil.on_input if after_input else self._gil.on_poll)()
 
-    def _finished(self, cell: Cell) -> None:
-        self._actor.recorder.ended(cell)
-        super()._finished(cell)
+    def _finished(self, status: RoomStatus) -> None:
+        self._actor.recorder.ended(status)
+        super()._finished(status)
 
     def _end_the_rest(self) -> None:
         """The actor has gone, perhaps on a bug. No handle may be left waiting for it."""
         self._stopped = True
-        for cell in self.unfinished.copy():
-            cell.set_error(self._end_error())
-            room = cell.room
+        for status in self.unfinished.copy():
+            status.set_error(self._end_error())
+            room = status.room
             if not isinstance(room, ReceiverRoom) or not room.may_be_written(
                 self._actor.links_stopped
             ):
-                cell.update(KVPoll.Failed, None)
-        if held := sorted(cell.room_id for cell in self.unfinished.copy()):
+                status.update(KVPoll.Failed, None)
+        if held := sorted(status.room_id for status in self.unfinished.copy()):
             _never_freed.append(self._pool)
             log.error("%s could not fence rooms %s; their pages stay in use", self.name, held[:20])
 
@@ -153,10 +153,10 @@ class _LiveDesk(RoomDesk):
         return self._actor.end_error or TransferError(ErrorCode.CLOSED, f"{self.name} was closed")
 
 
-def _open(cell: Cell, open_room: Callable[..., Room], args: tuple[Any, ...]) -> None:
-    cell.room = open_room(*args)
+def _open(status: RoomStatus, open_room: Callable[..., Room], args: tuple[Any, ...]) -> None:
+    status.room = open_room(*args)
 
 
-def _call(cell: Cell, method: str, args: tuple[Any, ...]) -> None:
-    if cell.room is not None:
-        getattr(cell.room, method)(*args)
+def _call(status: RoomStatus, method: str, args: tuple[Any, ...]) -> None:
+    if status.room is not None:
+        getattr(status.room, method)(*args)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from kvbus import limits
 from kvbus.errors import TransferError
-from kvbus.manager.handles import Cell
+from kvbus.manager.handles import RoomStatus
 from kvbus.messages.fleet import RankId, Series
-from kvbus.observability.ledger import Ledger, outcome_of
+from kvbus.observability.rank_metrics import RankMetrics, outcome_of
 from kvbus.observability.tracing import Tracer
 from kvbus.protocol.pairing import rank_name
-from kvbus.protocol.room import Tally
+from kvbus.protocol.room import RoomStats
 from kvbus.protocol.states import KVPoll
 
 log = logging.getLogger("kvbus.rooms")
@@ -24,7 +24,7 @@ log = logging.getLogger("kvbus.rooms")
 
 class Ended(NamedTuple):
     room: int
-    tally: Tally
+    stats: RoomStats
     error: TransferError | None
 
 
@@ -35,8 +35,8 @@ class Recorder:
         self.history: deque[Ended] = deque(maxlen=limits.REMEMBERED_ROOMS)
         self.tracer = Tracer(cluster, rank)
         self._name = rank_name(rank.role, rank.instance, rank.position)
-        self._ledger = Ledger(list(transports))
-        self._unsettled: deque[Cell] = deque()
+        self._metrics = RankMetrics(list(transports))
+        self._unsettled: deque[RoomStatus] = deque()
         self._lock = threading.Lock()
         self.ended = self._unsettled.append  # from any thread
 
@@ -51,27 +51,27 @@ class Recorder:
     def series(self) -> list[Series]:
         self.settle()
         with self._lock:
-            return list(self._ledger.series())
+            return list(self._metrics.series())
 
     def totals(self) -> dict[str, int]:
         self.settle()
         with self._lock:
-            return self._ledger.totals()
+            return self._metrics.totals()
 
-    def _record(self, cell: Cell, now: float) -> None:
-        room, tally = cell.room_id, cell.tally
-        error = cell.error if cell.poll is KVPoll.Failed else None
-        self._ledger.count(tally, error, now)
-        self.history.append(Ended(room, tally, error))
-        self.tracer.trace(room, tally, error, cell.caller_span)
+    def _record(self, status: RoomStatus, now: float) -> None:
+        room, stats = status.room_id, status.stats
+        error = status.error if status.poll is KVPoll.Failed else None
+        self._metrics.count(stats, error, now)
+        self.history.append(Ended(room, stats, error))
+        self.tracer.trace(room, stats, error, status.caller_span)
         if log.isEnabledFor(level := logging.INFO if error else logging.DEBUG):
             facts = {
                 "room": room,
                 "rank": self._name,
                 "outcome": outcome_of(error),
                 "code": error and error.code,
-                "transport": tally.transport,
-                "bytes": tally.nbytes,
-                "seconds": round(now - (tally.opened_at or now), 6),
+                "transport": stats.transport,
+                "bytes": stats.nbytes,
+                "seconds": round(now - (stats.opened_at or now), 6),
             }
             log.log(level, "room %d ended: %s", room, error or "Success", extra=facts)

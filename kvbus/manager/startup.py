@@ -11,14 +11,14 @@ from kvbus.layout.pool import KVPool
 from kvbus.layout.regions import Region
 from kvbus.messages import codec, wire
 from kvbus.messages.bus import Bus
-from kvbus.messages.station import Station
+from kvbus.messages.bus_client import BusClient
 from kvbus.protocol.ports import Config
 from kvbus.transport import TransportContext
 from kvbus.transport.device.pool_devices import DeviceSettings, PoolDevices
 
 # A holder that stays silent this long is frozen, or its host is gone, and loses its seat.
 CLAIM_S = 2.0
-_SEGMENT_BYTES = 64 << 10
+_DATAGRAM_BYTES = 64 << 10
 _MIN_PAYLOAD_BYTES = 16 << 10
 _FRAME_OVERHEAD_BYTES = 1 << 10
 
@@ -56,7 +56,7 @@ def config(instance: str, pool: KVPool, settings: Settings, max_payload: int) ->
         waiting_timeout_s=settings.waiting_timeout,
         peer_timeout_s=settings.peer_timeout,
         fence_timeout_s=settings.fence_timeout,
-        segment_bytes=min(_SEGMENT_BYTES, max_payload - _FRAME_OVERHEAD_BYTES),
+        datagram_bytes=min(_DATAGRAM_BYTES, max_payload - _FRAME_OVERHEAD_BYTES),
         dp_follows_room=settings.dp_follows_room,
         failure_probability=settings.failure_probability,
         checksum=settings.checksum,
@@ -67,7 +67,7 @@ def check_bus(settings: BusSettings) -> None:
     """Raise BusError now if programs with these settings could not connect later."""
 
     async def probe() -> None:
-        async with Station(settings.access(), settings.cluster, "probe"):
+        async with BusClient(settings.access(), settings.cluster, "probe"):
             pass
 
     asyncio.run(probe())

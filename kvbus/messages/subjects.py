@@ -45,9 +45,9 @@ class Subjects:
         """Heard by every rank of an instance, or of the cluster."""
         return f"{self._root}.control.{'all' if instance is None else 'named.' + token(instance)}"
 
-    def operator(self, station: int) -> str:
-        """Where the answers to one station's orders go."""
-        return f"{self._root}.operator.{station:016x}"
+    def operator(self, bus_client: int) -> str:
+        """Where the answers to one bus_client's orders go."""
+        return f"{self._root}.operator.{bus_client:016x}"
 
     def workers(self) -> str:
         return f"{self._root}.workers"

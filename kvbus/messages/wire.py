@@ -176,14 +176,14 @@ class Pulse(_Message, frozen=True):
 
 
 class Frame(_Message, frozen=True):
-    """A pairing's channel: a segment, or with `seq` 0 only a heartbeat and acknowledgement."""
+    """A pairing's channel: a datagram, or with `seq` 0 only a heartbeat and acknowledgement."""
 
     pairing: Id  # drawn by decode
     epoch: Id = 0  # drawn by prefill; 0 until decode has heard it
     ack: Count = 0
     seq: Count = 0
     data: bytes = b""
-    more: bool = False  # the batch goes on in the next segment
+    more: bool = False  # the batch goes on in the next datagram
     beat: Count = 0  # prefill's latest heartbeat number, or the latest that decode has heard
 
     def __repr__(self) -> str:

@@ -12,12 +12,12 @@ import time
 from functools import partial
 from typing import Any
 
-from kvbus.errands import Errands
 from kvbus.errors import TransferError
 from kvbus.messages.fleet import RankId
-from kvbus.observability import story
-from kvbus.observability.ledger import outcome_of
-from kvbus.protocol.room import Tally
+from kvbus.observability import timeline
+from kvbus.observability.rank_metrics import outcome_of
+from kvbus.protocol.room import RoomStats
+from kvbus.serial_executor import SerialExecutor
 
 _WAITING_SPANS = 4096
 
@@ -40,17 +40,17 @@ class Tracer:
     def __init__(self, cluster: str, rank: RankId) -> None:
         self._cluster = cluster
         self._rank = rank
-        self._errands = Errands("traces", _WAITING_SPANS)  # an exporter may block
+        self._executor = SerialExecutor("traces", _WAITING_SPANS)  # an exporter may block
 
-    def trace(self, room: int, tally: Tally, error: TransferError | None, caller: Any) -> None:
+    def trace(self, room: int, stats: RoomStats, error: TransferError | None, caller: Any) -> None:
         if api := _api():
-            self._errands.add(partial(self._emit, api, room, tally, error, caller))
+            self._executor.add(partial(self._emit, api, room, stats, error, caller))
 
     def finish(self, timeout_s: float) -> None:
-        self._errands.finish(timeout_s)
+        self._executor.finish(timeout_s)
 
     def _emit(
-        self, api: Any, room: int, tally: Tally, error: TransferError | None, caller: Any
+        self, api: Any, room: int, stats: RoomStats, error: TransferError | None, caller: Any
     ) -> None:
         now, now_ns = time.monotonic(), time.time_ns()
 
@@ -68,18 +68,18 @@ class Tracer:
                 "kvbus.instance": rank.instance,
                 "kvbus.rank": (rank.position.dp, rank.position.pp, rank.position.tp),
                 "kvbus.outcome": outcome_of(error),
-                "kvbus.transport": tally.transport or "",
-                "kvbus.bytes": tally.nbytes,
+                "kvbus.transport": stats.transport or "",
+                "kvbus.bytes": stats.nbytes,
             },
             [api.Link(caller)] if caller and caller.is_valid else [],
-            nanoseconds(tally.opened_at),
+            nanoseconds(stats.opened_at),
         )
-        for at, what in story.events(rank.role, tally):
+        for at, what in timeline.events(rank.role, stats):
             span.add_event(what, timestamp=nanoseconds(at))
         if error:
             span.set_attribute("kvbus.code", error.code)
             span.set_status(api.StatusCode.ERROR, error.message)
-        span.end(nanoseconds(tally.ended_at))
+        span.end(nanoseconds(stats.ended_at))
 
     def _root(self, api: Any, room: int, name: str) -> Any:
         digest = hashlib.blake2b(f"{room} {self._cluster}".encode(), digest_size=24).digest()

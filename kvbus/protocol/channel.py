@@ -12,30 +12,30 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.messages import codec
 from kvbus.messages.wire import Message
 
-WINDOW_SEGMENTS = 256
+WINDOW_DATAGRAMS = 256
 WINDOW_BYTES = 1 << 20
 
 
-class Segment(NamedTuple):
+class Datagram(NamedTuple):
     seq: int
     data: bytes
     more: bool
 
 
 class Channel:
-    """Messages queued together share a batch, and a large batch is split into segments."""
+    """Messages queued together share a batch, and a large batch is split into datagrams."""
 
-    def __init__(self, segment_bytes: int) -> None:
-        self._segment_bytes = segment_bytes
+    def __init__(self, datagram_bytes: int) -> None:
+        self._datagram_bytes = datagram_bytes
         self._queued: deque[msgspec.Raw] = deque()
         self._queued_bytes = 0
         self._unsent = memoryview(b"")  # the rest of the batch being split
         self._last_seq = 0
-        self.unacked: deque[Segment] = deque()
+        self.unacked: deque[Datagram] = deque()
         self._unacked_bytes = 0
 
-        self.received = 0  # every segment up to this one has arrived
-        self._early: dict[int, Segment] = {}
+        self.received = 0  # every datagram up to this one has arrived
+        self._early: dict[int, Datagram] = {}
         self._parts: list[bytes] = []
         self._parts_bytes = 0
 
@@ -51,33 +51,33 @@ class Channel:
         self._queued.append(codec.encode_message(message))
         self._queued_bytes += len(self._queued[-1])
 
-    def take_segments(self) -> list[Segment]:
-        """New segments, as far as the window allows."""
+    def take_datagrams(self) -> list[Datagram]:
+        """New datagrams, as far as the window allows."""
         fresh = []
         while (
             (self._unsent or self._queued)
-            and len(self.unacked) < WINDOW_SEGMENTS
+            and len(self.unacked) < WINDOW_DATAGRAMS
             and self._unacked_bytes < WINDOW_BYTES
         ):
             batch = self._unsent or self._next_batch()
-            data, self._unsent = batch[: self._segment_bytes], batch[self._segment_bytes :]
+            data, self._unsent = batch[: self._datagram_bytes], batch[self._datagram_bytes :]
             self._last_seq += 1
-            fresh.append(Segment(self._last_seq, bytes(data), bool(self._unsent)))
+            fresh.append(Datagram(self._last_seq, bytes(data), bool(self._unsent)))
             self.unacked.append(fresh[-1])
             self._unacked_bytes += len(data)
         return fresh
 
     def acknowledge(self, ack: int) -> bool:
-        """Forget the segments up to `ack`. True if there were any."""
+        """Forget the datagrams up to `ack`. True if there were any."""
         before = len(self.unacked)
         while self.unacked and self.unacked[0].seq <= ack:
             self._unacked_bytes -= len(self.unacked.popleft().data)
         return len(self.unacked) < before
 
-    def receive(self, segment: Segment) -> list[bytes]:
-        """The batches that `segment` completes, in order."""
-        if self.received < segment.seq <= self.received + WINDOW_SEGMENTS:
-            self._early[segment.seq] = segment
+    def receive(self, datagram: Datagram) -> list[bytes]:
+        """The batches that `datagram` completes, in order."""
+        if self.received < datagram.seq <= self.received + WINDOW_DATAGRAMS:
+            self._early[datagram.seq] = datagram
         batches = []
         while (due := self._early.pop(self.received + 1, None)) is not None:
             self.received += 1
@@ -94,7 +94,7 @@ class Channel:
 
     def _next_batch(self) -> memoryview:
         batch, size = [], 0
-        while self._queued and size < self._segment_bytes:
+        while self._queued and size < self._datagram_bytes:
             batch.append(self._queued.popleft())
             size += len(batch[-1])
         self._queued_bytes -= size

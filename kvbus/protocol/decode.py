@@ -10,10 +10,10 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.messages import wire
 from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config, Driver
+from kvbus.protocol.prefill_instance import PrefillInstance
 from kvbus.protocol.prefill_peer import PrefillPeer
 from kvbus.protocol.receiver import ReceiverRoom
 from kvbus.protocol.room import Request, Watcher
-from kvbus.protocol.upstream import Upstream
 
 # How long a closing rank keeps trying to tell a prefill rank that it has not met of a failure.
 FAREWELL_S = 0.5
@@ -34,10 +34,10 @@ class DecodeNode(Node):
         self, request: Request, watcher: Watcher, prefill: str, dp: int | None
     ) -> ReceiverRoom:
         room = ReceiverRoom(self, request, next(self._tickets), dp)
-        upstream = self.listing(prefill)
-        assert isinstance(upstream, Upstream | None)
-        room.start(request, watcher, upstream)
-        if upstream is None:
+        instance = self.view(prefill)
+        assert isinstance(instance, PrefillInstance | None)
+        room.start(request, watcher, instance)
+        if instance is None:
             reason = f"{self.name} is at its limit of {limits.LOOKED_UP_NAMES} prefill names"
             room.fail(TransferError(ErrorCode.LIMIT, reason))
         return room
@@ -54,14 +54,14 @@ class DecodeNode(Node):
     def flushed(self) -> bool:
         recently = self.timers.now - FAREWELL_S
         return super().flushed and not any(
-            (room.tally.opened_at or 0.0) > recently
-            for upstream in self.listings.values()
-            if isinstance(upstream, Upstream)
-            for room in upstream.unbound.values()
+            (room.stats.opened_at or 0.0) > recently
+            for instance in self.instances.values()
+            if isinstance(instance, PrefillInstance)
+            for room in instance.unbound.values()
         )
 
-    def _new_listing(self, name: str) -> Upstream:
-        return Upstream(self, name)
+    def _new_view(self, name: str) -> PrefillInstance:
+        return PrefillInstance(self, name)
 
     def _on_frame(self, sender: int, frame: wire.Frame) -> None:
         pairing = self.pairings.get(frame.pairing)
@@ -77,6 +77,6 @@ class DecodeNode(Node):
             pairing.was_reset(reset)
 
     def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None:
-        upstream = self.listings.get(body.name)
-        if isinstance(body, wire.Located) and isinstance(upstream, Upstream):
-            upstream.located(body)
+        instance = self.instances.get(body.name)
+        if isinstance(body, wire.Located) and isinstance(instance, PrefillInstance):
+            instance.located(body)

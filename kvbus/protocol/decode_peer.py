@@ -19,10 +19,10 @@ from kvbus.messages.wire import (
     Status,
     TransferInfo,
 )
-from kvbus.protocol.leg import Leg
+from kvbus.protocol.decode_group import DecodeGroup
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
+from kvbus.protocol.peer_transfer import PeerTransfer
 from kvbus.protocol.ports import Handshake, SendLink
-from kvbus.protocol.roster import Roster
 
 if TYPE_CHECKING:
     from kvbus.protocol.prefill import PrefillNode
@@ -40,9 +40,9 @@ class DecodePeer(Pairing):
 
     def __init__(self, node: PrefillNode, peer: int, pairing_id: int) -> None:
         super().__init__(node, peer, pairing_id, node.draw_id(), "a decode rank")
-        self.legs: dict[int, Leg] = {}
+        self.transfers: dict[int, PeerTransfer] = {}
         self.link: SendLink | None = None
-        self._roster: Roster | None = None
+        self._group: DecodeGroup | None = None
         self._beat_times = {0: node.timers.now}
         self._lease_from = node.timers.now
         self._link_closed = False
@@ -51,24 +51,24 @@ class DecodePeer(Pairing):
 
     def progressed(self, ticket: int) -> None:
         self.heard_at = self._timers.now
-        if leg := self.legs.get(ticket):
-            leg.room.progress()
+        if transfer := self.transfers.get(ticket):
+            transfer.room.progress()
 
     def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
-        if leg := self.legs.get(ticket):
-            leg.room.sent(leg, nbytes, started, ended)
+        if transfer := self.transfers.get(ticket):
+            transfer.room.sent(transfer, nbytes, started, ended)
 
     def summed(self, ticket: int, checksum: int) -> None:
-        if leg := self.legs.get(ticket):
-            leg.checksum += checksum
+        if transfer := self.transfers.get(ticket):
+            transfer.checksum += checksum
 
     def aux_read(self, ticket: int, data: bytes) -> None:
-        if leg := self.legs.get(ticket):
-            leg.aux = data
+        if transfer := self.transfers.get(ticket):
+            transfer.aux = data
 
-    def drained(self, ticket: int) -> None:
-        if leg := self.legs.get(ticket):
-            leg.drained()
+    def cancelled(self, ticket: int) -> None:
+        if transfer := self.transfers.get(ticket):
+            transfer.cancelled()
 
     def link_closed(self) -> None:
         self._link_closed = True
@@ -83,18 +83,18 @@ class DecodePeer(Pairing):
 
     def _handle(self, message: Message) -> None:
         match message:
-            case Open() if self._roster and self.takes_part and message.ticket not in self.legs:
-                self._on_open(self._roster, message)
+            case Open() if self._group and self.takes_part and message.ticket not in self.transfers:
+                self._on_open(self._group, message)
             case TransferInfo(ticket):
-                if (leg := self.legs.get(ticket)) and leg.room.live:
-                    leg.informed(message)
-                    leg.room.advance()
+                if (transfer := self.transfers.get(ticket)) and transfer.room.live:
+                    transfer.informed(message)
+                    transfer.room.advance()
             case Status(ticket):
-                if leg := self.legs.get(ticket):
-                    leg.room.heard(leg, message)
+                if transfer := self.transfers.get(ticket):
+                    transfer.room.heard(transfer, message)
             case Progress(ticket):
-                if leg := self.legs.get(ticket):
-                    leg.room.progress()
+                if transfer := self.transfers.get(ticket):
+                    transfer.room.progress()
             case Registration() if self.theirs is None:
                 self._on_registration(message)
             case Plan() if self.theirs and self.plan is None:
@@ -125,12 +125,12 @@ class DecodePeer(Pairing):
         self._extend_lease()
         if not plan.refusal:
             self._node.driver.paired(self.name, plan)
-        self._roster = self._node.roster(theirs)
-        self._roster.add(self, theirs, plan)
+        self._group = self._node.group(theirs)
+        self._group.add(self, theirs, plan)
 
-    def _on_open(self, roster: Roster, opening: Open) -> None:
-        if len(self.legs) < limits.OPEN_ROOMS:
-            self._node.join(self, roster, opening)
+    def _on_open(self, group: DecodeGroup, opening: Open) -> None:
+        if len(self.transfers) < limits.OPEN_ROOMS:
+            self._node.join(self, group, opening)
             return
         reason = f"{self.name} is over the limit of {limits.OPEN_ROOMS} open rooms"
         self.send(Status(opening.ticket, Failure.of(TransferError(ErrorCode.LIMIT, reason))))
@@ -155,11 +155,11 @@ class DecodePeer(Pairing):
     def _ended(self, error: TransferError) -> bool:
         if self.link:
             self.link.close()
-        for leg in list(self.legs.values()):
-            leg.room.fail(error)
-        self.legs.clear()
-        if self._roster:
-            self._node.leave_roster(self, self._roster)
+        for transfer in list(self.transfers.values()):
+            transfer.room.fail(error)
+        self.transfers.clear()
+        if self._group:
+            self._node.leave_group(self, self._group)
         if writing := self.one_sided and self.link is not None and not self._link_closed:
             self._node.still_writing.add(self.epoch)
         return writing

@@ -50,7 +50,7 @@ class Chunk(NamedTuple):
     last: bool | None
 
 
-class Rules:
+class ArgumentChecks:
     """What a pool allows its callers."""
 
     def __init__(self, pool: PoolSpec) -> None:
@@ -135,20 +135,20 @@ class Rules:
 class Chunker:
     """Places a sender's chunks among the room's tokens and layers."""
 
-    def __init__(self, rules: Rules, num_tokens: Any) -> None:
-        self._rules = rules
-        self.num_tokens = None if num_tokens is None else rules.tokens("num_tokens", num_tokens)
-        self._ends = [-1] * len(rules.layers)
+    def __init__(self, checks: ArgumentChecks, num_tokens: Any) -> None:
+        self._checks = checks
+        self.num_tokens = None if num_tokens is None else checks.tokens("num_tokens", num_tokens)
+        self._ends = [-1] * len(checks.layers)
         self._state: dict[str, Pages] = {}
         self._finished = False
 
     def cut(self, pages: Any, start: Any, layers: Any, state: Any, ready: Any, last: Any) -> Chunk:
-        rules = self._rules
+        checks = self._checks
         if self._finished:
             raise UsageError("the room's last chunk has already been sent")
-        listed = rules.pages(reader := IndexReader(), pages)
+        listed = checks.pages(reader := IndexReader(), pages)
         layers = self._layers(layers)
-        mine = slice(layers.start - rules.layers.start, layers.stop - rules.layers.start)
+        mine = slice(layers.start - checks.layers.start, layers.stop - checks.layers.start)
         follows = max(0, *self._ends[mine])
         if max(0, min(self._ends[mine])) != follows:
             raise UsageError(f"the layers of {layers} have been sent up to different tokens")
@@ -156,17 +156,17 @@ class Chunker:
 
         ends = self._ends.copy()
         ends[mine] = [tokens.stop if len(listed) else follows] * len(layers)
-        state = {**self._state, **rules.state(reader, state)}
+        state = {**self._state, **checks.state(reader, state)}
         last = None if last is None else bool(last)
         complete = self.num_tokens is not None and min(ends) >= self.num_tokens
         if finished := (complete if last is None else last):
-            rules.check_all_state(state)
+            checks.check_all_state(state)
         chunk = Chunk(listed, tokens, layers, follows, min(ends), state, _gate(reader, ready), last)
         self._ends, self._state, self._finished = ends, state, finished
         return chunk
 
     def _layers(self, layers: Any) -> range:
-        held = self._rules.layers
+        held = self._checks.layers
         if layers is None:
             return held
         wanted = check_range("layers", layers)
@@ -175,13 +175,13 @@ class Chunker:
         return wanted
 
     def _tokens(self, pages: int, follows: int, start: Any) -> range:
-        rules, size = self._rules, self._rules.page_size
-        first = follows if start is None else rules.tokens("start", start)
+        checks, size = self._checks, self._checks.page_size
+        first = follows if start is None else checks.tokens("start", start)
         if not pages:
             return range(first, first)
         if first < follows:
             raise UsageError(f"start is {first}, but tokens up to {follows} were already sent")
-        rules.check_boundary("start", first)
+        checks.check_boundary("start", first)
         end_page = first // size + pages
         total = limits.TOKENS_PER_ROOM if self.num_tokens is None else self.num_tokens
         if end_page > pages_for(total, size):

@@ -12,7 +12,7 @@ from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.messages import codec, wire
 from kvbus.messages.subjects import Subjects
-from kvbus.protocol.listing import Listing
+from kvbus.protocol.instance_view import InstanceView
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.room import Room
@@ -42,7 +42,7 @@ class Node(ABC):
         self.counters: Counter[str] = Counter()
         self.pairings: dict[int, Pairing] = {}
         self.unflushed: dict[Pairing, None] = {}
-        self.listings: dict[str, Listing] = {}
+        self.instances: dict[str, InstanceView] = {}
         self.open_rooms: dict[Room, None] = {}  # opened by the caller, and not yet final
         self.draining = False
         self.stopped = False
@@ -73,8 +73,8 @@ class Node(ABC):
             self._assert_name(name)
 
     def look_up(self, name: str) -> None:
-        if listing := self.listing(name):
-            listing.refresh()
+        if view := self.view(name):
+            view.refresh()
 
     def receive(self, data: bytes, reply_to: str = "") -> None:
         if self.stopped:
@@ -119,9 +119,9 @@ class Node(ABC):
 
     def flush(self) -> None:
         """Forget what is cheap to learn again."""
-        for listing in list(self.listings.values()):
-            if not listing.in_use:
-                listing.close()
+        for view in list(self.instances.values()):
+            if not view.in_use:
+                view.close()
 
     def find_rooms(self, room_id: int | None) -> list[Room]:
         """The rooms with this id that have not ended for the caller, or all of those."""
@@ -188,16 +188,16 @@ class Node(ABC):
             offers.unusable,
         )
 
-    def listing(self, name: str) -> Listing | None:
-        """The listing for `name`, or None if there are too many."""
-        if name in self.listings:
-            return self.listings[name]
-        if len(self.listings) >= limits.LOOKED_UP_NAMES:
-            idle = next((old for old in self.listings.values() if not old.in_use), None)
+    def view(self, name: str) -> InstanceView | None:
+        """The view for `name`, or None if there are too many."""
+        if name in self.instances:
+            return self.instances[name]
+        if len(self.instances) >= limits.LOOKED_UP_NAMES:
+            idle = next((old for old in self.instances.values() if not old.in_use), None)
             if idle is None:
                 return None
             idle.close()
-        return self._new_listing(name)
+        return self._new_view(name)
 
     def hold_failure(self, forget: Callable[[], None]) -> None:
         """Keep a failure that the other side has yet to hear, within bounds of time and number."""
@@ -221,8 +221,8 @@ class Node(ABC):
     @abstractmethod
     def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None: ...
 
-    def _new_listing(self, name: str) -> Listing:
-        return Listing(self, name)
+    def _new_view(self, name: str) -> InstanceView:
+        return InstanceView(self, name)
 
     def _disown(self, sender: int, about: wire.Frame | wire.Reset, writing: bool = False) -> None:
         error = TransferError(ErrorCode.PEER_LOST, f"{self.name} had dropped the pairing")
@@ -249,8 +249,8 @@ class Node(ABC):
         rival = alike and presence.instance != self.config.instance and presence.phase == "serving"
         if rival and name in self._names:
             self._rivals[name] = self.timers.now
-        if name in self.listings:
-            self.listings[name].saw(sender, presence)
+        if name in self.instances:
+            self.instances[name].saw(sender, presence)
 
     def _on_pulse(self, sender: int, pulse: wire.Pulse) -> None:
         now = self.timers.now

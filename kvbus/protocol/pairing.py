@@ -11,7 +11,7 @@ from kvbus.layout.moves import Sections
 from kvbus.layout.spec import Position
 from kvbus.messages import codec
 from kvbus.messages.wire import Failure, Frame, Message, Plan, Registration, Reset
-from kvbus.protocol.channel import Channel, Segment
+from kvbus.protocol.channel import Channel, Datagram
 
 if TYPE_CHECKING:
     from kvbus.protocol.node import Node
@@ -40,7 +40,7 @@ class Pairing(ABC):
         self.name = name
         self.alive = True
         self.heard_at = node.timers.now
-        self.channel = Channel(node.config.segment_bytes)
+        self.channel = Channel(node.config.datagram_bytes)
         self.theirs: Registration | None = None
         self.ours = node.registration()
         self.plan: Plan | None = None
@@ -82,9 +82,9 @@ class Pairing(ABC):
         if self.channel.overflowing:
             limit = f"over the limit of {limits.CHANNEL_BACKLOG_BYTES} bytes"
             self.end(TransferError(ErrorCode.LIMIT, f"messages for {self.name} are {limit}"))
-        if self.alive and (segments := self.channel.take_segments()):
-            for segment in segments:
-                self._transmit(segment)
+        if self.alive and (datagrams := self.channel.take_datagrams()):
+            for datagram in datagrams:
+                self._transmit(datagram)
             self._timers.ensure(self._repeat, self._repeat_s)
 
     def receive(self, frame: Frame) -> None:
@@ -99,7 +99,7 @@ class Pairing(ABC):
         if frame.seq:
             self._timers.ensure(self._acknowledge, ACK_DELAY_S)
             try:
-                for batch in self.channel.receive(Segment(frame.seq, frame.data, frame.more)):
+                for batch in self.channel.receive(Datagram(frame.seq, frame.data, frame.more)):
                     self._deliver(batch)
             except codec.Malformed as error:
                 self.end(self.violation(f"an unreadable message ({error})"))
@@ -164,13 +164,13 @@ class Pairing(ABC):
             elif self.alive:
                 self._handle(message)
 
-    def _transmit(self, segment: Segment) -> None:
+    def _transmit(self, datagram: Datagram) -> None:
         self._timers.cancel(self._acknowledge)
-        frame = Frame(self.id, self.epoch, self.channel.received, *segment, self._beat)
+        frame = Frame(self.id, self.epoch, self.channel.received, *datagram, self._beat)
         self._node.driver.publish(self._inbox, frame)
 
     def _acknowledge(self) -> None:
-        self._transmit(Segment(0, b"", False))
+        self._transmit(Datagram(0, b"", False))
 
     def _heartbeat(self) -> None:
         self._acknowledge()
@@ -178,8 +178,8 @@ class Pairing(ABC):
 
     def _repeat(self) -> None:
         self._node.counters["repeated_messages"] += len(self.channel.unacked)
-        for segment in self.channel.unacked:
-            self._transmit(segment)
+        for datagram in self.channel.unacked:
+            self._transmit(datagram)
         self._repeat_s = min(2 * self._repeat_s, max(self._beat_s, FIRST_REPEAT_S))
         self._timers.set(self._repeat, self._repeat_s)
 

@@ -28,7 +28,7 @@ class Config:
     waiting_timeout_s: float
     peer_timeout_s: float
     fence_timeout_s: float | None
-    segment_bytes: int
+    datagram_bytes: int
     dp_follows_room: bool = True
     failure_probability: float = 0.0
     checksum: bool = False
@@ -89,7 +89,7 @@ class SendEvents(LinkEvents, Protocol):
     def aux_read(self, ticket: int, data: bytes) -> None:
         """Aux that is to travel in the Status. `sent` follows."""
 
-    def drained(self, ticket: int) -> None: ...
+    def cancelled(self, ticket: int) -> None: ...
 
     def link_closed(self) -> None:
         """No write of this link can still land."""
@@ -114,7 +114,7 @@ class SendLink(Protocol):
         """There is at least one move, and those of aux come last."""
 
     def cancel(self, ticket: int) -> bool:
-        """Start no more of a room. If False, a write is out, and `drained` will follow."""
+        """Start no more of a room. If False, a write is out, and `cancelled` will follow."""
 
     def extend_lease(self, until: float) -> None: ...
     def close(self) -> None: ...

@@ -12,11 +12,11 @@ from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import mismatch
 from kvbus.messages import wire
+from kvbus.protocol.decode_group import DecodeGroup, GroupKey, group_key
 from kvbus.protocol.decode_peer import DecodePeer
 from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.room import Request, Room, Watcher
-from kvbus.protocol.roster import Roster, RosterKey, roster_key
 from kvbus.protocol.sender import SenderRoom
 
 # How long a Locate is remembered. Decode repeats it sooner than this.
@@ -31,7 +31,7 @@ class PrefillNode(Node):
     ) -> None:
         super().__init__(config, incarnation, driver, random, now)
         self.rooms: dict[int, list[SenderRoom]] = {}
-        self.rosters: dict[RosterKey, Roster] = {}
+        self.groups: dict[GroupKey, DecodeGroup] = {}
         self.still_writing: set[int] = set()  # epochs of ended pairings with a write still out
         # Who asked where a room is: room -> (incarnation, name, ticket) -> when.
         self._seekers: dict[int, dict[tuple[int, str, int], float]] = {}
@@ -39,7 +39,7 @@ class PrefillNode(Node):
     def open(self, request: Request, watcher: Watcher) -> SenderRoom:
         unclaimed = (room for room in self.rooms.get(request.room, ()) if room.request is None)
         room = next(unclaimed, None) or SenderRoom(self, request.room)
-        unasked = not room.legs
+        unasked = not room.transfers
         room.claim(request, watcher)
         if self.draining and unasked:  # refused: let its receivers come and hear why
             self._tell_peers(wire.Leaving((room.id,)))
@@ -47,26 +47,26 @@ class PrefillNode(Node):
             self._tell_location(seeker, name, [ticket])
         return room
 
-    def join(self, peer: DecodePeer, roster: Roster, opening: wire.Open) -> None:
+    def join(self, peer: DecodePeer, group: DecodeGroup, opening: wire.Open) -> None:
         uses = self.rooms.get(opening.room, ())
-        room = next((use for use in uses if use.admits(peer, roster)), None)
+        room = next((use for use in uses if use.admits(peer, group)), None)
         if room is None:
-            if refusal := self.refusal or _conflict(uses, roster):
+            if refusal := self.refusal or _conflict(uses, group):
                 peer.send(wire.Status(opening.ticket, wire.Failure.of(refusal)))
                 return
             room = SenderRoom(self, opening.room)
-        room.join(peer, roster, opening)
+        room.join(peer, group, opening)
 
-    def roster(self, registration: wire.Registration) -> Roster:
-        key = roster_key(registration)
-        if key not in self.rosters:
-            self.rosters[key] = Roster(registration, self.config.pool.layers)
-        return self.rosters[key]
+    def group(self, registration: wire.Registration) -> DecodeGroup:
+        key = group_key(registration)
+        if key not in self.groups:
+            self.groups[key] = DecodeGroup(registration, self.config.pool.layers)
+        return self.groups[key]
 
-    def leave_roster(self, peer: DecodePeer, roster: Roster) -> None:
-        roster.remove(peer)
-        if not roster.peers:
-            del self.rosters[roster.key]
+    def leave_group(self, peer: DecodePeer, group: DecodeGroup) -> None:
+        group.remove(peer)
+        if not group.peers:
+            del self.groups[group.key]
 
     def drain(self) -> None:
         if self.draining:
@@ -146,8 +146,8 @@ class PrefillNode(Node):
             self.timers.set(self._forget_seekers, SEEKER_S)
 
 
-def _conflict(uses: list[SenderRoom] | tuple[()], roster: Roster) -> TransferError | None:
+def _conflict(uses: list[SenderRoom] | tuple[()], group: DecodeGroup) -> TransferError | None:
     for use in uses:
-        if use.live and use.roster and use.roster.key != roster.key:
-            return mismatch(f"room {use.id} is already open for another group of {use.roster.name}")
+        if use.live and use.group and use.group.key != group.key:
+            return mismatch(f"room {use.id} is already open for another group of {use.group.name}")
     return None

@@ -19,14 +19,14 @@ from kvbus.messages.wire import (
     Reset,
     Status,
 )
-from kvbus.protocol.listing import Sighting
+from kvbus.protocol.instance_view import RankInfo
 from kvbus.protocol.pairing import Pairing, rank_name
 from kvbus.protocol.ports import Handshake, ReceiveLink
 from kvbus.protocol.receiver import ReceiverRoom
 
 if TYPE_CHECKING:
     from kvbus.protocol.decode import DecodeNode
-    from kvbus.protocol.group import Group
+    from kvbus.protocol.prefill_group import PrefillGroup
 
 # A failed probe may be a passing thing, so a pairing without a transport is soon made anew.
 REPROBE_S = 1.0
@@ -46,16 +46,16 @@ class Share(NamedTuple):
 class PrefillPeer(Pairing):
     _node: DecodeNode
 
-    def __init__(self, node: DecodeNode, group: Group, sighting: Sighting) -> None:
-        self.position = sighting.presence.position
-        name = rank_name("prefill", sighting.presence.instance, self.position)
-        super().__init__(node, sighting.incarnation, node.draw_id(), 0, name)
+    def __init__(self, node: DecodeNode, group: PrefillGroup, rank: RankInfo) -> None:
+        self.position = rank.presence.position
+        name = rank_name("prefill", rank.presence.instance, self.position)
+        super().__init__(node, rank.incarnation, node.draw_id(), 0, name)
         self.share: Share | None = None
         self.link: ReceiveLink | None = None
         self.rooms: dict[int, ReceiverRoom] = {}
         self.last_rooms: set[int] | None = None  # set once it is draining
         self._group = group
-        self._sighting = sighting
+        self._rank = rank
         self.send(self.ours)
 
     @property
@@ -101,7 +101,7 @@ class PrefillPeer(Pairing):
         """New rooms go to a new pairing, and this one ends after its last room."""
         if self.usable and self.last_rooms is None and not self._node.draining:
             self.last_rooms = set()
-            self._group.pair_with(self._sighting)
+            self._group.pair_with(self._rank)
             self._end_when_idle()
 
     def link_refused(self, reasons: str) -> None:
@@ -213,7 +213,7 @@ class PrefillPeer(Pairing):
             self._release()
             return False
         self._node.fences[self.id] = self
-        self._timers.set(self._ask_if_drained, self._beat_s)
+        self._timers.set(self._ask_if_still_writing, self._beat_s)
         self._start_fence(self.heard_at)
         return True
 
@@ -223,13 +223,13 @@ class PrefillPeer(Pairing):
             lease_left_s = heard_at + config.peer_timeout_s - self._timers.now
             self._timers.set(self._release, lease_left_s + config.fence_timeout_s)
 
-    def _ask_if_drained(self) -> None:
+    def _ask_if_still_writing(self) -> None:
         self._reset(self.end_error, writing=True)
-        self._timers.set(self._ask_if_drained, self._beat_s)
+        self._timers.set(self._ask_if_still_writing, self._beat_s)
 
     def _release(self) -> None:
         self._node.fences.pop(self.id, None)
-        self._timers.cancel(self._ask_if_drained)
+        self._timers.cancel(self._ask_if_still_writing)
         self._timers.cancel(self._release)
         if self.link:
             self.link.fenced()

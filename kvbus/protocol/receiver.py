@@ -16,8 +16,8 @@ from kvbus.protocol.states import RECEIVER, Event, State
 
 if TYPE_CHECKING:
     from kvbus.protocol.decode import DecodeNode
+    from kvbus.protocol.prefill_instance import PrefillInstance
     from kvbus.protocol.prefill_peer import PrefillPeer
-    from kvbus.protocol.upstream import Upstream
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class ReceiverRoom(Room):
         super().__init__(node, request.room)
         self.ticket = ticket
         self.dp = dp  # the prefill DP rank, once known
-        self.upstream: Upstream | None = None  # holds the room until it is bound
+        self.instance: PrefillInstance | None = None  # holds the room until it is bound
         self.opened_at: dict[Seat, PrefillPeer] = {}
         self._opening = Open(ticket, request.room, request.tag, request.weights_version)
         self._target: Target | None = None
@@ -53,17 +53,17 @@ class ReceiverRoom(Room):
     def pages(self) -> int:
         return len(target.lists.get(KV, ())) if (target := self._target) else 0
 
-    def start(self, request: Request, watcher: Watcher, upstream: Upstream | None) -> None:
-        self.upstream = upstream
+    def start(self, request: Request, watcher: Watcher, instance: PrefillInstance | None) -> None:
+        self.instance = instance
         self._watch(request, watcher)
-        if upstream:  # even if this rank has refused it: its senders must hear why
-            upstream.add(self)
+        if instance:  # even if this rank has refused it: its senders must hear why
+            instance.add(self)
 
     def init(self, target: Target) -> None:
         if self.live:
             self._target = target
-            self.tally.input_at = self._node.timers.now
-            self.tally.num_tokens, self.tally.prefix_tokens = (
+            self.stats.input_at = self._node.timers.now
+            self.stats.num_tokens, self.stats.prefix_tokens = (
                 target.tokens.stop,
                 target.tokens.start,
             )
@@ -86,16 +86,16 @@ class ReceiverRoom(Room):
         """All of its senders have been told."""
         self.forget()
         if self.live:
-            self.tally.transport = join_names(*[peer.transport for peer in self._sources])
+            self.stats.transport = join_names(*[peer.transport for peer in self._sources])
             self._step(Event.GATHERED)
             if self._target:
                 self._invite_when_ready()
 
     def forget(self) -> None:
         """Stop looking for its senders."""
-        if self.upstream:
-            self.upstream.remove(self)
-            self.upstream, self.opened_at = None, {}
+        if self.instance:
+            self.instance.remove(self)
+            self.instance, self.opened_at = None, {}
             self._node.release_failure(self.forget)
 
     # ---- From a source ----
@@ -117,7 +117,7 @@ class ReceiverRoom(Room):
 
     def landed(self, peer: PrefillPeer, nbytes: int, started: float, ended: float) -> None:
         self._sources[peer].landed_bytes += nbytes
-        self.tally.count(nbytes, started, ended)
+        self.stats.count(nbytes, started, ended)
         self._advance()
         self.progressed()
 
@@ -156,8 +156,8 @@ class ReceiverRoom(Room):
         return f"its pages are held, because {', '.join(writers)} may still be writing"
 
     def waits_for(self) -> str:
-        if self.upstream:
-            return self.upstream.why_unbound(self)
+        if self.instance:
+            return self.instance.why_unbound(self)
         if self._target is None:
             return "the receiver's init() was not called"
         if self.state is State.WAITING:
@@ -165,7 +165,7 @@ class ReceiverRoom(Room):
                 "the receiver's `ready` event did not fire, or its page list is still on the device"
             )
         late = [peer.name for peer, source in self._sources.items() if not _delivered(source)]
-        what = f"no more after {self.tally.nbytes} bytes" if self.tally.nbytes else "nothing"
+        what = f"no more after {self.stats.nbytes} bytes" if self.stats.nbytes else "nothing"
         return f"{', '.join(late)} sent {what}"
 
     # ---- Going on ----
@@ -185,8 +185,8 @@ class ReceiverRoom(Room):
 
     def _invite(self, target: Target) -> None:
         if AUX in target.lists:
-            self.tally.aux_path = join_names(*[peer.aux_path for peer in self._sources])
-            if self.tally.aux_path is None:
+            self.stats.aux_path = join_names(*[peer.aux_path for peer in self._sources])
+            if self.stats.aux_path is None:
                 reason = "the receiver gave an aux_index, and prefill's pool has no aux"
                 self.fail(mismatch(f"aux differs in room {self.id}: {reason}"))
                 return
@@ -216,7 +216,7 @@ class ReceiverRoom(Room):
                 f"and the receiver expects {expected}"
             )
         source.promised_bytes, source.promised_checksum = expected, status.checksum
-        self.tally.num_tokens = status.num_tokens
+        self.stats.num_tokens = status.num_tokens
         self.progress()
         aux_bytes = _aux_bytes(peer, target)
         if aux_bytes and peer.aux_path == "status" and peer.link:
@@ -256,13 +256,13 @@ class ReceiverRoom(Room):
             self._node.fencing_rooms.pop(self, None)
             self._step(Event.FENCED)
             if self.error is None:
-                self._tell(Status(self.ticket, wire_s=self.tally.wire_s))
+                self._tell(Status(self.ticket, wire_s=self.stats.wire_s))
             self._leave_peers()
 
     def _failed(self, error: TransferError) -> None:
         self._node.timers.cancel(self._invite_when_ready)
         self._tell(Status(self.ticket, Failure.of(error)))
-        if self.upstream:
+        if self.instance:
             self._node.hold_failure(self.forget)
         if self.state is State.FENCING:
             self._node.fencing_rooms[self] = self._node.timers.now

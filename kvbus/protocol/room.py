@@ -1,4 +1,4 @@
-"""What senders and receivers share: a state, an error, a deadline and a tally."""
+"""What senders and receivers share: a state, an error, a deadline and a stats."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
 
 @dataclass(slots=True)
-class Tally:
+class RoomStats:
     """A room's running figures. Times are on the node's clock."""
 
     transport: str | None = None
@@ -62,14 +62,14 @@ class Tally:
 
 @functools.lru_cache(maxsize=256)
 def join_names(*names: str | None) -> str | None:
-    """For a tally: the paths that a room's pairings use, such as "shm+tcp"."""
+    """For a stats: the paths that a room's pairings use, such as "shm+tcp"."""
     return "+".join(sorted(set(filter(None, names)))) or None
 
 
 class Watcher(Protocol):
     """The caller's view of a room."""
 
-    tally: Tally
+    stats: RoomStats
 
     def update(self, poll: KVPoll, error: TransferError | None) -> None: ...
 
@@ -83,7 +83,7 @@ class Room(ABC):
         self.live = True  # neither failed nor done
         self.error: TransferError | None = None
         self.request: Request | None = None  # None until the local caller has opened it
-        self.tally = Tally()
+        self.stats = RoomStats()
         self._node = node
         self._watcher: Watcher | None = None
         self._progress_at = node.timers.now
@@ -116,9 +116,9 @@ class Room(ABC):
         """Stop the data, and tell the other side."""
 
     def _watch(self, request: Request, watcher: Watcher) -> None:
-        watcher.tally.asked_at, watcher.tally.steps = self.tally.asked_at, self.tally.steps
-        self.request, self._watcher, self.tally = request, watcher, watcher.tally
-        self.tally.opened_at = self._node.timers.now
+        watcher.stats.asked_at, watcher.stats.steps = self.stats.asked_at, self.stats.steps
+        self.request, self._watcher, self.stats = request, watcher, watcher.stats
+        self.stats.opened_at = self._node.timers.now
         self._node.open_rooms[self] = None
         self.progress()
         self._publish()
@@ -130,9 +130,9 @@ class Room(ABC):
     def _step(self, event: Event) -> None:
         state = self.state = self.TABLE[self.state][event]
         self.live = self.error is None and state is not State.SUCCEEDED
-        self.tally.steps[state] = self._progress_at = self._node.timers.now
+        self.stats.steps[state] = self._progress_at = self._node.timers.now
         if event is Event.GATHERED:
-            self.tally.gathered_at = self._progress_at
+            self.stats.gathered_at = self._progress_at
             self._node.timers.set(self._check_deadline, self._patience_s())
         self._publish()
 
@@ -141,7 +141,7 @@ class Room(ABC):
             return
         poll, watcher = POLL[self.state], self._watcher
         if poll in FINAL:
-            self.tally.ended_at = self._node.timers.now
+            self.stats.ended_at = self._node.timers.now
             self._node.timers.cancel(self._check_deadline)
             del self._node.open_rooms[self]
             self._watcher = None

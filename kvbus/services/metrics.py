@@ -6,7 +6,7 @@ import asyncio
 
 from prometheus_client import Gauge
 
-from kvbus.messages.station import Station
+from kvbus.messages.bus_client import BusClient
 from kvbus.observability.cluster import Cluster
 from kvbus.services.serving.service import Service
 from kvbus.services.serving.settings import MetricsSettings
@@ -15,21 +15,21 @@ from kvbus.services.serving.settings import MetricsSettings
 class MetricsService(Service):
     def __init__(self, settings: MetricsSettings) -> None:
         super().__init__(settings)
-        self._station = Station(settings.access(), settings.cluster, "metrics")
+        self._bus_client = BusClient(settings.access(), settings.cluster, "metrics")
         self._cluster = Cluster(settings.series_expiry)
         self.registry.register(self._cluster)
         meaning = "1 while the metrics service can hear NATS."
         connected = Gauge("kvbus_metrics_bus_up", meaning, registry=self.registry)
-        connected.set_function(lambda: self._station.trouble is None)
+        connected.set_function(lambda: self._bus_client.trouble is None)
 
     async def start(self) -> None:
-        station = await self.stack.enter_async_context(self._station)
-        station.bus.subscribe(station.subjects.metrics(), self._cluster.hear)
-        await station.settle()
+        bus_client = await self.stack.enter_async_context(self._bus_client)
+        bus_client.bus.subscribe(bus_client.subjects.metrics(), self._cluster.hear)
+        await bus_client.settle()
         self.background(self._forget_departed())
 
     def trouble(self) -> str | None:
-        return self._station.trouble
+        return self._bus_client.trouble
 
     async def _forget_departed(self) -> None:
         while True:

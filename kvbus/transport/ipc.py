@@ -22,12 +22,12 @@ import msgspec
 from kvbus.errors import ErrorCode, KVBusError, TransferError
 from kvbus.layout.spec import Count, Name, Size
 from kvbus.transport import local_socket
+from kvbus.transport.auth_listener import HANDSHAKE_S, AuthListener
 from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, TransportContext
 from kvbus.transport.copy.span import Span
 from kvbus.transport.device.base import SharedMemory
 from kvbus.transport.device.copier import Copier
 from kvbus.transport.device.kernel_copier import KernelCopier
-from kvbus.transport.door import HANDSHAKE_S, Door
 from kvbus.transport.landings import Landings
 from kvbus.transport.staging import PROBE_BYTES, HeldRuns, Staging
 from kvbus.transport.stream import StreamEnd
@@ -65,15 +65,15 @@ class IpcTransport(Transport):
         self._copier = devices.pages
         self._copier.device.bind()
         self._gpu = self._copier.device.identity()
-        self._door: Door | None = None
+        self._listener: AuthListener | None = None
         if context.sends:
             self._offer_staging()
 
     def describe(self) -> bytes:
-        if self._door is None:
+        if self._listener is None:
             return b""
         where = self._gpu, self._staging.region.size, self._cell, self._nonce
-        return msgspec.msgpack.encode(_Descriptor(self._name, self._door.invite(), *where))
+        return msgspec.msgpack.encode(_Descriptor(self._name, self._listener.invite(), *where))
 
     def connect(self, link: Link) -> Inlet:
         peer = msgspec.msgpack.decode(link.peer_descriptor, type=_Descriptor)
@@ -85,13 +85,13 @@ class IpcTransport(Transport):
             raise
 
     def accept(self, link: Link) -> Outlet:
-        assert self._door is not None
+        assert self._listener is not None
         own = msgspec.msgpack.decode(link.own_descriptor, type=_Descriptor)
-        return _IpcOutlet(self._door.take(own.invitation), self._staging)
+        return _IpcOutlet(self._listener.take(own.invitation), self._staging)
 
     def close(self) -> None:
-        if self._door is not None:
-            self._door.close()
+        if self._listener is not None:
+            self._listener.close()
             self._staging.close()
 
     def _offer_staging(self) -> None:
@@ -101,7 +101,7 @@ class IpcTransport(Transport):
             self._cell, self._nonce = self._staging.new_cell(), os.urandom(PROBE_BYTES)
             self._staging.write_cell(self._cell, self._nonce)
             listener, self._name = local_socket.listen()
-            self._door = Door(listener, "ipc", self.context, share=fd)
+            self._listener = AuthListener(listener, "ipc", self.context, share=fd)
         except BaseException:
             self._staging.close()
             raise

@@ -9,8 +9,8 @@ import os
 import socket
 
 from kvbus.errors import ErrorCode, KVBusError, TransferError, describe
+from kvbus.transport.auth_listener import HANDSHAKE_S, authenticate
 from kvbus.transport.contract import OutOfReach
-from kvbus.transport.door import HANDSHAKE_S, knock
 
 
 def listen() -> tuple[socket.socket, bytes]:
@@ -27,7 +27,7 @@ def dial(name: bytes, invitation: bytes) -> socket.socket:
     try:
         sock.settimeout(HANDSHAKE_S)
         sock.connect(b"\0" + name)
-        knock(sock, invitation)
+        authenticate(sock, invitation)
     except (OSError, KVBusError) as error:
         sock.close()
         if isinstance(error, ConnectionRefusedError):  # nothing here has that name

@@ -11,9 +11,9 @@ import msgspec
 
 from kvbus.errors import KVBusError, describe
 from kvbus.transport import copy
+from kvbus.transport.auth_listener import HANDSHAKE_S, AuthListener, authenticate
 from kvbus.transport.contract import Inlet, Link, Outlet, Piece, Transport, TransportContext
 from kvbus.transport.copy.span import Span
-from kvbus.transport.door import HANDSHAKE_S, Door, knock
 from kvbus.transport.landings import Landings
 from kvbus.transport.stream import MORE, StreamEnd
 
@@ -21,7 +21,7 @@ _MIN_STALL_S = 10.0
 _MAX_PROBE_S = 60
 
 
-class Doorway(msgspec.Struct):
+class ListenerAddress(msgspec.Struct):
     """Prefill's descriptor."""
 
     host: str
@@ -34,29 +34,29 @@ class TcpTransport(Transport):
 
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
-        self._door: Door | None = None
+        self._listener: AuthListener | None = None
         if context.sends:
             listener = listen(context, context.port)
             self._port = listener.getsockname()[1]
-            self._door = Door(listener, "tcp", context)
+            self._listener = AuthListener(listener, "tcp", context)
 
     def describe(self) -> bytes:
-        if self._door is None:
+        if self._listener is None:
             return b""
         host = self.context.advertise_host
-        return msgspec.msgpack.encode(Doorway(host, self._port, self._door.invite()))
+        return msgspec.msgpack.encode(ListenerAddress(host, self._port, self._listener.invite()))
 
     def connect(self, link: Link) -> Inlet:
         return _TcpInlet(dial(self.context, link.peer_descriptor))
 
     def accept(self, link: Link) -> Outlet:
-        assert self._door is not None
-        own = msgspec.msgpack.decode(link.own_descriptor, type=Doorway)
-        return _TcpOutlet(self._door.take(own.invitation))
+        assert self._listener is not None
+        own = msgspec.msgpack.decode(link.own_descriptor, type=ListenerAddress)
+        return _TcpOutlet(self._listener.take(own.invitation))
 
     def close(self) -> None:
-        if self._door is not None:
-            self._door.close()
+        if self._listener is not None:
+            self._listener.close()
 
 
 def listen(context: TransportContext, port: int) -> socket.socket:
@@ -72,12 +72,12 @@ def listen(context: TransportContext, port: int) -> socket.socket:
     return listener
 
 
-def dial(context: TransportContext, doorway: bytes) -> socket.socket:
-    peer = msgspec.msgpack.decode(doorway, type=Doorway)
+def dial(context: TransportContext, address: bytes) -> socket.socket:
+    peer = msgspec.msgpack.decode(address, type=ListenerAddress)
     sock = None
     try:
         sock = socket.create_connection((peer.host, peer.port), HANDSHAKE_S)
-        knock(sock, peer.invitation)
+        authenticate(sock, peer.invitation)
     except (OSError, KVBusError) as error:
         if sock is not None:
             sock.close()

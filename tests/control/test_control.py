@@ -11,7 +11,7 @@ import pytest
 
 import kvbus
 from kvbus import control, limits
-from kvbus.control.flight import Flight
+from kvbus.control.pending_command import PendingCommand
 from kvbus.messages.bus import Bus
 from tests.support.engine_commands import LoadAdapter, handle
 from tests.support.fleet import BRISK, Fleet, begin, fails, grid, hand_off, succeeds
@@ -100,14 +100,21 @@ def test_lost_orders_and_answers_are_repeated_and_a_command_still_runs_once(
 ):
     engine, loaded = fleet.start("decode", "d0", grid(tp=2)), []
     handle(engine, LoadAdapter, lambda _, command: loaded.append(1) or command.weights)
-    publish, hear, orders, answers = Bus.publish, Flight.hear, iter(range(3)), iter(range(12))
+    publish, hear, orders, answers = (
+        Bus.publish,
+        PendingCommand.hear,
+        iter(range(3)),
+        iter(range(12)),
+    )
 
     def lossy_publish(bus, subject, data):
         if ".control." not in subject or next(orders, None) is None:
             publish(bus, subject, data)
 
     monkeypatch.setattr(Bus, "publish", lossy_publish)
-    monkeypatch.setattr(Flight, "hear", lambda *args: next(answers, None) is None and hear(*args))
+    monkeypatch.setattr(
+        PendingCommand, "hear", lambda *args: next(answers, None) is None and hear(*args)
+    )
     weights = np.random.default_rng(0).random((600, 600), np.float32)  # over max_payload
     result = operator.send("d0", LoadAdapter("a", control.Tensor.of(weights)), PATIENCE_S)
     assert (result.ok, loaded) == (True, [1, 1])

@@ -31,7 +31,7 @@ def assert_drained(prefill, decode):
 
     def drained():
         pairings = [pairing for node in nodes for pairing in list(node.pairings.values())]
-        rooms = [getattr(p, "legs", None) or getattr(p, "rooms", None) for p in pairings]
+        rooms = [getattr(p, "transfers", None) or getattr(p, "rooms", None) for p in pairings]
         idle = all(pairing.channel.idle for pairing in pairings)
         return idle and not any([*rooms, nodes[0].rooms, *(node.open_rooms for node in nodes)])
 
@@ -128,10 +128,10 @@ def test_an_unknown_message_in_a_channel_costs_only_itself(fleet):
 )
 def test_strangers_on_a_data_socket_are_turned_away(fleet, transport, said):
     prefill, decode = fleet.pair(transports=[transport])
-    door = prefill.managers[0]._actor.driver.transports._open[transport]._door
-    with socket.socket(door._listener.family) as stranger:
+    listener = prefill.managers[0]._actor.driver.transports._open[transport]._listener
+    with socket.socket(listener._socket.family) as stranger:
         stranger.settimeout(60)
-        stranger.connect(door._listener.getsockname())
+        stranger.connect(listener._socket.getsockname())
         stranger.sendall(said)
         hand_off(prefill, decode)  # even while it stands there
         with contextlib.suppress(ConnectionResetError):
@@ -165,7 +165,7 @@ def test_a_peer_cannot_write_to_another_peers_room(fleet, monkeypatch):
     decode.open(1, "p1")
     decode.init(1, 8, below_layer=0)
     decode.reach(1, "Transferring")
-    victim, send = decode.rooms[1][0][1]._cell.room.ticket, StreamEnd._header
+    victim, send = decode.rooms[1][0][1]._status.room.ticket, StreamEnd._header
     with monkeypatch.context() as patch:
         patch.setattr(StreamEnd, "_header", lambda s, _, *a, **k: send(s, victim, *a, **k))
         room = begin(liar, decode, 8, below_layer=0)
@@ -176,7 +176,7 @@ def test_a_peer_cannot_write_to_another_peers_room(fleet, monkeypatch):
 
 def test_a_one_sided_sender_refuses_a_page_outside_the_receivers_pool(fleet):
     prefill, decode = fleet.pair(transports=["direct"])
-    decode.managers[0]._desk.rules._capacity["kv"] = 1 << 40
+    decode.managers[0]._table.checks._capacity["kv"] = 1 << 40
     prefill.open(1)
     decode.open(1, "p0")
     decode.rooms[1][0][1].init([1 << 30], 4)

@@ -166,7 +166,7 @@ def test_success_waits_for_bytes_that_are_slower_than_the_status(fleet, valve):
     valve.allow(1000)
     room = begin(prefill, decode)
     decode.reach(room, "Transferring")
-    (source,) = decode.rooms[room][0][1]._cell.room._sources.values()
+    (source,) = decode.rooms[room][0][1]._status.room._sources.values()
     until(lambda: source.promised_bytes, "the sender's Status")
     assert [host.outcomes(room)[0]["state"] for host in (prefill, decode)] == ["Transferring"] * 2
     valve.open()

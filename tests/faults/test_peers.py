@@ -305,9 +305,9 @@ def test_a_dead_link_thread_fails_its_rooms_and_the_next_room_works(fleet, monke
 
 def test_a_dead_listener_thread_stops_the_rank(fleet, monkeypatch):
     prefill, decode = fleet.pair(transports=["tcp"])
-    monkeypatch.setattr(kvbus.transport.door.Door, "_hear", lambda *_: 1 / 0)
+    monkeypatch.setattr(kvbus.transport.auth_listener.AuthListener, "_read_hello", lambda *_: 1 / 0)
     fails(begin(prefill, decode), "internal", ["ZeroDivisionError"], prefill)
-    until(lambda: not any(t.name == "kvbus-tcp-door" for t in threading.enumerate()))
+    until(lambda: not any(t.name == "kvbus-tcp-listener" for t in threading.enumerate()))
     assert not prefill.health().ready
 
 

@@ -59,8 +59,8 @@ def test_each_destination_byte_is_written_once_and_rightly(banks, tokens, prefix
             held = {k: np.array(v) for k, v in {**source.lists_for(tokens, 2), "aux": [5]}.items()}
             source.fill(7, held, tokens, 5 if source.shape.pp == source.shape.pp_size - 1 else None)
             sections = Sections(source.pool.spec, target.pool.spec, routes)
-            wish = Target(wanted, range(prefix, tokens), False)
-            moves = [*sections.state(tokens, {k: len(v) for k, v in held.items()}, wish)]
+            request = Target(wanted, range(prefix, tokens), False)
+            moves = [*sections.state(tokens, {k: len(v) for k, v in held.items()}, request)]
             moves += sections.aux
             step = chunk_pages * source.shape.page_size
             for start in range(0, tokens, step):

@@ -12,8 +12,8 @@ from kvbus.layout.planner import Route
 from kvbus.layout.spec import BufferSpec, PoolSpec, Position
 from kvbus.messages import codec, fleet, wire
 from kvbus.messages.subjects import Subjects
-from kvbus.observability.story import Story
-from kvbus.transport import door, shm, staging, stream, tcp
+from kvbus.observability.timeline import RankTimeline
+from kvbus.transport import auth_listener, shm, staging, stream, tcp
 from kvbus.transport.checksums import Checksums
 from kvbus.transport.copy.span import Span
 from kvbus.transport.engines import peer
@@ -60,7 +60,7 @@ OF_THE_FLEET = [
     fleet.Order("abort", {"room": "1"}, True),
     fleet.Answer(RANK, False, "no", [1]),
     fleet.Worker(BIG, "decode", "d0", "model", "http://[::1]:80", "secret", True, 3, "7", True),
-    Story([(0.5, "opened the room")], 4096, "tcp", FAILURE, "a chunk"),
+    RankTimeline([(0.5, "opened the room")], 4096, "tcp", FAILURE, "a chunk"),
 ]
 
 
@@ -70,7 +70,7 @@ def golden(name):
 
 
 def name_of(message):
-    return type(message).__name__
+    return {"RankTimeline": "Story"}.get(name := type(message).__name__, name)  # it has no tag
 
 
 @pytest.mark.parametrize("message", IN_A_CHANNEL, ids=name_of)
@@ -108,7 +108,7 @@ def test_a_version_1_fleet_message_is_read(message):
 def test_a_checksum_is_as_in_version_1():
     data = np.arange(3 * 1536).astype(np.uint8) // 3
     checksum = Checksums(Sections(POOL, POOL, ROUTES)).of(
-        Move(1, 0, 2, 0, 5, 3), [(Span.flat(data), 0, data.size)]
+        Move(1, 0, 2, 0, 5, 3), Span.flat(data), None
     )
     assert checksum.to_bytes(16, "little") == golden("checksum")
 
@@ -127,15 +127,19 @@ def test_a_field_from_a_later_release_is_ignored():
 def test_the_data_plane_is_as_in_version_1():
     decode = msgspec.msgpack.decode
     assert stream.HEADER.pack(stream.MAGIC, BIG, 1, 2, 3, 4, 5, 6) == golden("header")
-    assert decode(golden("tcp"), type=tcp.Doorway) == tcp.Doorway("::1", 80, b"secret")
+    assert decode(golden("tcp"), type=tcp.ListenerAddress) == tcp.ListenerAddress(
+        "::1", 80, b"secret"
+    )
     assert decode(golden("shm"), type=shm._Descriptor) == shm._Descriptor(b"n", b"secret", [0, 64])
-    assert decode(golden("shm-guest"), type=shm._Guest) == shm._Guest(4, [0, 1])
+    assert decode(golden("shm-guest"), type=shm._DecodeDescriptor) == shm._DecodeDescriptor(
+        4, [0, 1]
+    )
     assert decode(golden("destination"), type=peer.Destination) == DESTINATION
     assert decode(golden("probe"), type=peer.Probe) == PROBE
     assert (peer.BLOCK_BYTES.format, peer.GRANT.format, staging.SLOTS) == ("<I", "<I", 32)
     assert (shm.rings.SLOT_BYTES, shm.rings.SPREAD_BYTES) == (1 << 20, 4 << 20)
     assert (shm.rings.SMALL_SLOTS, shm.rings.MOST_RINGS, shm.rings.MOST_SLOTS) == (4, 8, 2)
-    assert door._KNOCK_BYTES == 32
+    assert auth_listener._HELLO_BYTES == 32
     # Headers name sections and routes by number, so both ends must order them alike.
     order = [
         (s.index, [route.target for route in s.routes]) for s in Sections(POOL, POOL, ROUTES).all

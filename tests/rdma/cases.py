@@ -157,16 +157,16 @@ class Memory:
     def dial(self, peer):
         return contextlib.closing(self.engine.dial(peer.descriptor, peer.regions))
 
-    def copy(self, writer, peer, segments=4):
-        """Write scattered segments, from each array to the peer's other, and check all of both."""
-        rng, size = np.random.default_rng(segments), 100
-        region = np.repeat([0, 1], segments // 2)
-        here, there = (rng.permutation(10_000)[:segments] * size for _ in range(2))
+    def copy(self, writer, peer, fragments=4):
+        """Write scattered fragments, from each array to the peer's other, and check all of both."""
+        rng, size = np.random.default_rng(fragments), 100
+        region = np.repeat([0, 1], fragments // 2)
+        here, there = (rng.permutation(10_000)[:fragments] * size for _ in range(2))
         expected = [array.copy() for array in peer.arrays]
         for number, start, target in zip(region, here, there, strict=True):
             expected[1 - number][target : target + size] = self.arrays[number][start : start + size]
         deadline = time.monotonic() + PATIENCE_S
-        batch = Batch(region, region, here, 1 - region, there, np.full(segments, size))
+        batch = Batch(region, region, here, 1 - region, there, np.full(fragments, size))
         writer.write(batch, lambda: time.monotonic() > deadline)
         assert all(map(np.array_equal, peer.arrays, expected))
 
@@ -183,7 +183,7 @@ class Adapter:
         for end in ends:
             end.engine.close()
 
-    def test_more_segments_than_the_engine_takes_at_once(self, ends):
+    def test_more_fragments_than_the_engine_takes_at_once(self, ends):
         sender, receiver = ends
         with sender.dial(receiver) as writer:
             sender.copy(writer, receiver, 5000)

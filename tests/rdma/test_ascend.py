@@ -21,10 +21,10 @@ LOCAL = [Region(0x10000, 4096, "npu:3"), Region(0x20000, 4096, "cpu")]
 REMOTE = [Region(0x50000, 4096, "npu:0"), Region(0x60000, 4096, "cpu")]
 
 
-def layers(count, segments=2):
-    rows = np.arange(count * segments)
+def layers(count, fragments=2):
+    rows = np.arange(count * fragments)
     zeros = np.zeros_like(rows)
-    return Batch(rows // segments, zeros, 8 * rows, zeros + 1, 16 * rows, zeros + 4)
+    return Batch(rows // fragments, zeros, 8 * rows, zeros + 1, 16 * rows, zeros + 4)
 
 
 @pytest.mark.parametrize("op_type", ["sdma", "device_rdma", "host_rdma"])

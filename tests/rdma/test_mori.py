@@ -102,15 +102,15 @@ class End:
     def dial(self, peer):
         return self.engine.dial(peer.descriptor, peer.regions)
 
-    def scatter(self, writer, peer, segments=4):
+    def scatter(self, writer, peer, fragments=4):
         """Write from each array to the peer's other, and compare all of both."""
-        rng, size = np.random.default_rng(segments), 100
-        region = np.repeat([0, 1], segments // 2)
-        here, there = (rng.permutation(10_000)[:segments] * size for _ in range(2))
+        rng, size = np.random.default_rng(fragments), 100
+        region = np.repeat([0, 1], fragments // 2)
+        here, there = (rng.permutation(10_000)[:fragments] * size for _ in range(2))
         expected = [array.copy() for array in peer.arrays]
         for number, start, target in zip(region, here, there, strict=True):
             expected[1 - number][target : target + size] = self.arrays[number][start : start + size]
-        batch = Batch(region, region, here, 1 - region, there, np.full(segments, size))
+        batch = Batch(region, region, here, 1 - region, there, np.full(fragments, size))
         writer.write(batch, patience())
         assert all(map(np.array_equal, peer.arrays, expected))
 
@@ -153,7 +153,7 @@ def ends():
         {"mori_poll_mode": "event", "rdma_devices": (DEVICE,), "host": "0.0.0.0"},
     ],
 )
-def test_more_segments_than_a_queue_holds(ends, settings):
+def test_more_fragments_than_a_queue_holds(ends, settings):
     sender, receiver = ends(**settings)
     sender.scatter(sender.dial(receiver), receiver, 2000)
     assert queue_pairs() == 2 * settings.get("mori_qp_per_transfer", 1)
@@ -437,7 +437,7 @@ def test_bad_batches_are_refused_and_harm_nothing(ends):
         batch_of((0, 0, 0, 0, 0)),
         batch_of((0, 0, 0, 0, 1 << 32)),
     ):
-        with pytest.raises(KVBusError, match=r"columns|segment"):
+        with pytest.raises(KVBusError, match=r"columns|fragment"):
             writer.write(bad, patience())
     sender.scatter(writer, receiver)
 

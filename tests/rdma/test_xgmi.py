@@ -90,14 +90,14 @@ def patience():
     return lambda: time.monotonic() > deadline
 
 
-def scatter(sender, receiver, segments=4, first=0):
-    """A batch of scattered segments, to half of the receiver. Notes what it will then hold."""
-    rng, size = np.random.default_rng(segments), 100
-    here, there = (rng.permutation(5000)[:segments] * size for _ in range(2))
+def scatter(sender, receiver, fragments=4, first=0):
+    """A batch of scattered fragments, to half of the receiver. Notes what it will then hold."""
+    rng, size = np.random.default_rng(fragments), 100
+    here, there = (rng.permutation(5000)[:fragments] * size for _ in range(2))
     there += first
     for start, target in zip(here, there, strict=True):
         receiver.expected[target : target + size] = sender.array[start : start + size]
-    zeros = np.zeros(segments, np.int64)
+    zeros = np.zeros(fragments, np.int64)
     return Batch(zeros, zeros, here, zeros, there, zeros + size)
 
 
@@ -122,8 +122,8 @@ def test_two_writers_write_at_once_through_one_mapping(stack, sender, dial):
     receiver = Receiver(stack)
 
     def write(writer, first):
-        for segments in range(1, 100):
-            writer.write(scatter(sender, receiver, segments, first), patience())
+        for fragments in range(1, 100):
+            writer.write(scatter(sender, receiver, fragments, first), patience())
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(write, [dial(receiver), dial(receiver)], [0, SIZE // 2]))
@@ -257,17 +257,17 @@ def listeners():
 def test_the_only_port_is_on_loopback_whatever_the_ranks_host(stack):
     before = listeners()
     prefill, _ = transport(stack, True), transport(stack, False)
-    doorway = msgspec.msgpack.decode(prefill.describe(), type=tcp.Doorway)
-    assert doorway.host == "127.0.0.1"
-    assert listeners() - before == {f"0100007F:{doorway.port:04X}"}
+    address = msgspec.msgpack.decode(prefill.describe(), type=tcp.ListenerAddress)
+    assert address.host == "127.0.0.1"
+    assert listeners() - before == {f"0100007F:{address.port:04X}"}
 
 
 def test_a_peer_with_another_loopback_is_out_of_reach_before_any_dial(stack, monkeypatch):
     script = "from kvbus.transport.engines import xgmi; print(xgmi._host_id().hex())"
     elsewhere = subprocess.check_output(["unshare", "--net", sys.executable, "-c", script])
     prefill, decode = transport(stack, True), transport(stack, False)
-    doorway = msgspec.msgpack.decode(prefill.describe())
-    moved = msgspec.msgpack.encode(doorway | {"host_id": bytes.fromhex(elsewhere.decode())})
+    address = msgspec.msgpack.decode(prefill.describe())
+    moved = msgspec.msgpack.encode(address | {"host_id": bytes.fromhex(elsewhere.decode())})
     monkeypatch.setattr(tcp, "dial", lambda *_: pytest.fail("it dialled"))
     with pytest.raises(OutOfReach):
         decode.connect(Link(decode.describe(), moved, None))

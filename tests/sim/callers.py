@@ -114,9 +114,9 @@ class SenderPart(Part):
             self.process.later(self.world.moment(6.0 if slow else 0.01), self._send, end)
 
     def _check_success(self):
-        for leg in self._room.legs.values():
-            peer = self.world.processes.get(leg.peer.peer)
-            receiver = peer and peer.by_ticket[leg.ticket]
+        for transfer in self._room.transfers.values():
+            peer = self.world.processes.get(transfer.peer.peer)
+            receiver = peer and peer.by_ticket[transfer.ticket]
             if receiver and (receiver.job is not self.job or not receiver.had_everything):
                 raise Violation(f"promise 1: {self} succeeded, but {receiver} did not")
 

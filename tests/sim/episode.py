@@ -96,7 +96,7 @@ class Episode:
             waiting_timeout_s=LONG_TIMEOUT_S,
             peer_timeout_s=PEER_TIMEOUT_S,
             fence_timeout_s=None if self.mode == "no timer" else FENCE_TIMEOUT_S,
-            segment_bytes=self.random.choice([200, 1000, 65536]),
+            datagram_bytes=self.random.choice([200, 1000, 65536]),
             dp_follows_room=shape["dp_follows_room"],
         )
         role = "prefill" if name[0] == "p" else "decode"
@@ -221,15 +221,15 @@ def _expect_drained(process):
     for pairing in node.pairings.values():
         name = f"the pairing with {pairing.name}"
         tables[f"rooms of {name}"] = getattr(pairing, "rooms", None) or getattr(
-            pairing, "legs", None
+            pairing, "transfers", None
         )
         tables[f"the channel of {name}"] = not pairing.channel.idle
         tables[f"{name}, who is gone,"] = pairing.peer not in process.world.processes
-    for listing in node.listings.values():
-        tables[f"rooms that wait for {listing.name}"] = listing.unbound
-    for roster in getattr(node, "rosters", {}).values():
-        tables[f"the roster of {roster.name}"] = roster.rooms or not roster.peers
-    tables["timers"] = len(node.timers) > 2 + 2 * len(node.pairings) + 3 * len(node.listings)
+    for view in node.instances.values():
+        tables[f"rooms that wait for {view.name}"] = view.unbound
+    for group in getattr(node, "groups", {}).values():
+        tables[f"the group of {group.name}"] = group.rooms or not group.peers
+    tables["timers"] = len(node.timers) > 2 + 2 * len(node.pairings) + 3 * len(node.instances)
     for name, rows in tables.items():
         if rows:
             raise Violation(f"promise 6: on {node.name}, {name} did not drain: {rows}")

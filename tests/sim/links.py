@@ -173,7 +173,7 @@ class Outlet:
     def _written(self, ticket, move):
         now, nbytes = self.process.clock, self._sections.nbytes(move)
         if self._cancelled:
-            self.process.post(self.events.drained, ticket)
+            self.process.post(self.events.cancelled, ticket)
         else:
             self.process.post(self.events.sent, ticket, nbytes, now, now)
         self._writing, self._cancelled = None, False

@@ -5,7 +5,7 @@ import random
 from collections import deque
 
 from kvbus.errors import ErrorCode, TransferError
-from kvbus.manager.desk import RoomDesk
+from kvbus.manager.room_table import RoomTable
 from kvbus.messages import codec
 from kvbus.messages.wire import Offer
 from kvbus.protocol.decode import DecodeNode
@@ -15,7 +15,7 @@ from tests.sim.links import Inlet, Outlet
 from tests.sim.memory import Memory
 
 
-class Process(RoomDesk):
+class Process(RoomTable):
     def __init__(self, world, role, config, pool, one_sided):
         self.world = world
         self.one_sided = one_sided
@@ -23,7 +23,7 @@ class Process(RoomDesk):
         self.paused = False
         self.past_lease_check = 0  # writes that are about to start
         self.memory = Memory(pool.spec)
-        self.parts = {}  # cell -> the caller's side of that room
+        self.parts = {}  # status -> the caller's side of that room
         self.by_ticket = {}
         self._clock_offset = world.random.uniform(10, 7200)
         self._frozen_work = []
@@ -108,14 +108,14 @@ class Process(RoomDesk):
         self.post(self.node.drain)
         self.later(drain_s, self.post, stop)
 
-    # ---- As a desk ----
+    # ---- As a room table ----
 
-    def tell(self, cell, method, *args):
-        self.post(lambda: getattr(cell.room, method)(*args))
+    def tell(self, status, method, *args):
+        self.post(lambda: getattr(status.room, method)(*args))
 
-    def _finished(self, cell):
-        super()._finished(cell)
-        self.parts.pop(cell).ended()
+    def _finished(self, status):
+        super()._finished(status)
+        self.parts.pop(status).ended()
 
     # ---- As a driver ----
 

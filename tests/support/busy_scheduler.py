@@ -5,7 +5,7 @@ import time
 from unittest.mock import patch
 
 import kvbus
-from kvbus.manager import courtesy
+from kvbus.manager import gil_yield
 from tests.support.fleet import Fleet
 from tests.support.host import PATIENCE_S
 
@@ -33,7 +33,7 @@ class BusyScheduler:
 
     def naps(self, polls):
         """With no other thread."""
-        lender = courtesy.Courtesy(selector := courtesy.Selector())
+        lender = gil_yield.GilYield(selector := gil_yield.Selector())
         selector.asleep = True
         with patch("time.sleep") as sleep:
             for _ in range(polls):

@@ -16,7 +16,7 @@ from kvbus.transport.engines.transport import EngineTransport
 gate, at_gate, fabric = threading.Event(), threading.Event(), threading.Event()
 gate.set()
 fabric.set()
-written = []  # the size of each segment
+written = []  # the size of each fragment
 late_writes = []  # those that were reported as failed, and may be made all the same
 
 

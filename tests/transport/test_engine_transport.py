@@ -10,7 +10,7 @@ from kvbus.config.settings import Settings
 from kvbus.manager import transports
 from kvbus.transport import registry
 from kvbus.transport.copy.span import Span
-from kvbus.transport.engines.runs import merged_runs
+from kvbus.transport.engines.fragments import merged_fragments
 from kvbus.transport.staging import SLOTS
 from tests.support import direct
 from tests.support.fleet import begin, fails, grid, hand_off, succeeds
@@ -32,7 +32,9 @@ def _fresh_fabric():
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("way", ["in place where possible", "packed"])
 def test_every_layout(fleet, monkeypatch, pair, way):
-    monkeypatch.setattr("kvbus.transport.engines.runs.MIN_SEGMENT_BYTES", (way == "packed") << 30)
+    monkeypatch.setattr(
+        "kvbus.transport.engines.fragments.MIN_FRAGMENT_BYTES", (way == "packed") << 30
+    )
     prefill = fleet.start("prefill", "p0", PAIRS[pair][0], **DIRECT)
     hand_off(prefill, fleet.start("decode", "d0", PAIRS[pair][1], **DIRECT), 37, prefix=8)
 
@@ -68,7 +70,7 @@ def test_large_pages_are_written_in_place_and_neighbours_are_merged(fleet):
 
 @pytest.mark.parametrize(("tokens", "prefix"), [(80, 0), (75, 0), (80, 3), (75, 19), (30, 3)])
 def test_whole_head_major_pages_are_one_run_each(fleet, monkeypatch, tokens, prefix):
-    monkeypatch.setattr("kvbus.transport.engines.runs.MIN_SEGMENT_BYTES", 0)
+    monkeypatch.setattr("kvbus.transport.engines.fragments.MIN_FRAGMENT_BYTES", 0)
     prefill, decode = fleet.pair(grid(**MODEL, form="head-major"), **DIRECT)
     hand_off(prefill, decode, 1)
     direct.written.clear()
@@ -81,8 +83,8 @@ def test_routes_that_only_seem_adjacent_across_regions_are_not_joined():
     table = np.array([[0, 128, 32, 32, 1, 32], [64, 128, 32, 32, 1, 32]]) << 10
     table[:, 4] = 1
     span = Span(table, np.array([0]), 2, 0, 2)
-    assert merged_runs(span, span, np.array([[0, 0], [0, 0]])).size.tolist() == [128 << 10]
-    assert merged_runs(span, span, np.array([[0, 0], [0, 1]])).size.tolist() == [64 << 10] * 2
+    assert merged_fragments(span, span, np.array([[0, 0], [0, 0]])).size.tolist() == [128 << 10]
+    assert merged_fragments(span, span, np.array([[0, 0], [0, 1]])).size.tolist() == [64 << 10] * 2
 
 
 @pytest.mark.parametrize("staging", [(1, 7), (7, 1), (3, 4)])

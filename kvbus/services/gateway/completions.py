@@ -1,4 +1,4 @@
-"""OpenAI's completion requests into jobs for kvbus's workers, and their pieces into responses."""
+"""OpenAI's completion requests into jobs for kvbus's workers, and their tokens into responses."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from kvbus.errors import hint
 from kvbus.services.gateway.calls import DONE, Call, event, invalid
-from kvbus.services.serving.jobs import Piece, Positive, PrefillJob, Sampling, Turn
+from kvbus.services.serving.jobs import Positive, PrefillJob, Sampling, Token, Turn
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
@@ -92,20 +92,20 @@ class Completion:
         self._created = int(time.time())
         self._texts: list[str] = []
 
-    def add(self, piece: Piece) -> bytes:
-        """What to send for it: events if the client streams, or with the last piece the body."""
-        self._texts.append(piece.text)
+    def add(self, token: Token) -> bytes:
+        """What to send for it: events if the client streams, or with the last token the body."""
+        self._texts.append(token.text)
         if not self._call.stream:
-            if not piece.finish:
+            if not token.finish:
                 return b""
-            choice = self._choice("message", "".join(self._texts), piece.finish)
+            choice = self._choice("message", "".join(self._texts), token.finish)
             return msgspec.json.encode(self._body([choice]) | self._usage())
         events = b""
-        if piece.text or piece.finish or len(self._texts) == 1:
-            events += event(self._body([self._choice("delta", piece.text, piece.finish)]))
-        if piece.finish and self._streams_usage:
+        if token.text or token.finish or len(self._texts) == 1:
+            events += event(self._body([self._choice("delta", token.text, token.finish)]))
+        if token.finish and self._streams_usage:
             events += event(self._body([]) | self._usage())
-        return events + DONE if piece.finish else events
+        return events + DONE if token.finish else events
 
     def _choice(self, key: str, text: str, finish: str | None) -> dict[str, Any]:
         said: dict[str, Any] = {"text": text}

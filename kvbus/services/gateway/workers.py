@@ -11,8 +11,8 @@ from collections.abc import AsyncGenerator
 import msgspec
 
 from kvbus.messages import fleet
+from kvbus.messages.bus_client import BusClient
 from kvbus.messages.codec import Malformed
-from kvbus.messages.station import Station
 from kvbus.services.gateway.backend import Backend, ServerRefusal, beside, lost, unless_failed
 from kvbus.services.gateway.calls import Call, Output
 from kvbus.services.gateway.completions import Completion
@@ -30,17 +30,17 @@ class Workers(Backend):
     def __init__(self, settings: GatewaySettings) -> None:
         self._patience_s = max(settings.worker_timeout, 2 * jobs.HEARTBEAT_S)
         super().__init__(self._patience_s, self._patience_s)
-        self._station = Station(settings.access(), settings.cluster, "gateway")
+        self._bus_client = BusClient(settings.access(), settings.cluster, "gateway")
 
     async def start(self, service: Service) -> None:
         await super().start(service)
-        station = await service.stack.enter_async_context(self._station)
-        station.bus.subscribe(station.subjects.workers(), self._hear)
-        await station.settle()
+        bus_client = await service.stack.enter_async_context(self._bus_client)
+        bus_client.bus.subscribe(bus_client.subjects.workers(), self._hear)
+        await bus_client.settle()
         service.background(self._forget_the_silent())
 
     def trouble(self) -> str | None:
-        return self._station.trouble
+        return self._bus_client.trouble
 
     def check(self, call: Call) -> None:
         Completion(call, 0)
@@ -57,13 +57,13 @@ class Workers(Backend):
             sizes = accepted.num_tokens, accepted.max_tokens
             decode = jobs.DecodeJob(room, pair.prefill.name, *sizes, job.sampling, completion.stop)
             prefill = await stack.enter_async_context(beside(_exhaust(sending)))
-            pieces = await stack.enter_async_context(self._run(pair.decode, decode))
+            tokens = await stack.enter_async_context(self._run(pair.decode, decode))
 
-            piece: jobs.Line | None = await unless_failed(prefill, anext(pieces))
-            while isinstance(piece, jobs.Piece):
-                if data := completion.add(piece):
+            token: jobs.Line | None = await unless_failed(prefill, anext(tokens))
+            while isinstance(token, jobs.Token):
+                if data := completion.add(token):
                     await (output.stream(data) if call.stream else output.whole(data))
-                piece = await anext(pieces, None)
+                token = await anext(tokens, None)
 
     def _run(self, member: Member, job: object) -> contextlib.aclosing[AsyncGenerator[jobs.Line]]:
         return contextlib.aclosing(self._read(member, job))

@@ -70,7 +70,7 @@ class Sent(msgspec.Struct, frozen=True, tag=True):
     stats: dict[str, Any]
 
 
-class Piece(msgspec.Struct, frozen=True, tag=True):
+class Token(msgspec.Struct, frozen=True, tag="Piece"):
     """One token of the answer. The last has a `finish`: "stop" or "length"."""
 
     token: int
@@ -84,4 +84,4 @@ class Refused(msgspec.Struct, frozen=True, tag=True):
     message: str
 
 
-Line = Accepted | Sent | Piece | Refused
+Line = Accepted | Sent | Token | Refused

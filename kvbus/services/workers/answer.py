@@ -1,8 +1,8 @@
-"""An answer's tokens into pieces of text, up to its end."""
+"""An answer's tokens into text, up to its end."""
 
 from __future__ import annotations
 
-from kvbus.services.serving.jobs import DecodeJob, Piece
+from kvbus.services.serving.jobs import DecodeJob, Token
 from kvbus.services.workers.model import Model
 
 
@@ -13,7 +13,7 @@ class Answer:
         self._job = job
         self._shown = 0
 
-    def add(self, token: int) -> Piece:
+    def add(self, token: int) -> Token:
         self.tokens.append(token)
         text, finish = self._model.decode(self.tokens), None
         if found := [at for stop in self._job.stop if (at := text.find(stop, self._shown)) >= 0]:
@@ -24,9 +24,9 @@ class Answer:
             finish = "length"
         else:
             text = self._certain(text)
-        piece = Piece(token, text[self._shown :], finish)
-        self._shown += len(piece.text)
-        return piece
+        output = Token(token, text[self._shown :], finish)
+        self._shown += len(output.text)
+        return output
 
     def _certain(self, text: str) -> str:
         """Hold back half a character, and what may turn out to begin a stop string."""

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from kvbus.errors import UsageError, describe
 from kvbus.messages import fleet
-from kvbus.messages.station import Station
+from kvbus.messages.bus_client import BusClient
 from kvbus.messages.wire import Role
 from kvbus.services.serving import jobs
 from kvbus.services.serving.jobs import Refusal
@@ -37,11 +37,11 @@ class WorkerService(Service):
         self._role: Role = role
         self._name = name
         self._secret = secrets.token_hex(16)  # only those who can hear the bus may give it work
-        self._station = Station(settings.access(), settings.cluster, f"worker {name!r}")
+        self._bus_client = BusClient(settings.access(), settings.cluster, f"worker {name!r}")
         self.app.router.add_post("/run", self._run)
 
     async def start(self) -> None:
-        await self.stack.enter_async_context(self._station)
+        await self.stack.enter_async_context(self._bus_client)
         self._worker = await asyncio.to_thread(Worker, self._role, self._name, self._settings)
         self.stack.push_async_callback(asyncio.to_thread, self._worker.manager.close, 0)
         self._worker.manager.join_registry(self.registry)
@@ -51,12 +51,14 @@ class WorkerService(Service):
             host = self._settings.advertise_host or self._settings.access().local_address()
         self._url = http_url(host, self.port)
         self._announce()
-        await self._station.settle()
+        await self._bus_client.settle()
         self.stack.callback(self._announce, leaving=True)
         self.background(self._keep_announcing())
 
     def trouble(self) -> str | None:
-        return self._worker.pause or self._worker.manager.health().reason or self._station.trouble
+        return (
+            self._worker.pause or self._worker.manager.health().reason or self._bus_client.trouble
+        )
 
     def fault(self) -> str | None:
         health = self._worker.manager.health()
@@ -79,9 +81,9 @@ class WorkerService(Service):
             await asyncio.sleep(ANNOUNCE_S)
 
     def _announce(self, *, leaving: bool = False) -> None:
-        worker, station = self._worker, self._station
+        worker, bus_client = self._worker, self._bus_client
         announcement = fleet.Worker(
-            station.id,
+            bus_client.id,
             self._role,
             self._name,
             worker.model.name,
@@ -92,7 +94,7 @@ class WorkerService(Service):
             weights_version=worker.manager.weights_version,
             leaving=leaving,
         )
-        station.bus.publish(station.subjects.workers(), fleet.encode(announcement))
+        bus_client.bus.publish(bus_client.subjects.workers(), fleet.encode(announcement))
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
         if not shows_key(request, self._secret):

@@ -22,7 +22,7 @@ import numpy as np
 import kvbus
 from kvbus.layout.moves import Pages
 from kvbus.services import devices
-from kvbus.services.serving.jobs import Accepted, DecodeJob, Piece, PrefillJob, Refusal, Sent
+from kvbus.services.serving.jobs import Accepted, DecodeJob, PrefillJob, Refusal, Sent, Token
 from kvbus.services.serving.settings import WorkerSettings
 from kvbus.services.workers import model
 from kvbus.services.workers.answer import Answer
@@ -99,7 +99,7 @@ class Worker:
                 request.check()
             yield Sent({**asdict(sender.stats), "handoff_s": time.perf_counter() - computed})
 
-    async def decode(self, job: DecodeJob) -> AsyncGenerator[Piece]:
+    async def decode(self, job: DecodeJob) -> AsyncGenerator[Token]:
         def open_receiver(room: int) -> kvbus.KVReceiver:
             return self.manager.receiver(job.prefill, room)
 
@@ -113,11 +113,11 @@ class Worker:
                 token = self.slots.read(slot, job.room).output_id
 
             answer = Answer(self.model, job)
-            while not (piece := answer.add(token)).finish:
-                yield piece
+            while not (output := answer.add(token)).finish:
+                yield output
                 logits = await self._step(request, cache, [token])
                 token = model.sample(logits, job.sampling, job.num_tokens + len(answer.tokens))
-            yield piece
+            yield output
 
     def _send(
         self, sender: kvbus.KVSender, cache: Any, pages: Pages, chunk: list[int], layer: int

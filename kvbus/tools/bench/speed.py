@@ -41,7 +41,7 @@ class Case:
         return 2 * self.layers * self.tokens * self.kv_heads * _ITEM_BYTES
 
     @property
-    def piece_bytes(self) -> int:
+    def fragment_bytes(self) -> int:
         """The contiguous run that the two sides have in common."""
         held = {
             len(heads_of(self.kv_heads, kvbus.Rank(tp_size=size)))
@@ -132,7 +132,7 @@ def _summary(case: Case, runs: list[dict[str, Any]]) -> dict[str, Any]:
     memcpy, stream = case.kv_bytes / memcpy_s / 1e9, case.kv_bytes / stream_s / 1e9
     return {
         **asdict(case),
-        "piece_bytes": case.piece_bytes,
+        "piece_bytes": case.fragment_bytes,
         "transport": runs[0]["transport"],
         "bytes": runs[0]["bytes"],
         "repeats": len(runs),

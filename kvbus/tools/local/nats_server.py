@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kvbus.errors import KVBusError
 from kvbus.services.serving.ports import reserve
-from kvbus.tools.local import leash
+from kvbus.tools.local import die_with_parent
 
 START_S = 20.0
 
@@ -44,7 +44,7 @@ class NatsServer:
             config_path = f"/proc/{os.getpid()}/fd/{settings.fileno()}"
             flags = ["-a", "127.0.0.1", "-p", str(self.port), "-c", config_path]
             self._leash = subprocess.Popen(
-                [sys.executable, "-I", "-S", leash.__file__, self._binary, *flags],
+                [sys.executable, "-I", "-S", die_with_parent.__file__, self._binary, *flags],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

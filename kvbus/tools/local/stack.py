@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from kvbus.config.options import variable
 from kvbus.errors import KVBusError
 from kvbus.services.serving.ports import http_url, reserve
-from kvbus.tools.local import leash
+from kvbus.tools.local import die_with_parent
 
 log = logging.getLogger("kvbus")
 
@@ -43,7 +43,7 @@ class Supervised:
         self._release()
         command = [sys.executable, "-c", _BOOT.format(path=sys.path), "serve", self.service]
         self._leash = subprocess.Popen(
-            [sys.executable, "-I", "-S", leash.__file__, *command],
+            [sys.executable, "-I", "-S", die_with_parent.__file__, *command],
             env=os.environ | {variable(name): text for name, text in self._options.items()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -9,7 +9,7 @@
 
 enum {
     INSTANT_BYTES = 128 << 10, /* copied sooner than the GIL passes to another thread and back */
-    BRIEF_BYTES = 4 << 20,     /* copied within one loan of the GIL: see courtesy.py */
+    BRIEF_BYTES = 4 << 20,     /* copied within one loan of the GIL: see gil_yield.py */
     READ_BYTES = 16 << 10,
 };
 

@@ -41,7 +41,7 @@ def endpoint(host: str, port: int) -> str:
 class AddressWriter(Writer):
     """Makes the engine's calls on `lanes` threads, since a call can't be told to return.
 
-    One lane writes all buffers together, `limit` segments a call. More lanes write each buffer by
+    One lane writes all buffers together, `limit` fragments a call. More lanes write each buffer by
     itself. After an error no further call starts, and those under way are waited for.
     """
 

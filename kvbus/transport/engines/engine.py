@@ -20,9 +20,9 @@ Column = NDArray[np.int64]
 
 
 class Batch(NamedTuple):
-    """Segments to write, one for each row of these equally long, non-empty columns.
+    """Fragments to write, one for each row of these equally long, non-empty columns.
 
-    Every segment lies inside its two regions, and has from 1 byte to 1 GiB. Rows with the same
+    Every fragment lies inside its two regions, and has from 1 byte to 1 GiB. Rows with the same
     `buffer` (one layer's K, say) are adjacent, and share their two regions.
     """
 

@@ -20,7 +20,7 @@ from kvbus.transport.engines.engine import Engine, Region, Writer
 from kvbus.transport.engines.transport import EngineTransport
 
 # Over TCP, Mooncake refuses a batch that overflows its queues for the peer, which hold 2,048
-# segments. A quarter of that leaves room for two links to the same peer, with two writers each.
+# fragments. A quarter of that leaves room for two links to the same peer, with two writers each.
 _BATCH_LIMITS = {"tcp": 512, "rdma": 16384}
 
 # Mooncake takes no notice of the protocol that it is given. It uses RDMA if it finds a NIC, and
@@ -125,7 +125,7 @@ class MooncakeEngine(Engine):
         return ",".join(sorted(found))
 
     def _send(self, peer: str, lists: addresses.Lists) -> None:
-        # Not the asynchronous call: `transfer_check_status` looks only at a batch's first segment.
+        # Not the asynchronous call: `transfer_check_status` looks only at a batch's first fragment.
         if code := self._engine.batch_transfer_sync_write(peer, *lists):
             raise KVBusError(
                 f"Mooncake could not write to {peer} over {self._protocol} (code {code}); "

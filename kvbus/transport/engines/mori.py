@@ -23,8 +23,8 @@ from kvbus.transport.engines.engine import Batch, Engine, Region, Writer
 from kvbus.transport.engines.mori_peer import Peer
 from kvbus.transport.engines.transport import EngineTransport
 
-# MoRI merges a call's adjacent segments, and refuses a result above the device's message size,
-# which is 8 MiB at least. A call's segments all start within one stride, and none is longer.
+# MoRI merges a call's adjacent fragments, and refuses a result above the device's message size,
+# which is 8 MiB at least. A call's fragments all start within one stride, and none is longer.
 _STRIDE = 4 << 20
 _QUEUE_BYTES = 16 << 20  # locked memory to leave for queues
 _WAIT_MS = 20
@@ -177,10 +177,10 @@ class _MoriWriter(Writer):
     def close(self) -> None:
         """The queue pairs stay with the engine, for the next writer to this peer."""
 
-    def _reserve(self, segments: int, overdue: Callable[[], bool]) -> None:
+    def _reserve(self, fragments: int, overdue: Callable[[], bool]) -> None:
         # A writer that holds room waits for its own writes, and never for another writer. So two
         # can't wait for each other.
-        while not self._queue.reserve(self, segments, 0 if self._flying else _WAIT_MS / 1000):
+        while not self._queue.reserve(self, fragments, 0 if self._flying else _WAIT_MS / 1000):
             if self._flying:
                 self._await_oldest(overdue)
             else:
@@ -200,13 +200,13 @@ class _MoriWriter(Writer):
         mori_calls.check_status(status)
 
     def _await_oldest(self, overdue: Callable[[], bool]) -> None:
-        status, segments = self._flying[0]
+        status, fragments = self._flying[0]
         while status.WaitFor(_WAIT_MS) != self._owner._library.StatusCode.SUCCESS:
             mori_calls.check_status(status)
             mori_calls.check_in_time(overdue)
         self._owner._succeeded.append(status)
         self._flying.popleft()
-        self._queue.release(segments)
+        self._queue.release(fragments)
 
 
 class MoriTransport(EngineTransport):

@@ -20,7 +20,7 @@ _ENGINE_FIELDS = ("key", "node_id", "hostname", "host", "port", "pid")
 
 
 class Call(NamedTuple):
-    """The arguments of one `batch_write`: segments between one pair of regions."""
+    """The arguments of one `batch_write`: fragments between one pair of regions."""
 
     local_region: int
     remote_region: int
@@ -124,13 +124,13 @@ def check_batch(batch: Batch, local_sizes: Column, remote_sizes: Column) -> None
         (batch.remote_region, batch.remote_offset, remote_sizes),
     ):
         if not 0 <= region.min() <= region.max() < len(sizes):
-            raise KVBusError("a segment names a region that isn't registered")
+            raise KVBusError("a fragment names a region that isn't registered")
         if batch.size.min() < 1 or offset.min() < 0 or (batch.size > sizes[region] - offset).any():
-            raise KVBusError("a segment is empty, or lies outside its region")
+            raise KVBusError("a fragment is empty, or lies outside its region")
 
 
-def cut(batch: Batch, most_segments: int, stride: int) -> Iterator[Call]:
-    """The batch as calls. A call's segments all start within `stride` bytes, and none is longer."""
+def cut(batch: Batch, most_fragments: int, stride: int) -> Iterator[Call]:
+    """The batch as calls, whose fragments all start within `stride` bytes and are no longer."""
     _, local_region, local_offset, remote_region, remote_offset, size = batch
     if size.max() > stride:
         parts = -(-size // stride)
@@ -142,8 +142,8 @@ def cut(batch: Batch, most_segments: int, stride: int) -> Iterator[Call]:
     window = (np.cumsum(size) - size) // stride
     changes = np.flatnonzero(np.diff(local_region) | np.diff(remote_region) | np.diff(window)) + 1
     for start, stop in itertools.pairwise([0, *changes.tolist(), len(size)]):
-        for first in range(start, stop, most_segments):
-            rows = slice(first, min(first + most_segments, stop))
+        for first in range(start, stop, most_fragments):
+            rows = slice(first, min(first + most_fragments, stop))
             columns = (column[rows].tolist() for column in (local_offset, remote_offset, size))
             yield Call(int(local_region[first]), int(remote_region[first]), *columns)
 

@@ -17,7 +17,7 @@ _MOST_FAILURES = 256
 
 
 class SendQueue:
-    """Counts the segments in flight on the queue pairs that all writers to one alias share.
+    """Counts the fragments in flight on the queue pairs that all writers to one alias share.
 
     On a full queue MoRI would block, out of reach of any deadline, and then fail. So a writer
     reserves room before it posts. Writers are served in turn, so that a long write starves none.
@@ -30,36 +30,36 @@ class SendQueue:
         self._abandoned: list[tuple[Any, int]] = []
         self._changed = threading.Condition()
 
-    def reserve(self, writer: object, segments: int, timeout_s: float) -> bool:
+    def reserve(self, writer: object, fragments: int, timeout_s: float) -> bool:
         """After False, `writer` keeps its turn until it succeeds or calls `abandon`."""
         with self._changed:
             if writer not in self._waiting:
                 self._waiting.append(writer)
-            if not self._changed.wait_for(lambda: self._admits(writer, segments), timeout_s):
+            if not self._changed.wait_for(lambda: self._admits(writer, fragments), timeout_s):
                 return False
             self._waiting.popleft()
-            self._used += segments
+            self._used += fragments
             self._changed.notify_all()
             return True
 
-    def release(self, segments: int) -> None:
+    def release(self, fragments: int) -> None:
         with self._changed:
-            self._used -= segments
+            self._used -= fragments
             self._changed.notify_all()
 
     def abandon(self, writer: object, flying: Iterable[tuple[Any, int]]) -> None:
-        """Takes over a failed writer's statuses. Each holds its segments' room until it ends."""
+        """Takes over a failed writer's statuses. Each holds its fragments' room until it ends."""
         with self._changed:
             if writer in self._waiting:
                 self._waiting.remove(writer)
             self._abandoned += flying
             self._changed.notify_all()
 
-    def _admits(self, writer: object, segments: int) -> bool:
+    def _admits(self, writer: object, fragments: int) -> bool:
         for entry in [entry for entry in self._abandoned if not entry[0].InProgress()]:
             self._abandoned.remove(entry)
             self._used -= entry[1]
-        return self._waiting[0] is writer and self._used + segments <= self.depth
+        return self._waiting[0] is writer and self._used + fragments <= self.depth
 
 
 class Peer:

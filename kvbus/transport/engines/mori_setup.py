@@ -22,7 +22,7 @@ from kvbus.transport.engines.mori_verbs import RegistrationTrial
 
 log = logging.getLogger("kvbus")
 
-_QUEUE_DEPTH = 4096  # segments in flight to one peer
+_QUEUE_DEPTH = 4096  # fragments in flight to one peer
 _SYSFS = Path("/sys/class/infiniband")
 _NICS = "MORI_RDMA_DEVICES"
 _SMI_LIBRARIES = ("librocm_smi64.so.1", "librocm_smi64.so", "/opt/rocm/lib/librocm_smi64.so.1")

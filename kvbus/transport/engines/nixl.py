@@ -123,7 +123,7 @@ class NixlEngine(Engine):
         with self._lock:
             peer.broken |= peer.connection == connection
 
-    def segment_kind(self, on_gpu: bool) -> Any:
+    def memory_kind(self, on_gpu: bool) -> Any:
         return self.library.VRAM_SEG if on_gpu else self.library.DRAM_SEG
 
     def _start(self, context: TransportContext) -> None:
@@ -174,7 +174,7 @@ class NixlEngine(Engine):
             sizes = table.size[chosen]
             with _doing(f"register {sizes.sum()} bytes of {'GPU' if on_gpu else 'host'} memory"):
                 rows = table.rows(chosen, np.zeros_like(sizes), sizes)
-                listed = self.library.nixlRegDList(self.segment_kind(on_gpu), rows)
+                listed = self.library.nixlRegDList(self.memory_kind(on_gpu), rows)
                 self.agent.registerMem(listed, [])
             self._registered.append(listed)
 
@@ -236,7 +236,7 @@ class _NixlWriter(Writer):
         )
         source, target = (
             engine.library.nixlXferDList(
-                engine.segment_kind(table.on_gpu[region[0]]), table.rows(region, offset, batch.size)
+                engine.memory_kind(table.on_gpu[region[0]]), table.rows(region, offset, batch.size)
             )
             for table, region, offset in sides
         )

@@ -20,7 +20,7 @@ from kvbus.transport.contract import Outlet, Piece, StillWriting
 from kvbus.transport.copy.span import Spans
 from kvbus.transport.engines import peer
 from kvbus.transport.engines.engine import Batch, Column, Region
-from kvbus.transport.engines.runs import merged_runs
+from kvbus.transport.engines.fragments import merged_fragments
 from kvbus.transport.engines.writers import IN_FLIGHT, Writers
 from kvbus.transport.staging import SLOTS, HeldRuns, Staging
 from kvbus.transport.stream import StreamEnd
@@ -199,16 +199,16 @@ class _Pools:
         if len(target.pages) * target.page_rows < target.first_row + target.rows:
             raise KVBusError(f"{move} lies outside the receiver's pages")
         regions = self._regions[move.section][move.first_route : move.end_route]
-        segments = merged_runs(piece.source, target, regions)
-        if segments is None:
+        fragments = merged_fragments(piece.source, target, regions)
+        if fragments is None:
             return None
-        route, source, offset, size = segments
+        route, source, offset, size = fragments
         ours, theirs = regions[route].T
         return Batch(route, ours, source - self._bases[ours], theirs, offset, size)
 
 
 def _checked_places(destination: peer.Destination, sections: Sections) -> list[tuple[int, int]]:
-    """Some engines abort the process on a segment outside its region."""
+    """Some engines abort the process on a fragment outside its region."""
     buffers, regions = sections.target.buffers, destination.regions
     if len(destination.places) != len(buffers):
         raise peer.violation("a descriptor that does not match its pool")

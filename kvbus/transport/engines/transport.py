@@ -24,8 +24,8 @@ from kvbus.layout.pool import KVPool
 from kvbus.layout.regions import regions_of
 from kvbus.layout.spec import AUX
 from kvbus.transport import tcp
+from kvbus.transport.auth_listener import AuthListener
 from kvbus.transport.contract import Inlet, Link, Outlet, Transport, TransportContext
-from kvbus.transport.door import Door
 from kvbus.transport.engines import peer
 from kvbus.transport.engines.engine import Engine, Region
 from kvbus.transport.engines.inlet import EngineInlet
@@ -72,12 +72,12 @@ class EngineTransport(Transport):
         self._users = 0  # threads that may be inside the engine
         self._lock = threading.Lock()
         self._engine = self.engine(context, regions)
-        self._door: Door | None = None
+        self._listener: AuthListener | None = None
         try:
             if context.sends:
                 listener = tcp.listen(context, 0)
                 self._port = listener.getsockname()[1]
-                self._door = Door(listener, "engine", context, self._on_guest)
+                self._listener = AuthListener(listener, "engine", context, self._on_peer)
             else:
                 engine, slot_bytes = self._engine.descriptor(), staging.slot_bytes
                 destination = peer.Destination(engine, [*regions], places, slot_bytes, fence_s)
@@ -87,10 +87,12 @@ class EngineTransport(Transport):
             raise
 
     def describe(self) -> bytes:
-        if self._door is None:
+        if self._listener is None:
             return self._destination
-        doorway = tcp.Doorway(self.context.advertise_host, self._port, self._door.invite())
-        return msgspec.msgpack.encode(doorway)
+        address = tcp.ListenerAddress(
+            self.context.advertise_host, self._port, self._listener.invite()
+        )
+        return msgspec.msgpack.encode(address)
 
     def connect(self, link: Link) -> Inlet:
         sock = tcp.dial(self.context, link.peer_descriptor)
@@ -102,7 +104,9 @@ class EngineTransport(Transport):
         return EngineInlet(sock, self._state.staging, self._state.stall_s)
 
     def accept(self, link: Link) -> Outlet:
-        invitation = msgspec.msgpack.decode(link.own_descriptor, type=tcp.Doorway).invitation
+        invitation = msgspec.msgpack.decode(
+            link.own_descriptor, type=tcp.ListenerAddress
+        ).invitation
         with self._lock:
             parked = self._parked.pop(invitation, None)
         if parked is None:
@@ -120,8 +124,8 @@ class EngineTransport(Transport):
             raise
 
     def close(self) -> None:
-        if self._door is not None:
-            self._door.close()
+        if self._listener is not None:
+            self._listener.close()
         self._state.closing.set()
         deadline = time.monotonic() + _CLOSE_S
         while self._users and time.monotonic() < deadline:
@@ -149,7 +153,7 @@ class EngineTransport(Transport):
         if trouble or staging.read_cell(offset) != nonce:
             raise KVBusError(f"the probe write failed: {trouble or 'its bytes did not arrive'}")
 
-    def _on_guest(self, invitation: bytes, sock: socket.socket) -> None:
+    def _on_peer(self, invitation: bytes, sock: socket.socket) -> None:
         with self._lock:
             self._users += 1
         threading.Thread(

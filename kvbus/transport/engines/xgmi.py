@@ -27,7 +27,7 @@ from kvbus.transport.engines.transport import EngineTransport
 _LOOPBACK = "127.0.0.1"
 _STREAMS = 2  # for each peer: one for each of a link's writers. MoRI's default is 64
 _EVENTS = 8  # MoRI makes more when it runs out
-_CALL_SEGMENTS = 1024
+_CALL_FRAGMENTS = 1024
 _CALL_BYTES = 1 << 30
 _LONGEST_NAP_S = 0.005
 
@@ -42,7 +42,7 @@ class _Descriptor(msgspec.Struct):
     memories: list[bytes]
 
 
-class _Doorway(tcp.Doorway):
+class _ListenerAddress(tcp.ListenerAddress):
     """Prefill's descriptor, which also says whose loopback its address is."""
 
     host_id: bytes
@@ -167,7 +167,7 @@ class _XgmiWriter(Writer):
         mori_calls.check_batch(batch, *self._sizes)
         instance = self._instance
         with mori_calls.doing("write"):
-            for call in mori_calls.cut(batch, _CALL_SEGMENTS, _CALL_BYTES):
+            for call in mori_calls.cut(batch, _CALL_FRAGMENTS, _CALL_BYTES):
                 status = mori_calls.post(instance.engine, instance.local, instance.remote, call)
                 self._flying.append(status)
                 if status.Failed() and "No available backend" in status.Message():
@@ -213,11 +213,14 @@ class XgmiTransport(EngineTransport):
         described = super().describe()
         if not self.context.sends:
             return described
-        doorway = msgspec.msgpack.decode(described)
-        return msgspec.msgpack.encode({**doorway, "host_id": self._host_id})
+        address = msgspec.msgpack.decode(described)
+        return msgspec.msgpack.encode({**address, "host_id": self._host_id})
 
     def connect(self, link: Link) -> Inlet:
-        if msgspec.msgpack.decode(link.peer_descriptor, type=_Doorway).host_id != self._host_id:
+        if (
+            msgspec.msgpack.decode(link.peer_descriptor, type=_ListenerAddress).host_id
+            != self._host_id
+        ):
             raise OutOfReach("the peer is on another host or in another network namespace")
         return super().connect(link)
 

@@ -13,8 +13,8 @@ from typing import Annotated
 import msgspec
 
 from kvbus.transport import copy, local_socket
+from kvbus.transport.auth_listener import AuthListener
 from kvbus.transport.contract import Inlet, Link, Outlet, Transport, TransportContext
-from kvbus.transport.door import Door
 from kvbus.transport.shm.direct import DirectInlet, DirectOutlet
 from kvbus.transport.shm.rings import MOST_RINGS, RingInlet, RingOutlet
 
@@ -25,7 +25,7 @@ class _Descriptor(msgspec.Struct):
     offsets: list[int] | None  # of each buffer in the shared pool; None where rings are used
 
 
-class _Guest(msgspec.Struct):
+class _DecodeDescriptor(msgspec.Struct):
     """Decode's descriptor. An empty one stands for these defaults."""
 
     rings: Annotated[int, msgspec.Meta(ge=1)] = 1
@@ -38,16 +38,18 @@ class ShmTransport(Transport):
         pool = context.pool
         shared = pool.segment
         self._offsets = [at - shared.address for at in pool.addresses] if shared else None
-        self._door: Door | None = None
+        self._listener: AuthListener | None = None
         if context.sends:
             listener, self._name = local_socket.listen()
-            self._door = Door(listener, "shm", context)
+            self._listener = AuthListener(listener, "shm", context)
 
     def describe(self) -> bytes:
-        if self._door is None:
+        if self._listener is None:
             cores = sorted(os.sched_getaffinity(0))[: 2 * MOST_RINGS]
-            return msgspec.msgpack.encode(_Guest(copy.most_threads(), cores))
-        return msgspec.msgpack.encode(_Descriptor(self._name, self._door.invite(), self._offsets))
+            return msgspec.msgpack.encode(_DecodeDescriptor(copy.most_threads(), cores))
+        return msgspec.msgpack.encode(
+            _Descriptor(self._name, self._listener.invite(), self._offsets)
+        )
 
     def connect(self, link: Link) -> Inlet:
         peer = msgspec.msgpack.decode(link.peer_descriptor, type=_Descriptor)
@@ -57,14 +59,16 @@ class ShmTransport(Transport):
         return DirectInlet(sock, link.sections, peer.offsets)
 
     def accept(self, link: Link) -> Outlet:
-        assert self._door is not None
+        assert self._listener is not None
         own = msgspec.msgpack.decode(link.own_descriptor, type=_Descriptor)
         peer = link.peer_descriptor
-        guest = msgspec.msgpack.decode(peer, type=_Guest) if peer else _Guest()
-        rings = min(guest.rings, copy.most_threads())
-        cores = len(os.sched_getaffinity(0).union(guest.cores))
+        decode = (
+            msgspec.msgpack.decode(peer, type=_DecodeDescriptor) if peer else _DecodeDescriptor()
+        )
+        rings = min(decode.rings, copy.most_threads())
+        cores = len(os.sched_getaffinity(0).union(decode.cores))
         shared = self.context.pool.segment
-        sock = self._door.take(own.invitation)
+        sock = self._listener.take(own.invitation)
         try:
             return DirectOutlet(sock, shared) if shared else RingOutlet(sock, rings, cores)
         except BaseException:
@@ -72,5 +76,5 @@ class ShmTransport(Transport):
             raise
 
     def close(self) -> None:
-        if self._door is not None:
-            self._door.close()
+        if self._listener is not None:
+            self._listener.close()

@@ -39,7 +39,7 @@ def _no_kernel(monkeypatch):
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("transport", ["shm", "tcp", "direct"])
 def test_device_pools_and_their_aux_arrive(fleet, monkeypatch, transport, pair):
-    monkeypatch.setattr("kvbus.transport.engines.runs.MIN_SEGMENT_BYTES", 1 << 30)
+    monkeypatch.setattr("kvbus.transport.engines.fragments.MIN_FRAGMENT_BYTES", 1 << 30)
     *shapes, tokens = PAIRS[pair]
     options = {"transports": [transport], "aux_over_shm": transport != "tcp"}
     options["checksum"] = pair == "device to device"

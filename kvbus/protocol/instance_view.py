@@ -16,7 +16,7 @@ LAST_ASK_S = 1.0
 IDLE_S = 60.0
 
 
-class Sighting(NamedTuple):
+class RankInfo(NamedTuple):
     incarnation: int
     presence: Presence
 
@@ -26,18 +26,18 @@ def identity(presence: Presence) -> tuple[object, ...]:
     return presence.role, presence.instance, presence.position.grid
 
 
-class Listing:
+class InstanceView:
     """Lives while somebody uses it. Decode extends it with the rooms that wait on the name."""
 
     def __init__(self, node: Node, name: str) -> None:
         self.name = name
-        self.sightings: dict[tuple[int, int, int], Sighting] = {}
+        self.ranks: dict[tuple[int, int, int], RankInfo] = {}
         self.latest: Presence | None = None
         self._node = node
         self._ask_s = FIRST_ASK_S
         self._asked_at = -math.inf
         self._unanswered: dict[int, float] = {}  # by incarnation: since when
-        node.listings[name] = self
+        node.instances[name] = self
         node.driver.subscribe(node.subjects.news(name))
         node.timers.set(self._expire, IDLE_S)
 
@@ -47,7 +47,7 @@ class Listing:
         now = self._node.timers.now
         if now - self._asked_at < LAST_ASK_S / 4:
             return
-        known = (seen.incarnation for seen in self.sightings.values())
+        known = (seen.incarnation for seen in self.ranks.values())
         self._unanswered = {rank: self._unanswered.get(rank, now) for rank in known}
         for rank, since in self._unanswered.items():
             if now - since > self._node.config.peer_timeout_s:
@@ -67,23 +67,23 @@ class Listing:
             return
         if self.latest and identity(presence) != identity(self.latest):
             yields = presence.phase == "draining" or presence.role == "decode"
-            if self.sightings and yields and self.latest.role == "prefill":
+            if self.ranks and yields and self.latest.role == "prefill":
                 return
-            self.sightings.clear()
+            self.ranks.clear()
             self._replaced()
         position = presence.position
         place = position.dp, position.pp, position.tp
-        known = self.sightings.get(place)
+        known = self.ranks.get(place)
         if known and known.incarnation != incarnation and presence.phase == "draining":
             return
         self.latest = presence
-        self.sightings[place] = Sighting(incarnation, presence)
+        self.ranks[place] = RankInfo(incarnation, presence)
         self._publish()
-        self._sighted(self.sightings[place])
+        self._rank_found(self.ranks[place])
 
     def forget(self, incarnation: int) -> None:
-        self.sightings = {
-            place: seen for place, seen in self.sightings.items() if seen.incarnation != incarnation
+        self.ranks = {
+            place: seen for place, seen in self.ranks.items() if seen.incarnation != incarnation
         }
         self._publish()
 
@@ -92,7 +92,7 @@ class Listing:
         self._node.timers.cancel(self._expire)
         self._node.driver.unsubscribe(self._node.subjects.news(self.name))
         self._node.driver.listed(self.name, None)
-        del self._node.listings[self.name]
+        del self._node.instances[self.name]
 
     @property
     def in_use(self) -> bool:
@@ -102,7 +102,7 @@ class Listing:
     def _missing_someone(self) -> bool:
         return False
 
-    def _sighted(self, sighting: Sighting) -> None:
+    def _rank_found(self, rank: RankInfo) -> None:
         pass
 
     def _replaced(self) -> None:
@@ -126,7 +126,7 @@ class Listing:
 
     def _publish(self) -> None:
         info = None
-        if self.latest and self.sightings:
+        if self.latest and self.ranks:
             dp_size, pp_size, tp_size = self.latest.position.grid
             info = InstanceInfo(
                 name=self.latest.instance,
@@ -136,6 +136,6 @@ class Listing:
                 tp_size=tp_size,
                 page_size=self.latest.page_size,
                 dp_follows_room=self.latest.dp_follows_room,
-                ranks=frozenset(self.sightings),
+                ranks=frozenset(self.ranks),
             )
         self._node.driver.listed(self.name, info)

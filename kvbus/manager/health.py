@@ -13,7 +13,7 @@ from kvbus.manager.base_manager import Health, LinkInfo
 from kvbus.manager.transports import clipped
 from kvbus.messages.fleet import Report, Series
 from kvbus.observability import catalog
-from kvbus.observability.ledger import NO_TRANSPORT
+from kvbus.observability.rank_metrics import NO_TRANSPORT
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.receiver import ReceiverRoom
 from kvbus.protocol.states import State
@@ -86,7 +86,7 @@ class Vitals:
             "open": len(rooms),
             **{name: states[name] for name in _STATES.values()},
             "oldest": str(rooms[0].id) if rooms else None,
-            "oldest_age_s": now - (rooms[0].tally.opened_at or now) if rooms else 0.0,
+            "oldest_age_s": now - (rooms[0].stats.opened_at or now) if rooms else 0.0,
             "fenced_pages": sum(room.pages for room in self._fencing()),
         }
 

@@ -11,13 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvbus import limits
-from kvbus.errands import Errands
 from kvbus.errors import KVBusError, UsageError, describe, hint, printable
 from kvbus.messages import arguments, fleet, parts
 from kvbus.messages.bus import Bus
 from kvbus.messages.codec import Malformed
 from kvbus.messages.commands import Abort, Command, Query, name_of
 from kvbus.messages.fleet import Answer, Order, Part
+from kvbus.serial_executor import SerialExecutor
 
 if TYPE_CHECKING:
     from kvbus.manager.actor import Actor
@@ -30,13 +30,13 @@ Handler = Callable[[Any, float], object]
 _LINGER_S = 5.0
 
 
-class _Line(NamedTuple):
+class _Entry(NamedTuple):
     kind: type[Command]
     handler: Handler
-    errands: Errands
+    executor: SerialExecutor
 
 
-class _Flight(NamedTuple):
+class _OrderId(NamedTuple):
     operator: int
     number: int
 
@@ -50,13 +50,13 @@ def call(handler: Handler, command: Command, deadline: float) -> object:
     return result.result()
 
 
-class Switchboard:
+class CommandDispatcher:
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
-        self._lines: dict[str, _Line] = {}
-        self._changes = Errands("commands", limits.WAITING_COMMANDS)
+        self._entries: dict[str, _Entry] = {}
+        self._changes = SerialExecutor("commands", limits.WAITING_COMMANDS)
         self._joiner = parts.Joiner()
-        self._answers: dict[_Flight, bytes] = {}
+        self._answers: dict[_OrderId, bytes] = {}
 
     def connect(self, kind: type[Command], handler: Handler) -> None:
         """From any thread. Each kind of query has its own queue, so a slow one delays no other.
@@ -64,8 +64,10 @@ class Switchboard:
         So has Abort, which is what frees a drain that waits for a stuck room.
         """
         passes = issubclass(kind, Query) or kind is Abort
-        errands = Errands(name_of(kind), limits.WAITING_COMMANDS) if passes else self._changes
-        self._lines[name_of(kind)] = _Line(kind, handler, errands)
+        executor = (
+            SerialExecutor(name_of(kind), limits.WAITING_COMMANDS) if passes else self._changes
+        )
+        self._entries[name_of(kind)] = _Entry(kind, handler, executor)
 
     def listen(self, bus: Bus) -> None:
         self._bus, self._max_payload = bus, bus.max_payload
@@ -78,56 +80,56 @@ class Switchboard:
             return
         try:
             part = fleet.decode(Part, data)
-            flight = _Flight(part.sender, part.flight)
+            order_id = _OrderId(part.sender, part.flight)
             if self._actor.rank.incarnation in part.answered:
                 return
-            if flight in self._answers:
+            if order_id in self._answers:
                 if part.index == 0:
-                    self._send(flight, self._answers[flight])
+                    self._send(order_id, self._answers[order_id])
             elif (whole := self._joiner.add(part)) is not None:
-                self._take(flight, fleet.decode(Order, whole), part.seconds_left)
+                self._take(order_id, fleet.decode(Order, whole), part.seconds_left)
         except Malformed:
             self._actor.counters["rejected_messages"] += 1
 
-    def _take(self, flight: _Flight, order: Order, seconds_left: float) -> None:
+    def _take(self, order_id: _OrderId, order: Order, seconds_left: float) -> None:
         try:
-            if (line := self._lines.get(order.command)) is None:
-                known = hint(order.command, self._lines.copy())
+            if (entry := self._entries.get(order.command)) is None:
+                known = hint(order.command, self._entries.copy())
                 raise UsageError(f"there is no handler for {order.command!r}{known}")
-            command = arguments.build(line.kind, order)
-            run = partial(self._run, flight, line, command, time.monotonic() + seconds_left)
-            if not line.errands.add(run):
+            command = arguments.build(entry.kind, order)
+            run = partial(self._run, order_id, entry, command, time.monotonic() + seconds_left)
+            if not entry.executor.add(run):
                 raise UsageError(
                     f"it has no thread for it, or {limits.WAITING_COMMANDS} are waiting"
                 )
         except KVBusError as error:
-            self._send(flight, self._outcome(False, describe(error)))
+            self._send(order_id, self._outcome(False, describe(error)))
             return
-        self._answers[flight] = self._receipt
-        self._send(flight, self._receipt)
+        self._answers[order_id] = self._receipt
+        self._send(order_id, self._receipt)
 
-    def _run(self, flight: _Flight, line: _Line, command: Command, deadline: float) -> None:
-        name, changes = name_of(line.kind), not isinstance(command, Query)
+    def _run(self, order_id: _OrderId, entry: _Entry, command: Command, deadline: float) -> None:
+        name, changes = name_of(entry.kind), not isinstance(command, Query)
         try:
             if time.monotonic() > deadline:
                 raise KVBusError("its time ran out behind earlier commands, so it was not run")
             if changes:
                 log.warning("%s runs an operator's %s", self._actor.name, name)
-            answer = self._outcome(True, call(line.handler, command, deadline))
+            answer = self._outcome(True, call(entry.handler, command, deadline))
         except BaseException as error:  # asyncio's cancellation is no Exception
             if not isinstance(error, KVBusError):
                 log.error("%s's handler for %s raised", self._actor.name, name, exc_info=error)
             answer = self._outcome(False, describe(error))
-        self._actor.post(self._finish, flight, answer, deadline if changes else None)
+        self._actor.post(self._finish, order_id, answer, deadline if changes else None)
 
-    def _finish(self, flight: _Flight, answer: bytes, keep_until: float | None) -> None:
-        self._send(flight, answer)
+    def _finish(self, order_id: _OrderId, answer: bytes, keep_until: float | None) -> None:
+        self._send(order_id, answer)
         if keep_until is None:
-            del self._answers[flight]
+            del self._answers[order_id]
         else:
-            self._answers[flight] = answer
+            self._answers[order_id] = answer
             keep_s = max(0.0, keep_until - time.monotonic()) + _LINGER_S
-            asyncio.get_running_loop().call_later(keep_s, self._answers.pop, flight)
+            asyncio.get_running_loop().call_later(keep_s, self._answers.pop, order_id)
 
     def _outcome(self, ok: bool, result: object) -> bytes:
         if isinstance(result, str):
@@ -137,8 +139,8 @@ class Switchboard:
         limits.integer("the answer's size in bytes", len(answer), 0, limits.COMMAND_BYTES)
         return answer
 
-    def _send(self, flight: _Flight, answer: bytes) -> None:
-        subject = self._actor.node.subjects.operator(flight.operator)
+    def _send(self, order_id: _OrderId, answer: bytes) -> None:
+        subject = self._actor.node.subjects.operator(order_id.operator)
         incarnation = self._actor.rank.incarnation
-        for part in parts.cut(incarnation, flight.number, answer, self._max_payload):
+        for part in parts.cut(incarnation, order_id.number, answer, self._max_payload):
             self._bus.publish(subject, fleet.encode(part))

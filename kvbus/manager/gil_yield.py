@@ -45,7 +45,7 @@ class Selector(selectors.DefaultSelector):
         return bool(poller.poll(0))
 
 
-class Courtesy:
+class GilYield:
     def __init__(self, selector: Selector) -> None:
         self._selector = selector
         self._at = self._cpu_at = 0.0

@@ -1,4 +1,4 @@
-"""From two spans to the few large segments that an engine wants, where there are such."""
+"""From two spans to the few large fragments that an engine wants, where there are such."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from kvbus.transport.copy.span import Span
 from kvbus.transport.engines.engine import Column
 
-# Below this average, an engine's cost for each segment outweighs packing them.
-MIN_SEGMENT_BYTES = 16 << 10
-MAX_SEGMENT_BYTES = 1 << 30
+# Below this average, an engine's cost for each fragment outweighs packing them.
+MIN_FRAGMENT_BYTES = 16 << 10
+MAX_FRAGMENT_BYTES = 1 << 30
 
 
-class Segments(NamedTuple):
+class Fragments(NamedTuple):
     """Columns with an entry for each run, in the order of their routes."""
 
     route: Column
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     target: Span
 
 
-def merged_runs(source: Span, target: Span, regions: Column) -> Segments | None:
+def merged_fragments(source: Span, target: Span, regions: Column) -> Fragments | None:
     """The runs that are contiguous on both sides, or None if they are better packed.
 
     `regions` has a row for each route. No run joins routes whose rows there differ.
@@ -42,12 +42,12 @@ def merged_runs(source: Span, target: Span, regions: Column) -> Segments | None:
     parts = _join_routes(source, target, regions)
     starts = [np.flatnonzero(~(_follows(part.source) & _follows(part.target))) for part in parts]
     count = sum(len(part.routes) * len(rows) for part, rows in zip(parts, starts, strict=True))
-    if source.rows * _row_bytes(source).sum() < MIN_SEGMENT_BYTES * count:
+    if source.rows * _row_bytes(source).sum() < MIN_FRAGMENT_BYTES * count:
         return None
-    columns = [np.concatenate(each) for each in zip(*map(_segments, parts, starts), strict=True)]
+    columns = [np.concatenate(each) for each in zip(*map(_fragments, parts, starts), strict=True)]
     order = np.argsort(columns[0], kind="stable") if len(parts) > 1 else slice(None)
-    segments = Segments(*(column[order] for column in columns))
-    return segments if segments.size.max() <= MAX_SEGMENT_BYTES else None
+    fragments = Fragments(*(column[order] for column in columns))
+    return fragments if fragments.size.max() <= MAX_FRAGMENT_BYTES else None
 
 
 def _join_routes(source: Span, target: Span, regions: Column) -> list[_Part]:
@@ -111,10 +111,10 @@ def _follows(span: Span) -> NDArray[np.bool_]:
     return follows
 
 
-def _segments(part: _Part, starts: Column) -> Segments:
+def _fragments(part: _Part, starts: Column) -> Fragments:
     size = _row_bytes(part.source)[:, None] * np.diff(starts, append=part.source.rows)
     sides = (_addresses(span, starts).ravel() for span in (part.source, part.target))
-    return Segments(part.routes.repeat(len(starts)), next(sides), next(sides), size.ravel())
+    return Fragments(part.routes.repeat(len(starts)), next(sides), next(sides), size.ravel())
 
 
 def _addresses(span: Span, rows: Column) -> Column:

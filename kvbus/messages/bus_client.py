@@ -14,7 +14,7 @@ from kvbus.messages.subjects import Subjects
 log = logging.getLogger("kvbus")
 
 
-class Station:
+class BusClient:
     """Connected inside `async with`. `trouble` says why it can't be heard just now."""
 
     def __init__(self, access: Access, cluster: str, name: str) -> None:
@@ -25,7 +25,7 @@ class Station:
         self.denial: str | None = None
         self._name = name
 
-    async def __aenter__(self) -> Station:
+    async def __aenter__(self) -> BusClient:
         await self.bus.connect()
         self._carrier = asyncio.ensure_future(self.bus.run())
         return self
@@ -42,7 +42,7 @@ class Station:
             raise BusError(self.denial)
 
     def bus_message(self, data: bytes, reply_to: str) -> None:
-        """Each of a station's subscriptions has a listener of its own."""
+        """Each of a bus_client's subscriptions has a listener of its own."""
 
     def bus_lost(self, reason: str) -> None:
         self.trouble = f"NATS is unreachable: {printable(reason)}"

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kvbus.protocol.decode_peer import DecodePeer
     from kvbus.protocol.sender import SenderRoom
 
-RosterKey = tuple[str, int, tuple[int, int, int]]
+GroupKey = tuple[str, int, tuple[int, int, int]]
 
 
 class _Entry(NamedTuple):
@@ -21,16 +21,16 @@ class _Entry(NamedTuple):
     layers: range
 
 
-def roster_key(registration: Registration) -> RosterKey:
+def group_key(registration: Registration) -> GroupKey:
     position = registration.pool.position
     return registration.instance, position.dp, position.grid
 
 
-class Roster:
+class DecodeGroup:
     """A seat's entry outlives its pairing: a rank that needs nothing from us may leave early."""
 
     def __init__(self, registration: Registration, layers: int) -> None:
-        self.key = roster_key(registration)
+        self.key = group_key(registration)
         self.name = f"decode {registration.instance!r}"
         self.position = registration.pool.position
         self.peers: dict[DecodePeer, None] = {}
@@ -53,7 +53,7 @@ class Roster:
         del self.peers[peer]
         vacated = all(other.seat != peer.seat for other in self.peers)
         if vacated and peer.takes_part and peer.end_error.code != ErrorCode.CLOSED:
-            for room in [room for room in self.rooms if peer.seat not in room.legs]:
+            for room in [room for room in self.rooms if peer.seat not in room.transfers]:
                 room.fail(peer.end_error)
         entry = self._entries.get(peer.seat)
         if entry and entry.plan is peer.plan and self.refusal and self.peers:

@@ -12,10 +12,10 @@ import msgspec
 from kvbus import limits
 from kvbus.config.settings import Settings
 from kvbus.errors import ErrorCode, KVBusError, TransferError, UsageError, hint
-from kvbus.manager.switchboard import Handler, call
+from kvbus.manager.dispatcher import Handler, call
 from kvbus.messages import commands
 from kvbus.messages.commands import Command, name_of
-from kvbus.observability import story
+from kvbus.observability import timeline
 from kvbus.observability.profile import Profile
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ _DRAINED = "was drained by an operator"
 _RELEASED = "has released its memory"
 
 
-class Controls:
-    """Its handlers run on the switchboard's threads, and touch the node only through the actor."""
+class BuiltinCommands:
+    """Its handlers run on the dispatcher's threads, and touch the node only through the actor."""
 
     def __init__(self, manager: BaseManager, actor: Actor) -> None:
         self._manager = manager
@@ -35,13 +35,13 @@ class Controls:
         self._engines: dict[type[Command], Handler] = {}
         self._profile: Profile | None = None
         for kind in commands.BUILT_IN:
-            actor.switchboard.connect(kind, getattr(self, name_of(kind).replace("-", "_")))
+            actor.dispatcher.connect(kind, getattr(self, name_of(kind).replace("-", "_")))
 
     def add(self, kind: type[Command], handler: Handler) -> None:
         if kind in commands.BUILT_IN:
             self._engines[kind] = handler
         else:
-            self._actor.switchboard.connect(kind, handler)
+            self._actor.dispatcher.connect(kind, handler)
 
     def close(self) -> None:
         if self._profile:
@@ -69,8 +69,8 @@ class Controls:
             settings["rdma_devices"] = nics.get(None) or {str(gpu): nics[gpu] for gpu in nics}
         return _pick("setting", query.names, settings)
 
-    def why(self, query: commands.Why, deadline: float) -> list[story.Story]:
-        return self._actor.ask(self._stories, query.room)
+    def why(self, query: commands.Why, deadline: float) -> list[timeline.RankTimeline]:
+        return self._actor.ask(self._timelines, query.room)
 
     # ---- Commands ----
 
@@ -178,12 +178,12 @@ class Controls:
             room.fail(TransferError(ErrorCode.ABORTED, reason))
         return len(rooms)
 
-    def _stories(self, room_id: int) -> list[story.Story]:
+    def _timelines(self, room_id: int) -> list[timeline.RankTimeline]:
         actor, now = self._actor, time.monotonic()
         actor.recorder.settle()
-        uses = [(e.tally, e.error, None) for e in list(actor.recorder.history) if e.room == room_id]
-        live = [(r.tally, r.error, r.held_up_by()) for r in actor.node.find_rooms(room_id)]
-        return [story.tell(actor.rank.role, *use, now) for use in (*uses, *live)]
+        uses = [(e.stats, e.error, None) for e in list(actor.recorder.history) if e.room == room_id]
+        live = [(r.stats, r.error, r.held_up_by()) for r in actor.node.find_rooms(room_id)]
+        return [timeline.tell(actor.rank.role, *use, now) for use in (*uses, *live)]
 
 
 def _pick(what: str, names: tuple[str, ...], values: Mapping[str, Any]) -> dict[str, Any]:

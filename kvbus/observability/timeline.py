@@ -6,7 +6,7 @@ import msgspec
 
 from kvbus.errors import TransferError
 from kvbus.messages.wire import Failure, Role
-from kvbus.protocol.room import Tally
+from kvbus.protocol.room import RoomStats
 from kvbus.protocol.states import State
 
 _STEPS: dict[Role, dict[State, str]] = {
@@ -27,7 +27,7 @@ _STEPS: dict[Role, dict[State, str]] = {
 }
 
 
-class Story(msgspec.Struct, frozen=True, omit_defaults=True):
+class RankTimeline(msgspec.Struct, frozen=True, omit_defaults=True):
     """Events are (seconds ago, what), because two hosts' clocks can't be compared."""
 
     events: list[tuple[float, str]]
@@ -37,25 +37,25 @@ class Story(msgspec.Struct, frozen=True, omit_defaults=True):
     waits_for: str | None = None
 
 
-def events(role: Role, tally: Tally) -> list[tuple[float, str]]:
+def events(role: Role, stats: RoomStats) -> list[tuple[float, str]]:
     sends = role == "prefill"
     moments = [
-        (tally.asked_at, "heard that decode has opened the room"),
-        (tally.opened_at, "opened the room"),
-        (tally.input_at, "send() was first called" if sends else "init() was called"),
-        *((at, _STEPS[role].get(state)) for state, at in tally.steps.copy().items()),
-        (tally.wire_from, None if sends else "the first bytes arrived"),
+        (stats.asked_at, "heard that decode has opened the room"),
+        (stats.opened_at, "opened the room"),
+        (stats.input_at, "send() was first called" if sends else "init() was called"),
+        *((at, _STEPS[role].get(state)) for state, at in stats.steps.copy().items()),
+        (stats.wire_from, None if sends else "the first bytes arrived"),
     ]
     return sorted(((at, what) for at, what in moments if at and what), key=lambda event: event[0])
 
 
 def tell(
-    role: Role, tally: Tally, error: TransferError | None, waits_for: str | None, now: float
-) -> Story:
-    return Story(
-        [(now - at, what) for at, what in events(role, tally)],
-        tally.nbytes,
-        tally.transport,
+    role: Role, stats: RoomStats, error: TransferError | None, waits_for: str | None, now: float
+) -> RankTimeline:
+    return RankTimeline(
+        [(now - at, what) for at, what in events(role, stats)],
+        stats.nbytes,
+        stats.transport,
         Failure.of(error) if error else None,
         waits_for,
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 log = logging.getLogger("kvbus")
 
 
-class Errands:
+class SerialExecutor:
     """Its thread exists only while there is work, and never holds up the interpreter's exit."""
 
     def __init__(self, name: str, limit: int) -> None:
@@ -19,7 +19,7 @@ class Errands:
         self._queue: deque[Callable[[], object]] = deque()
         self._changed = threading.Condition()
 
-    def add(self, errand: Callable[[], object]) -> bool:
+    def add(self, job: Callable[[], object]) -> bool:
         """False if too many are waiting already, or the process can have no more threads."""
         with self._changed:
             if len(self._queue) >= self._limit:
@@ -30,7 +30,7 @@ class Errands:
                     thread.start()
                 except RuntimeError:
                     return False
-            self._queue.append(errand)
+            self._queue.append(job)
             return True
 
     def finish(self, timeout_s: float) -> None:
@@ -39,15 +39,15 @@ class Errands:
 
     def _run(self) -> None:
         with self._changed:
-            errand = self._queue[0]
+            job = self._queue[0]
         while True:
             try:
-                errand()
+                job()
             except BaseException:  # or the rest would wait for ever
-                log.exception("an errand of %s failed", self._name)
+                log.exception("a job of %s failed", self._name)
             with self._changed:
                 self._queue.popleft()
                 if not self._queue:
                     self._changed.notify_all()
                     return
-                errand = self._queue[0]
+                job = self._queue[0]

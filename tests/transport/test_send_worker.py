@@ -8,22 +8,22 @@ import pytest
 
 import kvbus
 from kvbus.transport import Piece
-from kvbus.transport.feeder import BATCH_BYTES, Feeder
+from kvbus.transport.send_worker import BATCH_BYTES, SendWorker
 from tests.support.host import PATIENCE_S, until
 
 
 class Link:
-    """A feeder whose batches wait until the test takes them."""
+    """A worker whose batches wait until the test takes them."""
 
     def __init__(self):
         self._batches, self._go, self._writing = queue.SimpleQueue(), threading.Semaphore(0), False
         self.events = Mock()
         outlet = Mock(write_all=self._write, interrupt=self._go.release)
-        self.feeder = Feeder(lambda: outlet, self.events, leased=False, checksums=None)
-        self.thread = threading.Thread(target=self.feeder.run, daemon=True)
+        self.worker = SendWorker(lambda: outlet, self.events, leased=False, checksums=None)
+        self.thread = threading.Thread(target=self.worker.run, daemon=True)
 
-    def feed(self, ticket, sizes, priority=0):
-        self.feeder.feed(ticket, (Piece(ticket, None, n, None, None) for n in sizes), priority)
+    def submit(self, ticket, sizes, priority=0):
+        self.worker.submit(ticket, (Piece(ticket, None, n, None, None) for n in sizes), priority)
 
     def next(self):
         """Finish the batch under way, and return the tickets of the next."""
@@ -39,38 +39,38 @@ class Link:
 @pytest.fixture
 def link():
     yield (link := Link())
-    link.feeder.close()
+    link.worker.close()
 
 
 def test_small_rooms_go_together_after_one_piece_of_a_large_one(link):
-    link.feed(1, [BATCH_BYTES] * 3)
+    link.submit(1, [BATCH_BYTES] * 3)
     assert link.next() == [1]
-    link.feed(2, [10, 1])
-    link.feed(3, [10])
+    link.submit(2, [10, 1])
+    link.submit(3, [10])
     assert [link.next() for _ in range(3)] == [[2, 2, 3], [1], [1]]
     assert [call.args[:2] for call in link.events.sent.mock_calls[1:3]] == [(2, 11), (3, 10)]
 
 
 def test_a_rooms_small_last_piece_rides_behind_its_large_one(link):
-    link.feed(1, [2 * BATCH_BYTES, 2 * BATCH_BYTES, 10])
+    link.submit(1, [2 * BATCH_BYTES, 2 * BATCH_BYTES, 10])
     assert [link.next() for _ in range(2)] == [[1], [1, 1]]
 
 
 def test_a_higher_priority_goes_first_and_equals_take_turns(link):
     for ticket, priority in ((1, -1), (2, 0), (3, 0), (4, 5)):
-        link.feed(ticket, [BATCH_BYTES] * 2, priority)
+        link.submit(ticket, [BATCH_BYTES] * 2, priority)
     assert [ticket for _ in range(8) for ticket in link.next()] == [4, 4, 2, 3, 2, 3, 1, 1]
 
 
 def test_a_room_cancelled_in_a_batch_drains_and_its_neighbours_count(link):
     for ticket in (1, 2):
-        link.feed(ticket, [10])
-    link.feed(3, [BATCH_BYTES])
+        link.submit(ticket, [10])
+    link.submit(3, [BATCH_BYTES])
     assert link.next() == [1, 2]
-    assert (link.feeder.cancel(1), link.feeder.cancel(3)) == (False, True)
-    link.feed(2, [20])
+    assert (link.worker.cancel(1), link.worker.cancel(3)) == (False, True)
+    link.submit(2, [20])
     assert link.next() == [2]
-    link.events.drained.assert_called_once_with(1)
+    link.events.cancelled.assert_called_once_with(1)
     assert [call.args[:2] for call in link.events.sent.mock_calls] == [(2, 10)]
 
 
@@ -93,7 +93,7 @@ def test_a_senders_priority_reaches_the_link(fleet, valve):
     prefill._actor.ask(int)  # it has queued the last room
     valve.open()
     assert all(receiver.wait(PATIENCE_S) is kvbus.KVPoll.Success for receiver in receivers)
-    began = {receiver.room: receiver._cell.tally.wire_from for receiver in receivers}
+    began = {receiver.room: receiver._status.stats.wire_from for receiver in receivers}
     assert began[3] < began[2]
     with pytest.raises(kvbus.UsageError, match="priority must be an integer"):
         prefill.sender(4, priority="high")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kvbus.protocol.sender import SenderRoom
 
 
-class Leg:
+class PeerTransfer:
     def __init__(self, room: SenderRoom, peer: DecodePeer, opening: Open) -> None:
         self.room = room
         self.peer = peer
@@ -33,7 +33,7 @@ class Leg:
         self._shipped_bytes = self._sent_bytes = 0
         self._final: tuple[int, dict[str, int]] | None = None
         self._failure: Failure | None = None
-        peer.legs[self.ticket] = self
+        peer.transfers[self.ticket] = self
 
     @property
     def pending_bytes(self) -> int:
@@ -115,18 +115,18 @@ class Leg:
     def fail(self, error: TransferError) -> None:
         self._failure = Failure.of(error)
         link = self.peer.link
-        drained = link is None or not self.pending_bytes or link.cancel(self.ticket)
-        if drained or not self.peer.one_sided:
-            self.drained()
+        cancelled = link is None or not self.pending_bytes or link.cancel(self.ticket)
+        if cancelled or not self.peer.one_sided:
+            self.cancelled()
         else:
             self.peer.send(Status(self.ticket, self._failure, writing=True))
 
-    def drained(self) -> None:
+    def cancelled(self) -> None:
         self.peer.send(Status(self.ticket, self._failure))
         self.close()
 
     def close(self) -> None:
-        self.peer.legs.pop(self.ticket, None)
+        self.peer.transfers.pop(self.ticket, None)
 
     def _read_lists(self, info: TransferInfo) -> Lists:
         """A one-sided sender turns these into addresses, so they must fit the peer's pool."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.messages.fleet import Series
 from kvbus.observability import catalog
-from kvbus.protocol.room import Tally
+from kvbus.protocol.room import RoomStats
 
 OUTCOMES = ("success", "failed", "aborted")
 NO_TRANSPORT = "none"
@@ -40,7 +40,7 @@ class _Histogram:
         return Series(self._metric, (), self._sum, tuple(self._counts))
 
 
-class Ledger:
+class RankMetrics:
     """Every counter starts at 0, because Prometheus can't see the step that creates a series."""
 
     def __init__(self, transports: Iterable[str]) -> None:
@@ -55,20 +55,20 @@ class Ledger:
         self._size = _Histogram(catalog.SIZE)
         self._rate = _Histogram(catalog.RATE)
 
-    def count(self, tally: Tally, error: TransferError | None, now: float) -> None:
-        transport = tally.transport or NO_TRANSPORT
+    def count(self, stats: RoomStats, error: TransferError | None, now: float) -> None:
+        transport = stats.transport or NO_TRANSPORT
         self._transfers[outcome_of(error), transport] += 1
         if error:
             self._failures[error.code if error.code in _CODES else "other"] += 1
             return
-        self._bytes[transport] += tally.nbytes
-        bootstrap_s, waiting_s = tally.waits(now)
+        self._bytes[transport] += stats.nbytes
+        bootstrap_s, waiting_s = stats.waits(now)
         self._bootstrap.observe(bootstrap_s)
         self._queue.observe(waiting_s)
-        self._wire.observe(tally.wire_s)
-        self._size.observe(tally.nbytes)
-        if tally.wire_s:
-            self._rate.observe(tally.nbytes / tally.wire_s)
+        self._wire.observe(stats.wire_s)
+        self._size.observe(stats.nbytes)
+        if stats.wire_s:
+            self._rate.observe(stats.nbytes / stats.wire_s)
 
     def totals(self) -> dict[str, int]:
         totals = dict.fromkeys(OUTCOMES, 0)

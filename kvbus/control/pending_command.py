@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from kvbus.control import results
 from kvbus.errors import BusError
 from kvbus.messages import fleet, parts
+from kvbus.messages.bus_client import BusClient
 from kvbus.messages.fleet import Answer, Part
-from kvbus.messages.station import Station
 
 _REPEAT_S = 0.25
 _REPEAT_BYTES_PER_S = 16 << 20
@@ -20,14 +20,14 @@ _REPEAT_BYTES_PER_S = 16 << 20
 _NOBODY_S = 1.0
 
 
-class Flight:
-    def __init__(self, station: Station, number: int, instance: str | None) -> None:
+class PendingCommand:
+    def __init__(self, bus_client: BusClient, number: int, instance: str | None) -> None:
         self.answers: dict[int, Answer] = {}  # by incarnation
         self.heard_at: dict[int, float] = {}
-        self._station = station
+        self._bus_client = bus_client
         self._number = number
         self._to_all = instance is None
-        self._subject = station.subjects.control(instance)
+        self._subject = bus_client.subjects.control(instance)
         self._joiner = parts.Joiner()
         self._news = asyncio.Event()
         self._part_at = 0.0
@@ -41,21 +41,21 @@ class Flight:
             self.heard_at[part.sender] = time.monotonic()
             self._news.set()
 
-    async def fly(self, order: bytes, deadline: float) -> None:
+    async def run(self, order: bytes, deadline: float) -> None:
         """An order for all ranks takes all of its time, because nobody knows how many there are."""
         started = time.monotonic()
         pause_s = _REPEAT_S + len(order) / _REPEAT_BYTES_PER_S
         while not self._complete and (left_s := deadline - time.monotonic()) > 0:
-            if self._station.denial:
-                raise BusError(self._station.denial)
+            if self._bus_client.denial:
+                raise BusError(self._bus_client.denial)
             if time.monotonic() - started > _NOBODY_S and await self._nobody_listens():
                 return
             if time.monotonic() - self._part_at > _REPEAT_S:  # else a long answer is coming in
                 self._send(order, deadline - time.monotonic())
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._completion(), min(pause_s, left_s))
-        if not self.answers and self._station.trouble:
-            raise BusError(self._station.trouble)
+        if not self.answers and self._bus_client.trouble:
+            raise BusError(self._bus_client.trouble)
 
     @property
     def _all_have_it(self) -> bool:
@@ -72,14 +72,14 @@ class Flight:
             await self._news.wait()
 
     def _send(self, order: bytes, left_s: float) -> None:
-        bus = self._station.bus
-        if self._station.trouble:
+        bus = self._bus_client.bus
+        if self._bus_client.trouble:
             return
         done = [rank for rank, answer in self.answers.items() if answer.ok is not None]
         answered = tuple(done[: bus.max_payload // 32])
         # Ranks get a little less time, so that their own reason for being late arrives.
         left_s = max(0.0, left_s - min(0.5, left_s / 5))
-        for part in parts.cut(self._station.id, self._number, order, bus.max_payload):
+        for part in parts.cut(self._bus_client.id, self._number, order, bus.max_payload):
             part = replace(part, seconds_left=left_s, answered=answered)
             bus.publish(self._subject, fleet.encode(part))
             if self._all_have_it:  # one part is enough to ask for a lost answer
@@ -89,6 +89,6 @@ class Flight:
         if self.answers or self._to_all:
             return False
         try:
-            return await self._station.bus.request(self._subject, b"", _REPEAT_S) is None
+            return await self._bus_client.bus.request(self._subject, b"", _REPEAT_S) is None
         except (TimeoutError, BusError):
             return False

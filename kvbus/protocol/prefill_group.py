@@ -9,23 +9,23 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.planner import plan
 from kvbus.layout.spec import Position, Seat
 from kvbus.messages.wire import Failure
-from kvbus.protocol.listing import Sighting
+from kvbus.protocol.instance_view import RankInfo
 from kvbus.protocol.prefill_peer import PrefillPeer, Share
 from kvbus.protocol.receiver import ReceiverRoom
 
 if TYPE_CHECKING:
     from kvbus.protocol.decode import DecodeNode
-    from kvbus.protocol.upstream import Upstream
+    from kvbus.protocol.prefill_instance import PrefillInstance
 
 
-class Group:
+class PrefillGroup:
     """A lost member keeps its seat until it is replaced, so rooms that don't need it go on."""
 
-    def __init__(self, node: DecodeNode, upstream: Upstream, position: Position) -> None:
+    def __init__(self, node: DecodeNode, instance: PrefillInstance, position: Position) -> None:
         self.position = position
         self.waiting: dict[int, ReceiverRoom] = {}
         self._node = node
-        self._upstream = upstream
+        self._instance = instance
         self._members: dict[Seat, PrefillPeer] = {}
         self._retiring: list[PrefillPeer] = []  # draining, and already replaced
         self._shares: dict[Seat, Share] = {}
@@ -52,27 +52,27 @@ class Group:
             for room in list(self.waiting.values()):
                 room.fail(error)
 
-    def sighted(self, sighting: Sighting) -> None:
+    def rank_found(self, rank: RankInfo) -> None:
         """Pair with a rank, unless its seat is held by one with a better claim."""
-        phase, seat = sighting.presence.phase, sighting.presence.position.seat
+        phase, seat = rank.presence.phase, rank.presence.position.seat
         holder = self._members.get(seat)
-        if any(peer.usable and peer.peer == sighting.incarnation for peer in self._peers()):
+        if any(peer.usable and peer.peer == rank.incarnation for peer in self._peers()):
             return
         if holder and holder.usable and phase == "draining":
             return
         if (_serving(holder) and phase != "started") or self._node.stopped:
             return
-        self.pair_with(sighting)
+        self.pair_with(rank)
 
-    def pair_with(self, sighting: Sighting) -> None:
-        seat = sighting.presence.position.seat
+    def pair_with(self, rank: RankInfo) -> None:
+        seat = rank.presence.position.seat
         holder = self._members.get(seat)
         if len(self._node.pairings) >= limits.PEERS:
             reason = f"{self._node.name} is at its limit of {limits.PEERS} peers"
             for room in list(self.waiting.values()):
                 room.fail(TransferError(ErrorCode.LIMIT, reason))
             return
-        self._members[seat] = PrefillPeer(self._node, self, sighting)
+        self._members[seat] = PrefillPeer(self._node, self, rank)
         if holder and holder.usable:
             self._retiring.append(holder)
             self._drop_unless_draining(holder)
@@ -84,7 +84,7 @@ class Group:
         self._retiring = [other for other in self._retiring if other.usable]
         if not any(other.usable for other in self._peers()):
             self._members, self._shares = {}, {}
-        self._upstream.lost(self, peer.peer)
+        self._instance.lost(self, peer.peer)
 
     def dissolve(self) -> None:
         self._dissolved = True
@@ -103,7 +103,7 @@ class Group:
         try:
             routes, refusal = plan(pools, self._node.config.pool), None
         except TransferError as error:
-            pair = f"{self._node.name} can't pair with prefill {self._upstream.name!r}"
+            pair = f"{self._node.name} can't pair with prefill {self._instance.name!r}"
             routes, refusal = {}, Failure.of(TransferError(error.code, f"{pair}: {error}"))
         shares = self._shares = {seat: Share(routes.get(seat), refusal) for seat in pools}
         for peer in self._peers():
@@ -118,7 +118,7 @@ class Group:
         self.bind_waiting()
 
     def why_unbound(self) -> str:
-        name, name_seat = f"prefill {self._upstream.name!r}", self.position.name_seat
+        name, name_seat = f"prefill {self._instance.name!r}", self.position.name_seat
         if vacant := self.vacant:
             draining = any(peer.usable and peer.last_rooms is not None for peer in self._peers())
             what = "is shutting down, with no successor" if draining else "did not answer"
@@ -133,7 +133,7 @@ class Group:
         """Open `room` at each source that can hear, so that failures cross while one is missing."""
         missing = not self._shares
         for seat, share in self._shares.items():
-            if room.upstream is None:  # it was forgotten meanwhile
+            if room.instance is None:  # it was forgotten meanwhile
                 return
             if source := room.opened_at.get(seat):
                 if source.share is not share:

@@ -21,13 +21,13 @@ BATCH_BYTES = 4 << 20
 _BATCH_PIECES = 128
 
 
-class FeederEvents(Protocol):
-    """Called on the feeder's thread."""
+class SendWorkerEvents(Protocol):
+    """Called on the send worker's thread."""
 
     def progressed(self, ticket: int) -> None: ...
     def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None: ...
     def summed(self, ticket: int, checksum: int) -> None: ...
-    def drained(self, ticket: int) -> None: ...
+    def cancelled(self, ticket: int) -> None: ...
     def link_broken(self, error: BaseException) -> None: ...
     def link_closed(self) -> None: ...
 
@@ -48,7 +48,7 @@ class _Queue:
         return self.head
 
 
-class Feeder:
+class SendWorker:
     """The rooms of the highest priority take turns, so a small one never waits out a large one.
 
     With `leased`, a write starts only before the time last given to `extend_lease`.
@@ -57,7 +57,7 @@ class Feeder:
     def __init__(
         self,
         accept: Callable[[], Outlet],
-        events: FeederEvents,
+        events: SendWorkerEvents,
         *,
         leased: bool,
         checksums: Checksums | None,
@@ -76,7 +76,7 @@ class Feeder:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
-    def feed(self, ticket: int, pieces: Iterator[Piece], priority: int) -> None:
+    def submit(self, ticket: int, pieces: Iterator[Piece], priority: int) -> None:
         with self._lock:
             if (queue := self._queues.get(ticket)) is None:
                 queue = self._queues[ticket] = _Queue(priority)
@@ -85,7 +85,7 @@ class Feeder:
             self._changed.notify()
 
     def cancel(self, ticket: int) -> bool:
-        """Start no more of a room. False means that a piece is out, and `drained` will follow."""
+        """Start no more of a room. False means that a piece is out, and `cancelled` will follow."""
         with self._lock:
             self._queues.pop(ticket, None)
             if ticket not in self._writing:
@@ -182,7 +182,7 @@ class Feeder:
         ended = time.monotonic()
         for ticket, nbytes in sizes.items():
             if cancelled[ticket]:
-                self._events.drained(ticket)
+                self._events.cancelled(ticket)
             else:
                 self._events.sent(ticket, nbytes, started, ended)
 

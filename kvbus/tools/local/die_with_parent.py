@@ -1,4 +1,4 @@
-"""Runs a program that must not outlive its owner: `python leash.py PROGRAM ARGS...`.
+"""Runs a program that must not outlive its owner: `python die_with_parent.py PROGRAM ARGS...`.
 
 The owner holds the other end of this process's standard input. When that closes, however the
 owner ended, the program is stopped. The file imports nothing of kvbus, so that it starts quickly.

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from kvbus.layout.moves import mismatch
 from kvbus.messages.wire import Locate, Located, Presence
-from kvbus.protocol.group import Group
-from kvbus.protocol.listing import Listing, Sighting
+from kvbus.protocol.instance_view import InstanceView, RankInfo
+from kvbus.protocol.prefill_group import PrefillGroup
 from kvbus.protocol.receiver import ReceiverRoom
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ LOCATE_AGAIN_S = 0.5
 _BYTES_PER_LOCATED_ROOM = 32
 
 
-class Upstream(Listing):
+class PrefillInstance(InstanceView):
     _node: DecodeNode
 
     def __init__(self, node: DecodeNode, name: str) -> None:
@@ -27,7 +27,7 @@ class Upstream(Listing):
         self.unbound: dict[int, ReceiverRoom] = {}
         self._unplaced: dict[int, ReceiverRoom] = {}  # those whose DP group is not known yet
         self._to_locate: list[ReceiverRoom] = []
-        self._groups: dict[int, Group] = {}
+        self._groups: dict[int, PrefillGroup] = {}
 
     @property
     def in_use(self) -> bool:
@@ -37,7 +37,7 @@ class Upstream(Listing):
         first = not self.unbound
         self.unbound[room.ticket] = self._unplaced[room.ticket] = room
         self._place(room)
-        if first and room.upstream:
+        if first and room.instance:
             self.seek()
 
     def remove(self, room: ReceiverRoom) -> None:
@@ -52,7 +52,7 @@ class Upstream(Listing):
                 room.dp = located.dp
                 self._place(room)
 
-    def lost(self, group: Group, incarnation: int) -> None:
+    def lost(self, group: PrefillGroup, incarnation: int) -> None:
         self.forget(incarnation)
         if not group.idle:
             self.seek()
@@ -82,12 +82,12 @@ class Upstream(Listing):
         groups = self._groups.values()
         return bool(self._unplaced) or any(group.vacant and not group.idle for group in groups)
 
-    def _sighted(self, sighting: Sighting) -> None:
+    def _rank_found(self, rank: RankInfo) -> None:
         if self._prefill is None:
             return
-        group = self._groups.get(sighting.presence.position.dp)
+        group = self._groups.get(rank.presence.position.dp)
         if group and not group.idle:
-            group.sighted(sighting)
+            group.rank_found(rank)
         for room in list(self._unplaced.values()):
             self._place(room, locate=False)
 
@@ -119,14 +119,14 @@ class Upstream(Listing):
     def _join_group(self, room: ReceiverRoom, dp: int, prefill: Presence) -> None:
         if dp not in self._groups:
             position = replace(prefill.position, dp=dp)
-            self._groups[dp] = Group(self._node, self, position)
+            self._groups[dp] = PrefillGroup(self._node, self, position)
         group = self._groups[dp]
         was_idle = group.idle
         group.add(room)
         if was_idle:
-            for (sighted_dp, _, _), sighting in list(self.sightings.items()):
-                if sighted_dp == dp:
-                    group.sighted(sighting)
+            for (found_dp, _, _), rank in list(self.ranks.items()):
+                if found_dp == dp:
+                    group.rank_found(rank)
             self.seek()
 
     def _locate_new(self) -> None:
@@ -139,7 +139,7 @@ class Upstream(Listing):
             self._node.timers.set(self._locate_all, LOCATE_AGAIN_S)
 
     def _locate(self, rooms: list[ReceiverRoom]) -> None:
-        step = self._node.config.segment_bytes // _BYTES_PER_LOCATED_ROOM
+        step = self._node.config.datagram_bytes // _BYTES_PER_LOCATED_ROOM
         for at in range(0, len(rooms), step):
             wanted = tuple((room.ticket, room.id) for room in rooms[at : at + step])
             self._node.driver.publish(
