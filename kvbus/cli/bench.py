@@ -76,11 +76,11 @@ def bench(
     shape |= {"tokens": tokens, "layers": layers, "kv_heads": kv_heads, "page_size": page_size}
     shape |= {"wrapped": wrapped, "prefill_device": pair[0], "decode_device": pair[1]}
     cases = [_case(name, shape) for name in case.split(",")]
-    transports = transports or (*(() if devices.HOST in pair else ("ipc",)), *registry.BUILT_IN)
+    timed = transports or (*(() if devices.HOST in pair else (None,)), *registry.BUILT_IN)
     with common.on_a_bus(options, nats_server) as options, _progress() as progress:
-        task = progress.add_task("Timing", total=len(cases) * len(transports) * (repeats + 1))
+        task = progress.add_task("Timing", total=len(cases) * len(timed) * (repeats + 1))
         tick = functools.partial(progress.advance, task)
-        rows = [r for c in cases for r in speed.measure(c, transports, repeats, options, tick)]
+        rows = [r for c in cases for r in speed.measure(c, timed, repeats, options, tick)]
     if as_json:
         typer.echo(json.dumps({"native_loop": copy.NATIVE, "results": rows}, indent=2))
     else:

@@ -228,7 +228,7 @@ def _link(name: str, handshake: Handshake) -> Link:
 def _start(name: str, kind: type[Transport], context: TransportContext) -> Transport:
     try:
         return kind(context)
-    except (KVBusError, OSError) as error:
+    except Exception as error:  # such as torch's, when a GPU is full
         raise KVBusError(f"transport {name!r} can't be used: {describe(error)}") from error
 
 

@@ -82,7 +82,7 @@ class SendWorker:
                 queue = self._queues[ticket] = _Queue(priority)
                 self._line_up(ticket, queue)
             queue.chunks.append(pieces)
-            self._changed.notify()
+            self._changed.notify_all()
 
     def cancel(self, ticket: int) -> bool:
         """Start no more of a room. False means that a piece is out, and `cancelled` will follow."""
@@ -96,13 +96,13 @@ class SendWorker:
     def extend_lease(self, until: float) -> None:
         with self._lock:
             self._lease_end = max(self._lease_end, until)
-            self._changed.notify()
+            self._changed.notify_all()
 
     def close(self) -> None:
         with self._lock:
             self._closing = True
             self._queues.clear()
-            self._changed.notify()
+            self._changed.notify_all()
             if self._outlet is not None:
                 self._outlet.interrupt()
 

@@ -22,6 +22,8 @@ SLOTS = 32
 PROBE_BYTES = 16
 _PROBE_CELLS = 4096
 _CELLS_BYTES = _PROBE_CELLS * PROBE_BYTES
+_LONGEST_RUN = 8
+_SINGLE_SLOTS = 12
 _RUNS_PER_LINK = 2  # one on the wire and one being packed or unpacked
 
 
@@ -29,7 +31,7 @@ class Staging:
     """Equal slots, and after them cells for probes, so that a late probe harms nothing.
 
     It lies on the device of `copier`, or in host memory if there is none. A link takes a run of
-    adjacent slots, which one kernel fills or empties. Runs get shorter as slots get scarce, so it
+    adjacent slots, which one kernel fills or empties. The last slots go out one to a link, so it
     takes many stuck peers to hold them all.
     """
 
@@ -62,8 +64,8 @@ class Staging:
                 return None
             if self._closed:
                 raise ConnectionAbortedError("the transport has closed")
-            most = max(1, self.free_slots // 3) if self.copier else 1
-            wanted = min(pages_for(nbytes, self.slot_bytes), most)
+            spare = min(self.free_slots - _SINGLE_SLOTS, _LONGEST_RUN) if self.copier else 1
+            wanted = max(1, min(pages_for(nbytes, self.slot_bytes), spare))
             gaps = (range(*gap.span())[:wanted] for gap in re.finditer(b"\0+", self._taken))
             run = max(gaps, key=len)
             self._taken[run.start : run.stop] = b"\1" * len(run)

@@ -182,6 +182,7 @@ def test_doctor_says_what_works_and_how_to_get_the_rest(nats):
     assert "@" not in findings["bus"]["detail"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("interpret", ["1", "0"])
 def test_doctor_checks_the_kernel_and_ipc_on_a_device(nats, monkeypatch, interpret):
     monkeypatch.setenv("TRITON_INTERPRET", interpret)

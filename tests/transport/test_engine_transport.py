@@ -2,15 +2,13 @@
 
 import logging
 
-import numpy as np
 import pytest
 
 from kvbus import KVBusError, KVPoll
 from kvbus.config.settings import Settings
 from kvbus.manager import transports
 from kvbus.transport import registry
-from kvbus.transport.copy.span import Span
-from kvbus.transport.engines.fragments import merged_fragments
+from kvbus.transport.engines.outlet import EngineOutlet
 from kvbus.transport.staging import SLOTS
 from tests.support import direct
 from tests.support.fleet import begin, fails, grid, hand_off, succeeds
@@ -79,12 +77,32 @@ def test_whole_head_major_pages_are_one_run_each(fleet, monkeypatch, tokens, pre
     assert sum(size for size in direct.written if size >= 32768) == 4 * whole * 32768
 
 
-def test_routes_that_only_seem_adjacent_across_regions_are_not_joined():
-    table = np.array([[0, 128, 32, 32, 1, 32], [64, 128, 32, 32, 1, 32]]) << 10
-    table[:, 4] = 1
-    span = Span(table, np.array([0]), 2, 0, 2)
-    assert merged_fragments(span, span, np.array([[0, 0], [0, 0]])).size.tolist() == [128 << 10]
-    assert merged_fragments(span, span, np.array([[0, 0], [0, 1]])).size.tolist() == [64 << 10] * 2
+@pytest.mark.parametrize("tp", [(1, 2), (2, 1)])
+def test_head_major_pages_beside_scales_that_are_not(fleet, tp):
+    shape = {**MODEL, "page_size": 64, "pages": 8, "form": "head-major", "extras": ["scales"]}
+    hosts = [
+        fleet.start(role, f"{role[0]}0", grid(size, **shape), **DIRECT)
+        for role, size in zip(("prefill", "decode"), tp, strict=True)
+    ]
+    hand_off(*hosts, 256, chunk_pages=8)
+
+
+def test_both_writes_that_wait_for_a_lease_end_with_their_link(fleet, monkeypatch):
+    def write_after_the_lease(outlet, piece, progress):
+        worker = piece.await_lease.__self__
+        worker._lease_end, worker.extend_lease = 0.0, lambda until: None
+        waited = piece._replace(await_lease=lambda: (waiting.append(1), worker.await_lease()))
+        write(outlet, waited, progress)
+
+    shapes = grid(**{**MODEL, "page_size": 1, "pages": 1100})
+    prefill, decode = fleet.pair(shapes, fence_timeout=None, **DIRECT)
+    write, waiting = EngineOutlet.write, []
+    monkeypatch.setattr(EngineOutlet, "write", write_after_the_lease)
+    room = begin(prefill, decode, 1000, chunk_pages=1000)
+    until(lambda: len(waiting) == 2)
+    (pairing,) = decode.managers[0]._actor.node.pairings.values()
+    pairing.link._inlets[0].interrupt()
+    fails(room, "peer_lost", [], decode)  # which takes the sender's word that no write is left
 
 
 @pytest.mark.parametrize("staging", [(1, 7), (7, 1), (3, 4)])

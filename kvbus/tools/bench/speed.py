@@ -68,12 +68,15 @@ CASES = {"A": Case("A"), "B": Case("B", page_size=1), "C": Case("C", prefill_tp=
 
 def measure(
     case: Case,
-    transports: Sequence[str],
+    transports: Sequence[str | None],
     repeats: int,
     options: dict[str, Any],
     tick: Callable[[], None],
 ) -> Iterator[dict[str, Any]]:
-    """Yield the medians for each transport. `tick` is called `repeats + 1` times for each."""
+    """Yield the medians for each transport. None stands for the one that kvbus chooses.
+
+    `tick` is called `repeats + 1` times for each.
+    """
     name = f"bench-{secrets.token_hex(4)}"
     with (
         _side("PrefillSide", f"{name}-p", case, case.prefill_tp, case.prefill_device) as prefill,
@@ -83,7 +86,7 @@ def measure(
         decode.ready()
         for transport in transports:
             for side in (prefill, decode):
-                side.call("join", {**options, "transports": [transport]})
+                side.call("join", {**options, "transports": transport and [transport]})
             # A long-lived service has touched all of its pages, so warm up with a room that does.
             _hand_off(prefill, decode, _POOL_OVER_ROOM * case.tokens)
             tick()

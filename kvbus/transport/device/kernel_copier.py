@@ -42,7 +42,7 @@ class KernelCopier(Copier):
     def __init__(self, device: Device, share: float) -> None:
         self._kernels = device.load_kernels()
         super().__init__(device)
-        self._programs = max(1, int(share * device.multiprocessors))
+        self.programs = max(1, int(share * device.multiprocessors))
         self._plan = device.allocate(PLAN_BYTES)
         self._pinned = deque(_PinnedPlan(device, self._plan) for _ in range(_PINNED_PLANS))
         self._lock = threading.Lock()
@@ -51,7 +51,7 @@ class KernelCopier(Copier):
         """As `copy.checksum` gives for the whole span. `places` has each route's first byte's."""
         total = np.zeros(2, np.uint64)
         with self._mailbox_lock, self._queuing():
-            shares = self._mailbox.host_bytes.view(np.uint64)[: 2 * self._programs].reshape(-1, 2)
+            shares = self._mailbox.host_bytes.view(np.uint64)[: 2 * self.programs].reshape(-1, 2)
             for plan in plans.for_sum(span, places, nbytes):
                 shares[...] = 0  # a small plan starts fewer programs
                 self._launch(self._kernels.sum_span, [plan]).finish()
@@ -83,6 +83,6 @@ class KernelCopier(Copier):
                 pinned.work.finish()
                 np.concatenate(parts, out=pinned.words[:size])
                 device.copy(*pinned.uploads[(8 * size - 1).bit_length()])
-                device.launch(kernel, min(routes * tiles, self._programs), self._plan.address, tile)
+                device.launch(kernel, min(routes * tiles, self.programs), self._plan.address, tile)
                 pinned.work = work = device.queued()
         return work

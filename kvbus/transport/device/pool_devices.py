@@ -38,7 +38,7 @@ class PoolDevices:
     Attributes:
         pages: The copier for all KV and state, if they lie on one device. Aux may be elsewhere.
         memory: The kind of memory that those lie in, or "host" if `pages` is None.
-        passed_over: Under "kernel", why a device has the torch copier.
+        passed_over: Why not "kernel" or "device staging", where the pool must do without.
     """
 
     def __init__(self, pool: KVPool, settings: DeviceSettings | None = None) -> None:
@@ -49,6 +49,10 @@ class PoolDevices:
             name: self._open(name, pool) for name in sorted(set(self._names.values()) - {"cpu"})
         }
         paged = {name for index, name in self._names.items() if index != AUX}
+        if len(paged) > 1:
+            self.passed_over["device staging"] = (
+                f"KV and state lie on {' and '.join(sorted(paged))}"
+            )
         self.pages = self._copiers.get(paged.pop()) if len(paged) == 1 else None
         self.memory = self.pages.device.kind if self.pages else "host"
 

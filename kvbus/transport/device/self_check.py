@@ -18,6 +18,7 @@ WORD_SIZES = (16, 8, 4, 2, 1)
 # A route has 37 x 3 x 19 words: a little over one tile. It starts and ends inside a page.
 _ROWS, _HEADS, _ITEM_WORDS, _PAGE_ROWS, _FIRST_ROW = 37, 3, 19, 8, 5
 _PAGES = np.array([4, 0, 6, 2, 1, 5], np.int64)
+_CUT = 160  # so that a block starts inside a route, and inside a row
 _POOL_PAGES, _POOL_HEADS = 7, 4
 
 
@@ -46,6 +47,21 @@ class SelfCheck:
 
     def run(self, copier: Copier) -> None:
         """Raises unless it packs, unpacks and sums right, on the device and to host memory."""
+        if not isinstance(copier, KernelCopier):
+            self._check_copies(copier)
+            return
+        # So few that each takes several tiles, as it does in a large block.
+        programs, copier.programs = copier.programs, min(copier.programs, 3)
+        packed = self._check_copies(copier)
+        starts = np.arange(len(WORD_SIZES)) << 40
+        places = np.stack((self._route_bytes, starts), axis=1)
+        on_host = copy.checksum(Span.flat(packed), places, 0, packed.size)
+        if copier.checksum(self._span, starts, packed.size) != on_host:
+            raise KVBusError("its checksum differs from the host's")
+        copier.programs = programs
+
+    def _check_copies(self, copier: Copier) -> NDArray[np.uint8]:
+        """Returns the bytes that it leaves in the span."""
         device, nbytes = self._device, self._offsets.size
         random = np.random.default_rng(0)
         places = {
@@ -55,7 +71,8 @@ class SelfCheck:
         for where, packed in places.items():
             self._upload(self.pool, random.integers(256, size=self.pool.size, dtype=np.uint8))
             expected = self._download(self.pool.array[self._offsets])
-            copier.pack(self._span, 0, packed)
+            copier.pack(self._span, 0, packed.part(0, _CUT))
+            copier.pack(self._span, _CUT, packed.part(_CUT, nbytes - _CUT))
             self._compare(f"packing into {where}", self._download(packed.array), expected)
 
             before = random.integers(256, size=self.pool.size, dtype=np.uint8)
@@ -65,12 +82,7 @@ class SelfCheck:
             self._compare(f"unpacking from {where}", after[self._offsets], expected)
             if np.delete(before != after, self._offsets).any():
                 raise KVBusError(f"unpacking from {where} changed bytes outside its pages")
-        if isinstance(copier, KernelCopier):
-            starts = np.arange(len(WORD_SIZES)) << 40
-            runs = np.stack((self._route_bytes, starts), axis=1)
-            on_host = copy.checksum(Span.flat(expected), runs, 0, nbytes)
-            if copier.checksum(self._span, starts, nbytes) != on_host:
-                raise KVBusError("its checksum differs from the host's")
+        return expected
 
     def _compare(self, doing: str, found: NDArray[np.uint8], expected: NDArray[np.uint8]) -> None:
         if (wrong := np.flatnonzero(found != expected)).size:

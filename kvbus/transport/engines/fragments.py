@@ -16,7 +16,7 @@ MAX_FRAGMENT_BYTES = 1 << 30
 
 
 class Fragments(NamedTuple):
-    """Columns with an entry for each run, in the order of their routes."""
+    """Columns with an entry for each fragment, in the order of their routes."""
 
     route: Column
     source: Column
@@ -33,9 +33,9 @@ class _Part(NamedTuple):
 
 
 def merged_fragments(source: Span, target: Span, regions: Column) -> Fragments | None:
-    """The runs that are contiguous on both sides, or None if they are better packed.
+    """The fragments that are contiguous on both sides, or None if they are better packed.
 
-    `regions` has a row for each route. No run joins routes whose rows there differ.
+    `regions` has a row for each route. No fragment joins routes whose rows there differ.
     """
     if not (_heads_adjacent(source) and _heads_adjacent(target)):
         return None
@@ -56,7 +56,8 @@ def _join_routes(source: Span, target: Span, regions: Column) -> list[_Part]:
     That holds only for whole pages, so the rows before and after those stay as they are.
     """
     each = np.arange(len(source.table))
-    if (source.page_rows, source.first_row) != (target.page_rows, target.first_row):
+    alike = (source.page_rows, source.first_row) == (target.page_rows, target.first_row)
+    if not (alike and _rows_adjacent(source) and _rows_adjacent(target)):
         return [_Part(each, source, target)]
     joins = _continues(source) & _continues(target) & ~np.diff(regions, axis=0).any(axis=1)
     before = -source.first_row % source.page_rows
@@ -90,23 +91,25 @@ def _heads_adjacent(span: Span) -> bool:
     return bool(((heads == 1) | (head_stride == item_bytes)).all())
 
 
+def _rows_adjacent(span: Span) -> bool:
+    return bool((span.table[:, 2] == _row_bytes(span)).all())
+
+
 def _continues(span: Span) -> NDArray[np.bool_]:
     """For each route but the first, whether its share of a page follows the last one's."""
-    (address, page_stride, row_stride, *_), row_bytes = span.table.T, _row_bytes(span)
-    dense = row_stride == row_bytes
-    adjacent = np.diff(address) == span.page_rows * row_bytes[:-1]
-    found: NDArray[np.bool_] = dense[:-1] & dense[1:] & adjacent & (np.diff(page_stride) == 0)
+    address, page_stride, *_ = span.table.T
+    adjacent = np.diff(address) == span.page_rows * _row_bytes(span)[:-1]
+    found: NDArray[np.bool_] = adjacent & (np.diff(page_stride) == 0)
     return found
 
 
 def _follows(span: Span) -> NDArray[np.bool_]:
     """For each row, whether it begins where the one before it ends, in every route."""
-    follows, row_bytes = np.zeros(span.rows, bool), _row_bytes(span)
-    _, page_stride, row_stride, *_ = span.table.T
-    if (row_stride == row_bytes).all():
+    follows = np.zeros(span.rows, bool)
+    if _rows_adjacent(span):
         page, row = np.divmod(np.arange(span.rows) + span.first_row, span.page_rows)
         follows[1:] = row[1:] > 0
-        if (page_stride == span.page_rows * row_bytes).all():
+        if (span.table[:, 1] == span.page_rows * _row_bytes(span)).all():
             follows[1:] |= np.diff(span.pages[page]) == 1
     return follows
 

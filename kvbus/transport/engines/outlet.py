@@ -1,4 +1,4 @@
-"""Prefill's end of an engine's link: large runs go in place, and small ones through staging."""
+"""Prefill's end of an engine's link: large fragments go in place, and small ones are packed."""
 
 from __future__ import annotations
 
@@ -191,13 +191,24 @@ class _Pools:
             np.array([(ours[r.source], theirs[r.target][0]) for r in section.routes], np.int64)
             for section in sections.all
         ]
+        # The probe went from staging to staging. It proves nothing of a region that lies elsewhere.
+        here, there = (
+            np.array([device == regions[-1][2] for _, _, device in regions])
+            for regions in (state.regions, destination.regions)
+        )
+        self._probed = [
+            section.index != AUX and here[pairs[:, 0]].all() and there[pairs[:, 1]].all()
+            for section, pairs in zip(sections.all, self._regions, strict=True)
+        ]
 
     def batch_in_place(self, piece: Piece) -> Batch | None:
-        """None if the piece is better packed."""
+        """None if the piece is to be packed."""
         assert piece.target_pages is not None
         move, target = piece.move, self._targets.of(piece.move, piece.target_pages)
         if len(target.pages) * target.page_rows < target.first_row + target.rows:
             raise KVBusError(f"{move} lies outside the receiver's pages")
+        if not self._probed[move.section]:
+            return None
         regions = self._regions[move.section][move.first_route : move.end_route]
         fragments = merged_fragments(piece.source, target, regions)
         if fragments is None:

@@ -14,6 +14,7 @@ from kvbus.transport.device.torch_copier import TorchCopier
 from kvbus.transport.staging import Staging
 from tests.support import direct
 from tests.support.fleet import begin, fails, grid, hand_off
+from tests.support.oracle import Bank
 
 pytestmark = pytest.mark.xdist_group("model")  # which has torch loaded already
 
@@ -78,13 +79,44 @@ def test_a_mapping_that_shows_other_bytes_fails_the_probe(fleet, caplog, monkeyp
     said_why(caplog, hosts, "ipc", "the probe read wrong bytes")
 
 
-def test_an_engine_that_cannot_reach_the_device_fails_its_probe(fleet, caplog, monkeypatch):
+@pytest.fixture
+def _engine_misses_the_device(monkeypatch):
     def host_memory_only(writer, batch):
         if writer._theirs[batch.remote_region[0]].device == "cpu":
             copy(writer, batch)
 
     copy = direct._Writer._copy
     monkeypatch.setattr(direct._Writer, "_copy", host_memory_only)
+
+
+@pytest.mark.usefixtures("_engine_misses_the_device")
+@pytest.mark.parametrize("why", ["state in host memory", "an engine for host memory"])
+def test_a_device_that_the_probe_did_not_reach_is_not_written_in_place(fleet, monkeypatch, why):
+    def kv_only(bank, entry, number):
+        return entry if getattr(entry, "state", None) else on_device(bank, entry, number)
+
+    if why == "state in host memory":
+        on_device = Bank._on_device
+        monkeypatch.setattr(Bank, "_on_device", kv_only)
+    else:
+        monkeypatch.setattr(direct.DirectTransport, "memory", frozenset({"host"}))
+    large_pages = {"layers": 1, "heads": 8, "dim": 128, "page_size": 16, "extras": ["mamba"]}
+    hosts = fleet.pair([DEVICE[0] | large_pages], transports=["direct"], **SMALL)
+    hand_off(*hosts, 64, chunk_pages=4)
+
+
+def test_a_gpu_that_is_too_full_for_staging_does_without(fleet, caplog, monkeypatch):
+    def out_of_memory(*_):
+        raise RuntimeError("CUDA out of memory")
+
+    monkeypatch.setattr(emulated.EmulatedDevice, "share", out_of_memory)
+    hosts = fleet.pair(DEVICE)
+    assert hand_off(*hosts)[1][0]["transport"] == "shm"
+    said_why(caplog, hosts, "ipc", "CUDA out of memory")
+
+
+@pytest.mark.usefixtures("_engine_misses_the_device")
+def test_an_engine_that_cannot_reach_the_device_fails_its_probe(fleet, caplog):
     hosts = fleet.pair(DEVICE, transports=["direct", "tcp"], **SMALL)
     assert hand_off(*hosts)[1][0]["transport"] == "tcp"
     said_why(caplog, hosts, "direct", "its bytes did not arrive")
