@@ -38,15 +38,18 @@ def authenticate(sock: socket.socket, invitation: bytes) -> None:
 
 @dataclass
 class _Pending:
+    """A connection that has not finished its handshake, and the bytes it has sent so far."""
+
     deadline: float
     received: bytes = b""
 
 
 class AuthListener:
-    """Owns a listening socket. Admitted peers wait in a lobby until `take` or until they leave.
+    """Accepts connections on a thread of its own, and keeps those that authenticate.
 
-    With `on_peer`, each is handed over at once instead, along with its invitation. With
-    `share`, each is sent that file descriptor as it is admitted.
+    An authenticated connection is held until `take` claims it or its peer hangs up. With `on_peer`,
+    it is instead passed to that callback at once, on the listener's thread, along with its
+    invitation. With `share`, each authenticated peer is sent that file descriptor.
     """
 
     def __init__(
@@ -75,9 +78,11 @@ class AuthListener:
         self._thread.start()
 
     def invite(self) -> bytes:
+        """A new secret, to be sent over NATS to the peer that will connect."""
         return self._invitation(os.urandom(_NONCE_BYTES))
 
     def take(self, invitation: bytes) -> socket.socket:
+        """Claim the connection that authenticated with this invitation. It does not wait."""
         with self._lock:
             sock = self._admitted.pop(invitation[:_NONCE_BYTES], None)
             if sock is None:
@@ -119,7 +124,7 @@ class AuthListener:
             self._accept()
         elif sock in self._pending:
             self._read_hello(sock)
-        elif self._admitted.get(key.data) is sock:  # a peer says nothing, so this one has left
+        elif self._admitted.get(key.data) is sock:  # admitted peers send nothing: it hung up
             self._reject(self._admitted.pop(key.data))
 
     def _accept(self) -> None:

@@ -18,11 +18,16 @@ from kvbus.transport.copy.span import Span
 from kvbus.transport.device.kernel_copier import KernelCopier
 from kvbus.transport.device.lane import Lane
 
-# An odd number of words, more than any route holds.
+# The distance between two routes' first places: an odd number of words, more than a route holds.
 _ROUTE_SPACING = 4 * ((1 << 38) + 1)
 
 
 class Checksums:
+    """Computes each piece's share of its room's checksum, for the routes of one pairing.
+
+    Called on the link's thread: by the sender before a write, and by the receiver after landing.
+    """
+
     def __init__(self, sections: Sections) -> None:
         # For each route: the bytes in a row, and where its places begin.
         self._routes: list[list[tuple[int, int]]] = []
@@ -34,8 +39,8 @@ class Checksums:
     def of(self, move: Move, span: Span, lane: Lane | None) -> int:
         """The share of `move`, which lies in `span`. Shares add up, modulo 2 ** 128."""
         routes = self._routes[move.section][move.first_route : move.end_route]
-        runs = [(move.rows * size, origin + move.target_row * size) for size, origin in routes]
-        places, nbytes = np.array(runs, np.int64), sum(size for size, _ in runs)
+        extents = [(move.rows * size, origin + move.target_row * size) for size, origin in routes]
+        places, nbytes = np.array(extents, np.int64), sum(size for size, _ in extents)
         if lane and isinstance(lane.copier, KernelCopier):
             sums = [lane.copier.checksum(span, places[:, 1], nbytes)]
         else:

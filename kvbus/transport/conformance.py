@@ -33,7 +33,11 @@ _PATIENCE_S = 60.0
 
 
 class Rig:
-    """One link between two pools. The source holds all four heads; the target, its TP share."""
+    """A test fixture: two pools and one link between them, with both ends in this process.
+
+    The source pool holds all four heads, and the target only its TP share. The rig also receives
+    the `LandingEvents`.
+    """
 
     def __init__(
         self,
@@ -143,7 +147,10 @@ class Rig:
 
 
 class TransportConformance:
-    """Set `transport`. Override `context` or `pool` if yours needs other settings or memory."""
+    """A pytest base class that checks a transport against the contract.
+
+    Set `transport`. Override `context` or `pool` if yours needs other settings or memory.
+    """
 
     transport: ClassVar[type[Transport]]
     large_tokens: ClassVar[int] = 20_000  # at 2 KiB each
@@ -202,7 +209,7 @@ class TransportConformance:
             source, target = rig.pages(rig.source, 2048), rig.pages(rig.target, 2048)
             rig.landings.expect(1, {KV: target}, range(2048))
             assert rig.landings.revoke(1)
-            if not self.transport.one_sided:  # which the sender's lease holds back instead
+            if not self.transport.one_sided:  # a one-sided write can't be skipped
                 rig.write(1, rig.move(range(2048)), source, target)
             rig.hand_off(2, range(40))
 

@@ -27,7 +27,10 @@ def _reraise(error: BaseException) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    """The manager's options of the same names. `rdma_devices` holds this rank's own NICs."""
+    """Options for the RDMA engines, named as the manager's are.
+
+    `rdma_devices` holds only this rank's own NICs.
+    """
 
     staging_bytes: int = 128 << 20
     rdma_devices: tuple[str, ...] = ()
@@ -44,7 +47,7 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class TransportContext:
-    """The rank that a transport serves."""
+    """What a transport is told of the rank that it serves: its pool, addresses and timeouts."""
 
     pool: KVPool
     sends: bool  # true on prefill, false on decode
@@ -54,9 +57,9 @@ class TransportContext:
     peer_timeout_s: float = 5.0
     fence_timeout_s: float | None = 20.0
     engines: EngineSettings = EngineSettings()
-    # For a thread of the transport's own that dies. It fences the rank and fails its rooms.
+    # Call it if a thread of the transport's own dies. It fences the rank and fails its rooms.
     on_fatal: Callable[[BaseException], None] = _reraise
-    on_stranger: Callable[[], None] = lambda: None  # counts a connection that was turned away
+    on_stranger: Callable[[], None] = lambda: None  # call it for each failed authentication
     # The pool's devices, which are opened now unless they are given.
     devices: PoolDevices = field(default=cast(PoolDevices, None), repr=False)
     staging_shares: int = 1  # how many of the rank's transports take staging on the pool's device
@@ -88,7 +91,8 @@ class Piece(NamedTuple):
     source: Span
     target_pages: Pages | None  # the receiver's index list; for one-sided transports only
     lane: Lane | None = None  # set where the source is not in host memory
-    # One-sided: call it just before each write. It waits for the lease, and raises on closing.
+    # One-sided transports call it just before each write. It blocks until the lease (the receiver's
+    # time-limited permission to write) is valid, and raises if the link is closing.
     await_lease: Callable[[], None] = lambda: None
 
     def host_blocks(self) -> Iterator[Block]:
@@ -106,10 +110,15 @@ class OutOfReach(KVBusError):
 
 
 class StillWriting(Exception):
-    """From a one-sided outlet's `close`, if it can't tell that its writes have ended."""
+    """Raised by a one-sided outlet's `close` if it can't tell that its writes have ended.
+
+    The receiver is then never told that the link has drained, so it goes on holding its pages.
+    """
 
 
 class LinkEnd(ABC):
+    """One end of a link, which is the data connection between a prefill and a decode rank."""
+
     @abstractmethod
     def interrupt(self) -> None:
         """From any thread, without blocking: make the running call, and later ones, end soon."""
@@ -120,7 +129,7 @@ class LinkEnd(ABC):
 
 
 class Outlet(LinkEnd):
-    """The prefill end of a link."""
+    """The prefill end of a link. The link's send worker calls it, with one batch at a time."""
 
     @abstractmethod
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
@@ -136,7 +145,7 @@ class Outlet(LinkEnd):
 
 
 class Inlet(LinkEnd):
-    """The decode end of a link."""
+    """The decode end of a link. `serve` occupies the link's thread for as long as it lives."""
 
     @abstractmethod
     def serve(self, landings: Landings) -> None:

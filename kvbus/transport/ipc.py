@@ -6,7 +6,7 @@ dead peer leaves none of its pool mapped.
 
 Only a pool's owner writes to it, so a room is revoked at once. Prefill reuses a slot when decode
 has acknowledged it, or when the link has broken. In that case decode may still read the slot, and
-get another room's bytes. But then prefill never vouches for the room, so it can't succeed.
+get another room's bytes. But then prefill never reports the room as sent, so it can't succeed.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _TURN_S = 0.02
 
 
 class _Descriptor(msgspec.Struct):
-    """Prefill's descriptor. Decode's is empty."""
+    """Prefill's descriptor: its socket, and its staging's GPU and size. Decode's is empty."""
 
     name: bytes
     invitation: bytes
@@ -51,7 +51,11 @@ class _Descriptor(msgspec.Struct):
 
 
 class IpcTransport(Transport):
-    """The probe maps prefill's staging, and reads random bytes that prefill's kernel wrote."""
+    """GPU to GPU on one NVIDIA host, through prefill's staging, which decode maps.
+
+    `connect` probes the path: it maps the staging and reads back random bytes that prefill's kernel
+    wrote there.
+    """
 
     memory = frozenset({"cuda", "emulated"})
 
@@ -124,7 +128,7 @@ class IpcTransport(Transport):
 
 
 class _IpcOutlet(StreamEnd, Outlet):
-    """Packs the next block while decode unpacks the last."""
+    """Prefill's end: packs the next block into staging while decode unpacks the previous one."""
 
     def __init__(self, sock: socket.socket, staging: Staging) -> None:
         super().__init__(sock)
@@ -167,7 +171,7 @@ class _IpcOutlet(StreamEnd, Outlet):
 
 
 class _IpcInlet(StreamEnd, Inlet):
-    """Unpacks from prefill's staging, which stays mapped for as long as the link lives."""
+    """Decode's end: unpacks from prefill's staging, which stays mapped while the link lives."""
 
     def __init__(self, sock: socket.socket, copier: Copier, shared: SharedMemory) -> None:
         super().__init__(sock)

@@ -1,4 +1,19 @@
-"""Where one peer's bytes may land. The receiver's own page lists decide, never the wire."""
+"""Decode's table of the rooms that a peer may write to, and the checks on each arriving piece.
+
+A piece names only a ticket and some rows. Its addresses come from the receiver's own page list,
+never from the wire.
+
+Why revoking is safe: `land` writes a room's pages only between `_enter` and `_leave`,
+which count it as a writer under the lock that `revoke` takes. If `revoke` finds no writer, none can
+enter afterwards, so it returns True and the pages are free at once. If a writer is inside, it
+returns False. The writer sees the flag when its current `fill` call returns, which is within tens
+of milliseconds, and finishes any device work before it leaves. The last writer out reports
+`revoked`, and only then may the pages be reused. The rest of the piece is read and discarded, so
+the link stays in step for the other rooms.
+
+This covers the writes that decode makes itself. A one-sided sender's writes bypass this table, and
+are fenced by its lease.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +35,25 @@ _MAX_PIECE_BYTES = 1 << 40
 
 
 class LandingEvents(Protocol):
-    """Called on the link's thread."""
+    """What `Landings` reports about each room, on the thread that called `land`."""
 
-    def progressed(self, ticket: int) -> None: ...
-    def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None: ...
-    def summed(self, ticket: int, checksum: int) -> None: ...
-    def revoked(self, ticket: int) -> None: ...
+    def progressed(self, ticket: int) -> None:
+        """Part of a piece has arrived."""
+
+    def landed(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
+        """A whole piece is in the pool."""
+
+    def summed(self, ticket: int, checksum: int) -> None:
+        """A piece's share of the room's checksum. It comes before that piece's `landed`."""
+
+    def revoked(self, ticket: int) -> None:
+        """The last writer has left a room for which `revoke` returned False."""
 
 
 @dataclass
 class _Landing:
+    """One open room: its index lists, the tokens that may be written, and its writers."""
+
     lists: Mapping[str, Pages]
     tokens: range
     writers: int = 0
@@ -37,7 +61,11 @@ class _Landing:
 
 
 class Landings:
-    """The rooms that one peer may write to, by ticket."""
+    """The rooms that one peer may write to, by ticket.
+
+    The actor calls `expect` and `revoke`. The inlet calls `land`, on the link's thread. Aux that
+    came over the bus is landed by the actor, or by a thread of its own if it goes to a device.
+    """
 
     def __init__(
         self,
@@ -57,10 +85,11 @@ class Landings:
         self._lock = threading.Lock()
 
     def expect(self, ticket: int, lists: Mapping[str, Pages], tokens: range) -> None:
+        """Let the peer write `tokens` of a room, into the pages of these index lists."""
         self._open[ticket] = _Landing(lists, tokens)
 
     def revoke(self, ticket: int) -> bool:
-        """Admit no more bytes. False means that a writer is inside, and `revoked` will follow."""
+        """Stop a room's writes. False means that a writer is inside, and `revoked` will follow."""
         with self._lock:
             landing = self._open.pop(ticket, None)
             if landing is None:

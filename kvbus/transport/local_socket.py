@@ -23,6 +23,7 @@ def listen() -> tuple[socket.socket, bytes]:
 
 
 def dial(name: bytes, invitation: bytes) -> socket.socket:
+    """Connect and authenticate. Raises OutOfReach if nothing on this host has that name."""
     sock = socket.socket(socket.AF_UNIX)
     try:
         sock.settimeout(HANDSHAKE_S)

@@ -14,7 +14,7 @@ from kvbus.transport.tcp import TcpTransport
 
 GROUP = "kvbus.transports"
 
-# Each list is best first. No other transport is ever chosen without being named.
+# The candidates for automatic choice, each list best first. Any other transport must be named.
 BETWEEN_GPUS = ("ipc", "xgmi")  # of one host
 BUILT_IN: dict[str, type[Transport]] = {"shm": ShmTransport, "tcp": TcpTransport}
 ENGINES = ("mori", "nixl", "mooncake", "ascend")

@@ -1,4 +1,4 @@
-"""The thread that feeds one outlet, taking turns among rooms."""
+"""A link's send queue, and the loop that writes its pieces to the outlet."""
 
 from __future__ import annotations
 
@@ -22,18 +22,29 @@ _BATCH_PIECES = 128
 
 
 class SendWorkerEvents(Protocol):
-    """Called on the send worker's thread."""
+    """What a `SendWorker` reports. Called on its thread."""
 
-    def progressed(self, ticket: int) -> None: ...
-    def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None: ...
-    def summed(self, ticket: int, checksum: int) -> None: ...
-    def cancelled(self, ticket: int) -> None: ...
-    def link_broken(self, error: BaseException) -> None: ...
-    def link_closed(self) -> None: ...
+    def progressed(self, ticket: int) -> None:
+        """The peer is taking a room's bytes."""
+
+    def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
+        """`nbytes` of a room have been written, and their source is no longer read."""
+
+    def summed(self, ticket: int, checksum: int) -> None:
+        """A piece's share of the room's checksum. It comes before that piece's `sent`."""
+
+    def cancelled(self, ticket: int) -> None:
+        """The write has ended for which `cancel` returned False."""
+
+    def link_broken(self, error: BaseException) -> None:
+        """Accepting the link or writing to it raised. The worker stops."""
+
+    def link_closed(self) -> None:
+        """The outlet has closed, and none of its writes can still land."""
 
 
 class _Queue:
-    """One room's pieces, each made when it is next."""
+    """One room's unsent chunks. Their pieces are made lazily, one at a time."""
 
     def __init__(self, priority: int) -> None:
         self.priority = priority
@@ -49,9 +60,12 @@ class _Queue:
 
 
 class SendWorker:
-    """The rooms of the highest priority take turns, so a small one never waits out a large one.
+    """Queues the rooms' pieces for one link, and writes them to its outlet in `run`.
 
-    With `leased`, a write starts only before the time last given to `extend_lease`.
+    `run` has a thread of its own; the actor calls `submit`, `cancel`, `extend_lease` and `close`.
+    The rooms of the highest priority take turns, so a small one never waits out a large one. With
+    `leased` (for one-sided transports), a write starts only before the time last given to
+    `extend_lease`.
     """
 
     def __init__(
@@ -65,12 +79,12 @@ class SendWorker:
         self._accept = accept
         self._events = events
         self._lease_end = -math.inf if leased else math.inf
-        self._batch_pieces = 1 if leased else _BATCH_PIECES  # each needs its own look at the lease
+        self._batch_pieces = 1 if leased else _BATCH_PIECES  # each piece needs a lease check
         self._checksums = checksums
         self._queues: dict[int, _Queue] = {}
         self._turns: list[tuple[int, int, int]] = []  # a heap of (-priority, arrival, ticket)
         self._arrivals = itertools.count()
-        self._writing: dict[int, bool] = {}  # and whether it has been cancelled meanwhile
+        self._writing: dict[int, bool] = {}  # for each ticket being written: cancelled since?
         self._closing = False
         self._outlet: Outlet | None = None
         self._lock = threading.RLock()
@@ -80,12 +94,12 @@ class SendWorker:
         with self._lock:
             if (queue := self._queues.get(ticket)) is None:
                 queue = self._queues[ticket] = _Queue(priority)
-                self._line_up(ticket, queue)
+                self._enqueue(ticket, queue)
             queue.chunks.append(pieces)
             self._changed.notify_all()
 
     def cancel(self, ticket: int) -> bool:
-        """Start no more of a room. False means that a piece is out, and `cancelled` will follow."""
+        """Drop a room's queued pieces. False means one is being written: `cancelled` follows."""
         with self._lock:
             self._queues.pop(ticket, None)
             if ticket not in self._writing:
@@ -107,14 +121,14 @@ class SendWorker:
                 self._outlet.interrupt()
 
     def run(self) -> None:
-        """The body of its thread."""
+        """Accept the link, and write batches until it closes or breaks."""
         try:
             self._outlet = outlet = self._accept()
             while batch := self._next_batch():
                 started = time.monotonic()
                 shares = self._sum(batch)
                 outlet.write_all(batch, self._events.progressed)
-                for ticket, checksum in shares:  # only now, so that the actor wakes once
+                for ticket, checksum in shares:  # after the write, so the actor wakes once
                     self._events.summed(ticket, checksum)
                 self._finish(batch, started)
         except BaseException as error:
@@ -165,7 +179,7 @@ class SendWorker:
                 batch.append(piece)
                 queue.head, self._writing[ticket] = None, False
         if self._turns and self._turns[0][2] in self._writing:
-            heapq.heappop(self._turns)  # it goes behind those that come during the write
+            heapq.heappop(self._turns)  # `_finish` requeues it, behind rooms that came meanwhile
         return batch
 
     def _finish(self, batch: list[Piece], started: float) -> None:
@@ -176,7 +190,7 @@ class SendWorker:
             cancelled, self._writing = self._writing, {}
             for ticket in sizes:
                 if (queue := self._queues.get(ticket)) and queue.peek():
-                    self._line_up(ticket, queue)
+                    self._enqueue(ticket, queue)
                 else:
                     self._queues.pop(ticket, None)
         ended = time.monotonic()
@@ -186,5 +200,5 @@ class SendWorker:
             else:
                 self._events.sent(ticket, nbytes, started, ended)
 
-    def _line_up(self, ticket: int, queue: _Queue) -> None:
+    def _enqueue(self, ticket: int, queue: _Queue) -> None:
         heapq.heappush(self._turns, (-queue.priority, next(self._arrivals), ticket))

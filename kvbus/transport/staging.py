@@ -28,11 +28,12 @@ _RUNS_PER_LINK = 2  # one on the wire and one being packed or unpacked
 
 
 class Staging:
-    """Equal slots, and after them cells for probes, so that a late probe harms nothing.
+    """A transport's staging buffer: equal slots, followed by small cells for probes.
 
-    It lies on the device of `copier`, or in host memory if there is none. A link takes a run of
-    adjacent slots, which one kernel fills or empties. The last slots go out one to a link, so it
-    takes many stuck peers to hold them all.
+    It lies on the device of `copier`, or in host memory if there is none. A link's thread takes a
+    run of adjacent slots, which one kernel launch fills or empties. When few slots are free, a run
+    is a single slot, so it takes many stuck peers to hold them all. Probes have their own cells so
+    that a late probe write can't corrupt a slot.
     """
 
     def __init__(
@@ -58,7 +59,10 @@ class Staging:
         return self._taken.count(0)
 
     def acquire(self, nbytes: int, timeout_s: float) -> range | None:
-        """Slots for some or all of `nbytes`. In host memory it is one, which stays in the cache."""
+        """Take a run for some or all of `nbytes`, or return None after `timeout_s`.
+
+        In host memory a run is always one slot, so that it stays in the CPU's cache.
+        """
         with self._changed:
             if not self._changed.wait_for(lambda: self._closed or self.free_slots, timeout_s):
                 return None
@@ -78,7 +82,7 @@ class Staging:
             self._free_if_unused()
 
     def close(self) -> None:
-        """The memory goes once no slot is taken. Until then a kernel or a peer may be using it."""
+        """Free the memory once no slot is taken. Until then a kernel or a peer may be using it."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -104,7 +108,7 @@ class Staging:
         return pack
 
     def unpack(self, target: Span, start: int, stop: int, offset: int) -> None:
-        """`target` must lie where the staging does."""
+        """Scatter the bytes at `offset` into `target`, which must be on the staging's device."""
         packed = self._memory.part(offset, stop - start)
         if self.copier:
             self.copier.unpack(target, start, packed).finish()
@@ -142,7 +146,10 @@ class HeldRuns:
         self.runs: deque[range] = deque()
 
     def take(self, nbytes: int, timeout_s: float) -> range | None:
-        """Waits only for a first run. A second is had only while most slots are free."""
+        """Take another run, or return None.
+
+        It waits only if the link holds none. A second run is given only while most slots are free.
+        """
         if self.runs and (
             len(self.runs) == _RUNS_PER_LINK or self._staging.free_slots <= SLOTS // 2
         ):

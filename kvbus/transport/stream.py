@@ -27,7 +27,7 @@ _BEYOND_BUFFERS_BYTES = 16 << 20
 
 
 def receive_exactly(sock: socket.socket, nbytes: int) -> bytes:
-    """Heeds the socket's timeout, which `StreamEnd._receive` does not."""
+    """Read `nbytes`. Unlike `StreamEnd._receive`, it heeds the socket's timeout."""
     data = b""
     while len(data) < nbytes:
         more = sock.recv(nbytes - len(data), socket.MSG_WAITALL)
@@ -38,6 +38,8 @@ def receive_exactly(sock: socket.socket, nbytes: int) -> bytes:
 
 
 class StreamEnd(LinkEnd):
+    """A link end on a stream socket, with the framing that the built-in transports share."""
+
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
 
@@ -57,7 +59,10 @@ class StreamEnd(LinkEnd):
     def _send_body(
         self, piece: Piece, turn: Callable[[Span, int, int], int], progress: Callable[[], None]
     ) -> None:
-        """Call `turn` until the piece is out. Bytes taken after a wait show a live peer."""
+        """Call `turn`, which sends for a bounded time, until the whole piece is out.
+
+        The first turn may only fill buffers, so only later turns count as progress.
+        """
         for source, start, stop in piece.host_blocks():
             done = turn(source, start, stop)
             while done < stop:
@@ -74,7 +79,7 @@ class StreamEnd(LinkEnd):
         return bool(poller.poll(timeout_s * 1000))
 
     def _check_interrupted(self) -> None:
-        """For a wait that is not on the socket. Raises if either end has shut it down."""
+        """Raise if either end has shut the socket down. For loops that wait on something else."""
         poller = select.poll()
         poller.register(self._sock, select.POLLRDHUP)
         if poller.poll(0):

@@ -22,7 +22,7 @@ _MAX_PROBE_S = 60
 
 
 class ListenerAddress(msgspec.Struct):
-    """Prefill's descriptor."""
+    """Prefill's descriptor: where it listens, and the secret that decode must show there."""
 
     host: str
     port: int
@@ -30,7 +30,7 @@ class ListenerAddress(msgspec.Struct):
 
 
 class TcpTransport(Transport):
-    """Prefill listens, and decode connects."""
+    """Pages over TCP, between any two hosts. Prefill listens, and decode connects."""
 
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
@@ -96,7 +96,8 @@ def stall_s(context: TransportContext) -> float:
 
 def _tune(sock: socket.socket, context: TransportContext) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Heartbeats go by the bus, so only the kernel can notice a path that swallows pages.
+    # Have the kernel time the connection out. Heartbeats go over NATS, so they would not reveal a
+    # data path that silently drops packets.
     patience_s = math.ceil(stall_s(context))
     probe_s = min(patience_s // 5, _MAX_PROBE_S)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -106,12 +107,16 @@ def _tune(sock: socket.socket, context: TransportContext) -> None:
 
 
 class _TcpOutlet(StreamEnd, Outlet):
+    """Prefill's end: sends each piece's header, and then its bytes gathered from the pages."""
+
     def write(self, piece: Piece, progress: Callable[[], None]) -> None:
         self._send_header(piece.ticket, piece.move, flags=MORE)
         self._send_body(piece, partial(copy.send, self._sock.fileno()), progress)
 
 
 class _TcpInlet(StreamEnd, Inlet):
+    """Decode's end: reads each piece from the socket, and scatters it into the room's pages."""
+
     def serve(self, landings: Landings) -> None:
         while True:
             landings.land(*self._receive_header(), self._fill)

@@ -1,4 +1,5 @@
-/* Walks a span, one contiguous piece at a time. */
+/* A cursor that walks a span, one fragment at a time. A cursor sees one side of a copy, so its
+ * fragments are contiguous on that side; stores.h cuts them to what is contiguous on both. */
 #ifndef KVBUS_CURSOR_H
 #define KVBUS_CURSOR_H
 
@@ -6,8 +7,9 @@
 
 enum {
     LINE_BYTES = 64,
-    /* The hardware finds the rest of a longer piece by itself, once it has been shown the start. */
-    SHORT_PIECE_BYTES = 8192,
+    /* A short fragment is prefetched whole. Of a longer one only START_BYTES are, since the
+     * hardware prefetcher follows on from there. */
+    SHORT_FRAGMENT_BYTES = 8192,
     START_BYTES = 512,
 };
 
@@ -16,10 +18,10 @@ static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 typedef struct {
     const span_t *span;
     const route_t *route;
-    int64_t parts, part_bytes; /* the pieces in one row, once adjacent heads are merged */
+    int64_t parts, part_bytes; /* the fragments in one row, once adjacent heads are merged */
     bool rows_adjacent;
-    int64_t rows_left, page, row, part; /* where the next piece starts */
-    char *at;                           /* what is left of the current piece */
+    int64_t rows_left, page, row, part; /* where the next fragment starts */
+    char *at;                           /* what is left of the current fragment */
     int64_t left;
 } cursor_t;
 
@@ -36,8 +38,8 @@ static inline void enter_route(cursor_t *c, const route_t *route, int64_t skippe
     c->part = 0;
 }
 
-/* The caller knows that the span has more. */
-static inline void next_piece(cursor_t *c) {
+/* Advances to the next fragment. The caller must know that the span has one. */
+static inline void next_fragment(cursor_t *c) {
     if (c->rows_left == 0) enter_route(c, c->route + 1, 0);
     const route_t *route = c->route;
     c->at = (char *)(route->address + c->span->pages[c->page] * route->page_stride +
@@ -54,7 +56,7 @@ static inline void next_piece(cursor_t *c) {
     }
 }
 
-/* Where the next piece would be if it were so many pages later, or NULL near a route's end. */
+/* The next fragment's address, had it lain `pages` list entries later. NULL near a route's end. */
 static inline const char *pages_on(const cursor_t *c, int64_t pages) {
     if (c->rows_left <= (pages + 1) * c->span->page_rows) return NULL;
     const route_t *route = c->route;
@@ -62,13 +64,14 @@ static inline const char *pages_on(const cursor_t *c, int64_t pages) {
                     c->row * route->row_stride + c->part * route->head_stride);
 }
 
-/* The hardware can't guess where a scattered page is, so each step asks for one further on.
- * For a short piece this returns the rest, to be asked for during the copy. */
+/* Advances a source cursor and prefetches two pages ahead, since the hardware can't predict
+ * scattered pages. For a short fragment it returns that address, for the copy to prefetch the
+ * rest. */
 static inline const char *next_source(cursor_t *from) {
-    next_piece(from);
+    next_fragment(from);
     const char *later = pages_on(from, 2);
     if (!later) return NULL;
-    if (from->left <= SHORT_PIECE_BYTES) {
+    if (from->left <= SHORT_FRAGMENT_BYTES) {
         __builtin_prefetch(later);
         return later;
     }
@@ -81,7 +84,7 @@ static inline void consume(cursor_t *c, int64_t bytes) {
     c->left -= bytes;
 }
 
-/* `offset` lies inside the span. */
+/* A cursor at `offset`, which must lie inside the span. */
 static inline cursor_t seek(const span_t *span, int64_t offset) {
     const route_t *route = span->routes;
     for (; offset >= span->rows * route->heads * route->item_bytes; route++)
@@ -90,7 +93,7 @@ static inline cursor_t seek(const span_t *span, int64_t offset) {
     cursor_t c = {.span = span};
     enter_route(&c, route, offset / row_bytes);
     c.part = offset % row_bytes / c.part_bytes;
-    next_piece(&c);
+    next_fragment(&c);
     consume(&c, offset % c.part_bytes);
     return c;
 }
@@ -98,7 +101,7 @@ static inline cursor_t seek(const span_t *span, int64_t offset) {
 static inline void skip(cursor_t *c, int64_t bytes) {
     while (bytes > c->left) {
         bytes -= c->left;
-        next_piece(c);
+        next_fragment(c);
     }
     consume(c, bytes);
 }

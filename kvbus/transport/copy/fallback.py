@@ -1,4 +1,4 @@
-"""The copy loop in NumPy: the native loop's test oracle, and its stand-in without a compiler."""
+"""The copy loop in NumPy, used where the C extension isn't built, and to test the extension."""
 
 from __future__ import annotations
 

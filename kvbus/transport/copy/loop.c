@@ -17,7 +17,7 @@ enum {
     MIN_STRANDED_BYTES = 256 << 10,
     MAX_IOVECS = 1024,
     SYSCALL_BYTES = 1 << 20,
-    LANDING_BYTES = 256 << 10,
+    BOUNCE_BYTES = 256 << 10,
 };
 
 int widest_stores(void) { return widest_stores_here(); }
@@ -32,7 +32,8 @@ static int64_t now_ms(void) {
 
 typedef void *work_t(void *job);
 
-/* Left to itself, the kernel may queue a new thread behind its creator for the whole copy. */
+/* Keeps a new thread off the caller's CPU, where the kernel might otherwise queue it behind the
+ * caller for the whole copy. */
 static void keep_off_this_cpu(pthread_attr_t *attributes) {
     cpu_set_t others;
     int here = sched_getcpu();
@@ -42,7 +43,8 @@ static void keep_off_this_cpu(pthread_attr_t *attributes) {
     }
 }
 
-/* `work` claims shares of the job until none is left, so a thread that can't start loses none. */
+/* Runs `work` on up to `threads` threads, this one included. Each claims shares of the job until
+ * none is left, so the job completes even if a thread can't start. */
 static void share_out(work_t *work, void *job, int64_t threads, bool elsewhere) {
     pthread_t helpers[MAX_THREADS];
     pthread_attr_t attributes;
@@ -58,9 +60,9 @@ static void share_out(work_t *work, void *job, int64_t threads, bool elsewhere) 
     while (started > 0) pthread_join(helpers[--started], NULL);
 }
 
-/* A large copy may hold every core, so it lets threads that have just woken go first. False means
- * that one of those kept the core, and that to go on yielding would starve the copy. */
-static bool give_way(void) {
+/* Yields the core, since a large copy may hold every one and delay threads that have just woken.
+ * False means that another thread kept it over 1 ms, so yielding again would starve the copy. */
+static bool yield_core(void) {
     int64_t before_ms = now_ms();
     sched_yield();
     return now_ms() - before_ms <= 1;
@@ -80,7 +82,7 @@ static cursor_t enter(side_t side, int64_t start, int64_t skipped, int64_t bytes
 
 static void copy_block(side_t to, side_t from, int64_t start, int64_t bytes, int stores) {
     strand_t strands[STRANDS];
-    /* Memory that is not a span has just been written, and is in the cache. */
+    /* One strand is enough for a flat source: it has just been written, and is in the cache. */
     int count = from.span && bytes >= MIN_STRANDED_BYTES ? STRANDS : 1;
     for (int64_t i = 0, done = 0; i < count; i++) {
         int64_t share = (bytes - done) / (count - i);
@@ -100,10 +102,10 @@ typedef struct {
 
 static void *copy_blocks(void *argument) {
     copy_job_t *job = argument;
-    bool polite = job->large;
+    bool yields = job->large;
     for (int64_t at; (at = atomic_fetch_add(&job->next, BLOCK_BYTES)) < job->stop;) {
         copy_block(job->target, job->source, at, least(BLOCK_BYTES, job->stop - at), job->stores);
-        polite = polite && give_way();
+        yields = yields && yield_core();
     }
     return NULL;
 }
@@ -136,7 +138,7 @@ int64_t read_some(int fd, char *data, int64_t at_most) {
 static int fill_iovecs(struct iovec *iovecs, cursor_t c, int64_t bytes) {
     int count = 0;
     for (char *end = NULL; bytes > 0 && count < MAX_IOVECS;) {
-        if (c.left == 0) next_piece(&c);
+        if (c.left == 0) next_fragment(&c);
         int64_t step = least(bytes, c.left);
         if (count > 0 && c.at == end)
             iovecs[count - 1].iov_len += step;
@@ -164,18 +166,19 @@ int64_t send_span(int fd, const span_t *span, int64_t at, int64_t stop) {
     return at;
 }
 
-/* A second copy, out of the cache, costs less than the kernel's scattering into cold pages. */
+/* Receives into a small bounce buffer and scatters from there. That second copy, out of the cache,
+ * costs less than having the kernel scatter into cold pages. */
 int64_t receive_span(int fd, const span_t *span, int64_t at, int64_t stop, int stores) {
-    char *landing = malloc(least(stop - at, LANDING_BYTES));
-    if (!landing) return -ENOMEM;
+    char *bounce = malloc(least(stop - at, BOUNCE_BYTES));
+    if (!bounce) return -ENOMEM;
     for (int64_t deadline_ms = now_ms() + TURN_MS; 0 <= at && at < stop && now_ms() < deadline_ms;) {
-        ssize_t result = recv(fd, landing, least(stop - at, LANDING_BYTES), MSG_DONTWAIT);
+        ssize_t result = recv(fd, bounce, least(stop - at, BOUNCE_BYTES), MSG_DONTWAIT);
         int64_t received = settle(result, fd, POLLIN, deadline_ms);
         if (received > 0)
-            copy_block((side_t){.span = span}, (side_t){.memory = landing}, at, received, stores);
+            copy_block((side_t){.span = span}, (side_t){.memory = bounce}, at, received, stores);
         at = received < 0 ? received : at + received;
     }
-    free(landing);
+    free(bounce);
     return at;
 }
 
@@ -194,8 +197,8 @@ typedef struct {
 
 static int64_t await_empty_slot(ring_t *ring, int64_t slots, int64_t deadline_ms) {
     if (ring->used - ring->returned < slots) return 1;
-    char bells[64];
-    ssize_t result = recv(ring->fd, bells, sizeof bells, MSG_DONTWAIT);
+    char acks[64];
+    ssize_t result = recv(ring->fd, acks, sizeof acks, MSG_DONTWAIT);
     int64_t returned = settle(result, ring->fd, POLLIN, deadline_ms);
     if (returned < 0) return returned;
     ring->returned += returned;
@@ -203,8 +206,8 @@ static int64_t await_empty_slot(ring_t *ring, int64_t slots, int64_t deadline_ms
 }
 
 static int64_t await_full_slot(const ring_t *ring, int64_t deadline_ms) {
-    char bell;
-    return settle(recv(ring->fd, &bell, 1, MSG_DONTWAIT), ring->fd, POLLIN, deadline_ms);
+    char filled;
+    return settle(recv(ring->fd, &filled, 1, MSG_DONTWAIT), ring->fd, POLLIN, deadline_ms);
 }
 
 static int64_t turn_ring(const ring_job_t *job, int64_t number) {
@@ -236,7 +239,8 @@ static void *turn_rings(void *argument) {
     return NULL;
 }
 
-/* These threads are left free, so that the two of a ring can come to share a core and its cache. */
+/* Runs a thread for each ring. They get no CPU affinity, so that a ring's writer and reader can
+ * come to share a core and its cache. */
 static int64_t run_rings(ring_job_t *job) {
     const rings_t *rings = job->rings;
     share_out(turn_rings, job, rings->count, false);

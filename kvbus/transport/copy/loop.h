@@ -42,14 +42,14 @@ void copy_span(const span_t *target, const span_t *source, int64_t start, int64_
 /* The next `bytes` of a span have their places from `place` on. See checksums.py. */
 typedef struct {
     int64_t bytes, place;
-} run_t;
+} placement_t;
 
 typedef struct {
     uint64_t plain, weighted;
 } sums_t;
 
-/* The runs cover at least `stop` bytes. */
-sums_t sum_span(const span_t *span, const run_t *runs, int64_t start, int64_t stop);
+/* The placements cover at least `stop` bytes. */
+sums_t sum_span(const span_t *span, const placement_t *placements, int64_t start, int64_t stop);
 
 /* Waits for at least one byte, however long. Returns how many came, or -errno. */
 int64_t read_some(int fd, char *data, int64_t at_most);

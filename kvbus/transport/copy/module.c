@@ -1,4 +1,4 @@
-/* The Python face of loop.c: checks the arguments, and releases the GIL. */
+/* The Python bindings of loop.c. They check the arguments, and release the GIL. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -8,12 +8,13 @@
 #include "loop.h"
 
 enum {
-    INSTANT_BYTES = 128 << 10, /* copied sooner than the GIL passes to another thread and back */
-    BRIEF_BYTES = 4 << 20,     /* copied within one loan of the GIL: see gil_yield.py */
+    INSTANT_BYTES = 128 << 10, /* up to this the GIL is kept: passing it on would take longer */
+    BRIEF_BYTES = 4 << 20,     /* up to this a copy counts among the `claimants` throughout */
     READ_BYTES = 16 << 10,
 };
 
-/* Threads that are waiting to have the GIL back, or are in a brief copy and soon will be. */
+/* How many threads are waiting to have the GIL back, or are in a brief copy and soon will be. A
+ * busy scheduler thread reads it to decide whether to go on yielding the GIL (gil_yield.py). */
 static _Atomic int claimants;
 
 #define WITHOUT_GIL(is_brief, statement)                  \
@@ -183,18 +184,19 @@ static PyObject *py_checksum(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&OLL", to_span, &sized, &places, &start, &stop) ||
         !covers(&sized, start, stop) || !borrow(places, &memory, &bytes))
         return NULL;
-    const run_t *runs = memory;
+    const placement_t *placements = memory;
     int64_t unplaced = stop;
-    for (size_t i = 0; i < bytes / sizeof(run_t) && unplaced > 0 && runs[i].bytes > 0; i++)
-        unplaced -= runs[i].bytes;
+    for (size_t i = 0; i < bytes / sizeof(placement_t) && unplaced > 0 && placements[i].bytes > 0;
+         i++)
+        unplaced -= placements[i].bytes;
     if (unplaced > 0) return PyErr_Format(PyExc_ValueError, "some bytes have no place");
     sums_t sums;
-    WITHOUT_GIL(false, sums = sum_span(&sized.span, runs, start, stop));
+    WITHOUT_GIL(false, sums = sum_span(&sized.span, placements, start, stop));
     return Py_BuildValue("KK", (unsigned long long)sums.plain, (unsigned long long)sums.weighted);
 }
 
-/* Unlike socket.recv, it counts as a claimant once it has woken. It knows no timeout, brings at most
- * READ_BYTES, and raises at the end of the stream. */
+/* Like socket.recv, but counted in `claimants` once data has come. It ignores the socket's timeout,
+ * returns at most READ_BYTES, and raises at the end of the stream. */
 static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd;
     Py_ssize_t at_most;
@@ -210,7 +212,8 @@ static PyObject *py_claimants(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
     return PyLong_FromLong(claimants);
 }
 
-/* Unlike socket.send, it keeps the GIL, so its caller does not wait out the thread that it wakes. */
+/* Sends one wake-up byte. Unlike socket.send it keeps the GIL, so the caller does not have to win
+ * that back from the thread that it wakes. */
 static PyObject *py_nudge(PyObject *Py_UNUSED(module), PyObject *sock) {
     int fd = PyObject_AsFileDescriptor(sock);
     if (fd < 0) return NULL;

@@ -15,7 +15,11 @@ _SCRAP = np.empty(64 << 10, np.uint8)
 
 
 class Stretch(NamedTuple):
-    """One route's share of a byte range: its whole array, the rows touched, and the cut of them."""
+    """The part of a span's byte range that lies in one route.
+
+    `address`, `shape` and `strides` describe the route's whole array. `rows` are the rows that the
+    range touches, and `cut` is the range within those rows' bytes.
+    """
 
     address: int
     shape: tuple[int, int, int, int]
@@ -57,7 +61,7 @@ class Span(NamedTuple):
 
     @classmethod
     def scrap(cls, nbytes: int) -> Span:
-        """Somewhere to put at least `nbytes` that nobody wants."""
+        """A span that takes at least `nbytes` and discards them, by reusing one small buffer."""
         rows = nbytes // _SCRAP.size + 1
         return cls.flat(_SCRAP)._replace(page_rows=rows, rows=rows)
 
@@ -105,10 +109,10 @@ FD, USED, RETURNED, AT = range(4)
 
 
 class Rings(NamedTuple):
-    """One end's view of some shared rings, which take a span's slots in turn.
+    """One end's view of a link's shared rings. A span is dealt out to them a slot at a time.
 
-    `table` has a row for each: its socket's FD, slots USED, slots RETURNED, and the offset of the
-    span that it is AT.
+    `table` has a row for each ring: its socket's FD, the slots USED and RETURNED so far, and the
+    offset of the span that it is AT.
     """
 
     memory: NDArray[np.uint8]

@@ -16,7 +16,8 @@ enum {
 
 /* ---- Lines ---- */
 
-/* Whole lines of the target. As many at `later` are asked for meanwhile, unless that is NULL. */
+/* Whole cache lines to copy. Unless `later` is NULL, as many are prefetched from there
+ * meanwhile. */
 typedef struct {
     char *to;
     const char *from, *later;
@@ -27,9 +28,10 @@ static inline lines_t lines_after(lines_t l, int64_t done) {
     return (lines_t){l.to + done, l.from + done, l.later ? l.later + done : NULL, l.bytes - done};
 }
 
-/* A load waits for a recent store at the same offset of another page, which halves a forward copy's
- * speed if the target's offset is just past the source's. That is common: NumPy's and torch's arrays
- * start 16 and 64 bytes into a page, and a ring at 0. */
+/* Whether to copy backward, to avoid 4K aliasing: a load waits for a recent store at the same
+ * offset of another page, which halves a forward copy's speed if the target's offset is just past
+ * the source's. That is common: NumPy's and torch's arrays start 16 and 64 bytes into a page, and a
+ * ring at 0. */
 static inline bool goes_backward(lines_t l) {
     return ((uintptr_t)l.to - (uintptr_t)l.from - 1) % PAGE_BYTES < JUST_PAST_BYTES;
 }
@@ -108,9 +110,9 @@ static inline void store_lines(const lines_t *each, int count, int64_t bytes, in
 static inline void publish_stores(void) {}
 #endif
 
-/* ---- Pieces ---- */
+/* ---- Fragments ---- */
 
-/* A copy under way, with `bytes` to go. */
+/* A strand is one sequential share of a copy, with `bytes` to go. A core interleaves several. */
 typedef struct {
     cursor_t to, from;
     const char *later;
@@ -121,9 +123,10 @@ static inline strand_t strand(cursor_t to, cursor_t from, int64_t bytes) {
     return (strand_t){to, from, from.span ? NULL : from.at + FLAT_AHEAD_BYTES, bytes};
 }
 
-/* A piece's ragged ends are read before they are written, and its page must be looked up. */
+/* Advances a target cursor. If the fragment four pages ahead is unaligned, it prefetches both its
+ * ends, since a partly written cache line must be read first. */
 static inline void next_target(cursor_t *to) {
-    next_piece(to);
+    next_fragment(to);
     const char *later = pages_on(to, 4);
     if (later && (uintptr_t)later % LINE_BYTES) {
         __builtin_prefetch(later, 1);
@@ -131,7 +134,8 @@ static inline void next_target(cursor_t *to) {
     }
 }
 
-/* Steps over what lies together on both sides. It copies the ragged ends, and returns the rest. */
+/* Consumes the bytes that are contiguous on both sides. It copies their unaligned ends, and returns
+ * the whole lines between for the caller to store. */
 __attribute__((always_inline)) static inline lines_t next_lines(strand_t *s) {
     if (s->bytes == 0) return (lines_t){0};
     if (s->to.left == 0) next_target(&s->to);
@@ -159,7 +163,7 @@ static inline void copy_strand(strand_t *s, int stores) {
     if (stores) publish_stores();
 }
 
-/* For a source that is not in the cache. */
+/* Copies STRANDS strands in step, which is faster for a source that is not in the cache. */
 static inline void copy_strands(strand_t strands[STRANDS], int stores) {
     for (int64_t left = 1; left > 0;) {
         lines_t each[STRANDS];

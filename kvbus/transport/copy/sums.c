@@ -24,19 +24,20 @@ static inline void add_words(sums_t *sums, const char *at, int64_t count, uint64
     }
 }
 
-/* Each lane reads two words as one number, so the even words' sum is what the odd ones' leaves. */
+/* Vector sums of 32-bit words. Each 64-bit lane adds two words as one number into `pairs`, and the
+ * odd word alone into `odd`. `words` recovers the sum of all words from the two. */
 typedef struct {
     lanes_t pairs, odd;
-} tally_t;
+} lane_sums_t;
 
-static inline uint64_t words(const tally_t *tally, int lane) {
-    return tally->pairs[lane] - (tally->odd[lane] << 32) + tally->odd[lane];
+static inline uint64_t words(const lane_sums_t *sums, int lane) {
+    return sums->pairs[lane] - (sums->odd[lane] << 32) + sums->odd[lane];
 }
 
 /* A running sum of running sums weighs each line by its distance from the end, with no product. */
 static inline void add_lines(sums_t *sums, const char *at, int64_t lines, uint64_t first_word,
                              const char *later) {
-    tally_t halves[2] = {0}, running = {0};
+    lane_sums_t halves[2] = {0}, running = {0};
     for (int64_t i = 0; i < lines * LINE_BYTES; i += LINE_BYTES) {
         if (later) __builtin_prefetch(later + i);
         for (int half = 0; half < 2; half++) {
@@ -59,16 +60,17 @@ static inline void add_lines(sums_t *sums, const char *at, int64_t lines, uint64
     }
 }
 
-static inline __attribute__((always_inline)) sums_t sum(const span_t *span, const run_t *run,
+static inline __attribute__((always_inline)) sums_t sum(const span_t *span,
+                                                        const placement_t *placed,
                                                         int64_t at, int64_t stop) {
     sums_t sums = {0, 0};
     cursor_t from = seek(span, at);
     const char *later = NULL;
-    for (int64_t run_start = 0; at < stop;) {
-        for (; at - run_start >= run->bytes; run++) run_start += run->bytes;
+    for (int64_t placed_start = 0; at < stop;) {
+        for (; at - placed_start >= placed->bytes; placed++) placed_start += placed->bytes;
         if (from.left == 0) later = next_source(&from);
-        int64_t bytes = least(least(from.left, stop - at), run->bytes - (at - run_start));
-        uint64_t place = (uint64_t)run->place + (at - run_start);
+        int64_t bytes = least(least(from.left, stop - at), placed->bytes - (at - placed_start));
+        uint64_t place = (uint64_t)placed->place + (at - placed_start);
         if (place % 4 == 0 && bytes >= LINE_BYTES) {
             bytes -= bytes % LINE_BYTES;
             add_lines(&sums, from.at, bytes / LINE_BYTES, place / 4, later);
@@ -87,17 +89,17 @@ static inline __attribute__((always_inline)) sums_t sum(const span_t *span, cons
 
 #if defined(__x86_64__) && !defined(KVBUS_PORTABLE)
 __attribute__((target("avx2"), flatten)) static sums_t sum_avx2(const span_t *span,
-                                                                const run_t *runs, int64_t start,
-                                                                int64_t stop) {
-    return sum(span, runs, start, stop);
+                                                                const placement_t *placements,
+                                                                int64_t start, int64_t stop) {
+    return sum(span, placements, start, stop);
 }
 
-sums_t sum_span(const span_t *span, const run_t *runs, int64_t start, int64_t stop) {
-    if (__builtin_cpu_supports("avx2")) return sum_avx2(span, runs, start, stop);
-    return sum(span, runs, start, stop);
+sums_t sum_span(const span_t *span, const placement_t *placements, int64_t start, int64_t stop) {
+    if (__builtin_cpu_supports("avx2")) return sum_avx2(span, placements, start, stop);
+    return sum(span, placements, start, stop);
 }
 #else
-sums_t sum_span(const span_t *span, const run_t *runs, int64_t start, int64_t stop) {
-    return sum(span, runs, start, stop);
+sums_t sum_span(const span_t *span, const placement_t *placements, int64_t start, int64_t stop) {
+    return sum(span, placements, start, stop);
 }
 #endif

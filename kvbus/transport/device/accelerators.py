@@ -19,7 +19,7 @@ _thread = threading.local()  # `device` is the one that this thread was last bou
 
 @functools.cache
 def open_accelerator(name: str) -> Accelerator:
-    """There is one for each device of a process, and so one stream."""
+    """The process's one object for this device. Its managers therefore share one stream."""
     torch = importlib.import_module("torch")
     return (Gpu if torch.device(name).type == "cuda" else Accelerator)(name, torch)
 
@@ -45,7 +45,8 @@ class Accelerator(Device):
             _thread.device = self
 
     def allocate(self, nbytes: int) -> Allocation:
-        # torch reuses freed memory only on its own stream, so no other's kernel can touch this.
+        # Safe to use at once: torch reuses freed memory only on the stream that allocated it, so no
+        # kernel on another stream can still be touching this.
         return self._empty(nbytes, device=self._device)
 
     def allocate_pinned(self, nbytes: int) -> Allocation:
@@ -113,7 +114,8 @@ class Gpu(Accelerator):
         super()._enter()
 
     def _new_stream(self) -> Any:
-        # torch deals out a few streams in turn, so one of its own could also be the engine's.
+        # Make the stream through the driver. torch hands out streams from a small pool, so one of
+        # those could also be the inference engine's.
         return self._module.ExternalStream(self._driver.new_stream(), device=self._device)
 
     def _view_pointer(self, region: Region) -> Any:

@@ -14,7 +14,7 @@ from kvbus.errors import KVBusError
 from kvbus.layout.memory import bytes_at
 from kvbus.layout.regions import Region
 
-# The kernels have no floats to fuse, but Triton warns unless it is told whether to.
+# `enable_fp_fusion` is set only to silence a Triton warning: the kernels use no floats.
 LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 
 
@@ -55,7 +55,7 @@ class SharedMemory(NamedTuple):
 
 
 class Work:
-    """All that had been queued on kvbus's stream at some moment."""
+    """A handle on all that had been queued on kvbus's stream when it was made: a GPU event."""
 
     def __init__(self, event: Any = None) -> None:
         self._event = event

@@ -14,9 +14,11 @@ _MAILBOX_BYTES = 64 << 10
 
 
 class Copier(ABC):
-    """One for each device of a rank, shared by all its links. Any of kvbus's threads may call it.
+    """Gathers a span into contiguous bytes (pack), and scatters them back (unpack).
 
-    `packed` holds a span's bytes from `start` on. It lies on the device, or in pinned host memory.
+    There is one for each device of a rank, shared by all its links, and any of kvbus's threads may
+    call it. `packed` holds the span's bytes from `start` on, on the device or in pinned host
+    memory. Both calls return a `Work` to wait on.
     """
 
     def __init__(self, device: Device) -> None:
@@ -58,7 +60,7 @@ class Copier(ABC):
 
     @contextlib.contextmanager
     def _queuing(self) -> Iterator[None]:
-        """After an error the caller lets go of the pages, so what was queued must have run."""
+        """Bind the device. On an error, wait for queued work: the caller will free the pages."""
         self.device.bind()
         try:
             yield

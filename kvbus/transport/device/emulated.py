@@ -20,7 +20,7 @@ _interpreter = threading.Lock()  # it patches Triton's globals, so only one thre
 
 
 class EmulatedDevice(Device):
-    """Work runs as it is queued, and memory is shared as a sealed memfd."""
+    """A stand-in for a GPU. Work runs synchronously, and memory is shared as a sealed memfd."""
 
     kind = "emulated"
     multiprocessors = 8

@@ -13,7 +13,7 @@ _HIGH_PRIORITY = -1
 
 
 class GpuDriver:
-    """The driver, for one GPU."""
+    """ctypes bindings to the CUDA or HIP driver, for one GPU."""
 
     def __init__(self, torch: Any, number: int) -> None:
         self._context: ctypes.c_void_p | None = None

@@ -33,10 +33,12 @@ class _PinnedPlan:
 
 
 class KernelCopier(Copier):
-    """A launch costs four calls: upload the plan, launch, record an event, and wait for it.
+    """The copier that runs the Triton kernels.
 
-    All launches go on one stream, in the order of the lock. So one buffer on the device serves
-    every plan, and the rank never runs more than `share` of the multiprocessors' worth of programs.
+    A launch costs four calls: upload the plan, launch, record an event, and wait for it. All
+    launches go on one stream, in the order in which they take the lock, so one buffer on the device
+    serves every plan. A launch has at most `share` times as many programs as the GPU has
+    multiprocessors, which leaves the rest to the model.
     """
 
     def __init__(self, device: Device, share: float) -> None:
@@ -48,7 +50,7 @@ class KernelCopier(Copier):
         self._lock = threading.Lock()
 
     def checksum(self, span: Span, places: Numbers, nbytes: int) -> tuple[int, int]:
-        """As `copy.checksum` gives for the whole span. `places` has each route's first byte's."""
+        """`copy.checksum` of the whole span. `places` has the place of each route's first byte."""
         total = np.zeros(2, np.uint64)
         with self._mailbox_lock, self._queuing():
             shares = self._mailbox.host_bytes.view(np.uint64)[: 2 * self.programs].reshape(-1, 2)

@@ -13,9 +13,11 @@ BLOCK_BYTES = 16 << 20
 
 
 class Lane:
-    """Two pinned blocks: one is packed or unpacked while the other is on the wire.
+    """A link's double buffer of pinned host memory, between a device pool and the transport.
 
-    A link has its own, so that a stuck peer holds up no other. They grow with its pieces.
+    One block is packed or unpacked while the other is on the wire. Each link has its own lanes,
+    used on its own thread, so that a stuck peer holds up no other. The blocks grow with the link's
+    pieces, up to BLOCK_BYTES.
     """
 
     def __init__(self, copier: Copier) -> None:
@@ -24,7 +26,7 @@ class Lane:
         self._work = [Work(), Work()]
 
     def read(self, span: Span, nbytes: int) -> Iterator[Block]:
-        """Each block is valid until the next is asked for."""
+        """Yield a device span as host blocks. Each is valid until the next is asked for."""
         with self._in_use():
             self._pack(span, 0, nbytes)
             for first in range(0, nbytes, BLOCK_BYTES):
@@ -42,7 +44,7 @@ class Lane:
             block = self._block(first, stop)
             end = first + block.size
             if (reached := fill(Span.window(block.host_bytes, first), start, end)) == end:
-                self._work[_turn(first)] = self.copier.unpack(target, first, block)
+                self._work[_block_index(first)] = self.copier.unpack(target, first, block)
             return reached
 
         with self._in_use():
@@ -50,7 +52,7 @@ class Lane:
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
-        """However a piece ends, no kernel goes on using its pages or the blocks."""
+        """On leaving, even by an error, wait until no kernel uses the pages or the blocks."""
         try:
             yield
         finally:
@@ -59,17 +61,19 @@ class Lane:
 
     def _pack(self, span: Span, first: int, nbytes: int) -> None:
         if first < nbytes:
-            self._work[_turn(first)] = self.copier.pack(span, first, self._block(first, nbytes))
+            self._work[_block_index(first)] = self.copier.pack(
+                span, first, self._block(first, nbytes)
+            )
 
     def _block(self, first: int, nbytes: int) -> Allocation:
         """The block for a piece's bytes from `first` on, once the device has finished with it."""
-        turn, size = _turn(first), min(BLOCK_BYTES, nbytes - first)
-        self._work[turn].finish()
-        if self._blocks[turn].size < size:
+        index, size = _block_index(first), min(BLOCK_BYTES, nbytes - first)
+        self._work[index].finish()
+        if self._blocks[index].size < size:
             self.copier.device.bind()
-            self._blocks[turn] = self.copier.device.allocate_pinned(1 << (size - 1).bit_length())
-        return self._blocks[turn].part(0, size)
+            self._blocks[index] = self.copier.device.allocate_pinned(1 << (size - 1).bit_length())
+        return self._blocks[index].part(0, size)
 
 
-def _turn(first: int) -> int:
+def _block_index(first: int) -> int:
     return first // BLOCK_BYTES % 2

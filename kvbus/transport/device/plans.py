@@ -50,7 +50,7 @@ class Row(enum.IntEnum):
 
 
 class Plan(NamedTuple):
-    """One launch. `Header.TILES` and `Header.SUMS` are left for the launcher to fill in."""
+    """The input of one kernel launch. The launcher fills in `Header.TILES` and `Header.SUMS`."""
 
     parts: list[Numbers]
     routes: int
@@ -69,7 +69,7 @@ def for_sum(span: Span, places: Numbers, nbytes: int) -> Iterator[Plan]:
 def _plans(
     spans: list[Span], places: Numbers, widest: int, start: int, stop: int
 ) -> Iterator[Plan]:
-    """Nearly always one. A range whose page lists would overflow a plan is cut up."""
+    """The plans for a byte range: one, unless its page lists would overflow PLAN_BYTES."""
     heads, item = spans[0].table[:, 4], spans[0].table[:, 5]
     sizes = spans[0].rows * heads * item
     ends = np.cumsum(sizes)

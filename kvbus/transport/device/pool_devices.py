@@ -26,7 +26,7 @@ _REASON_CHARS = 300  # a compiler's complaint can run to pages
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceSettings:
-    """The manager's options of the same names."""
+    """kvbus's budget of a GPU's memory and multiprocessors, named as the manager's options."""
 
     device_bytes: int = 256 << 20
     device_share: float = 0.25
@@ -38,7 +38,7 @@ class PoolDevices:
     Attributes:
         pages: The copier for all KV and state, if they lie on one device. Aux may be elsewhere.
         memory: The kind of memory that those lie in, or "host" if `pages` is None.
-        passed_over: Why not "kernel" or "device staging", where the pool must do without.
+        passed_over: For "kernel" and "device staging", the reason if the pool can't use it.
     """
 
     def __init__(self, pool: KVPool, settings: DeviceSettings | None = None) -> None:
@@ -57,7 +57,7 @@ class PoolDevices:
         self.memory = self.pages.device.kind if self.pages else "host"
 
     def bind(self) -> None:
-        """Call this first on any thread of kvbus's that may touch a device or enter an engine."""
+        """Call this first on any kvbus thread that may touch a device or call an RDMA engine."""
         if copier := self.pages or next(iter(self._copiers.values()), None):
             copier.device.bind()
 

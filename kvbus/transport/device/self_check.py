@@ -23,7 +23,10 @@ _POOL_PAGES, _POOL_HEADS = 7, 4
 
 
 class SelfCheck:
-    """A scrap pool with a scattered route for each word size, to compare with plain indexing."""
+    """Tests a copier on a small scratch pool, against plain indexing, when a rank starts.
+
+    The pool has one scattered route for each word size that the kernel handles.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -50,7 +53,7 @@ class SelfCheck:
         if not isinstance(copier, KernelCopier):
             self._check_copies(copier)
             return
-        # So few that each takes several tiles, as it does in a large block.
+        # Use at most three programs, so that each takes several tiles, as it does in a large block.
         programs, copier.programs = copier.programs, min(copier.programs, 3)
         packed = self._check_copies(copier)
         starts = np.arange(len(WORD_SIZES)) << 40

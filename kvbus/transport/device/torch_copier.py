@@ -19,7 +19,10 @@ _STEP_BYTES = 4 << 20  # bounds the temporary tensors
 
 
 class TorchCopier(Copier):
-    """It addresses only `arrays`: flat arrays of bytes, by the address at which each starts."""
+    """The fallback copier, which gathers and scatters by torch indexing.
+
+    It can address only `arrays`: flat arrays of bytes, keyed by the address at which each starts.
+    """
 
     def __init__(self, device: Device, arrays: Mapping[int, Any]) -> None:
         super().__init__(device)

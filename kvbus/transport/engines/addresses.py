@@ -24,7 +24,7 @@ class Lists(NamedTuple):
 
 
 def register(engine: Any, regions: Sequence[Region], label: str) -> None:
-    """In one call, which lets the engine pin them in parallel and publish them once."""
+    """Register all regions in one call, so the engine can pin them in parallel."""
     sizes = [region.size for region in regions]
     if code := engine.batch_register_memory([region.address for region in regions], sizes):
         devices = ", ".join(sorted({region.device for region in regions}))
@@ -39,10 +39,11 @@ def endpoint(host: str, port: int) -> str:
 
 
 class AddressWriter(Writer):
-    """Makes the engine's calls on `lanes` threads, since a call can't be told to return.
+    """The writer for Mooncake and MemFabric, whose write call blocks and can't be cancelled.
 
-    One lane writes all buffers together, `limit` fragments a call. More lanes write each buffer by
-    itself. After an error no further call starts, and those under way are waited for.
+    The calls run on `lanes` helper threads, so that `write` can time out. One lane writes all
+    buffers together, `limit` fragments a call. More lanes write each buffer by itself. After an
+    error no further call starts, and those under way are waited for.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ _closed: list[Any] = []
 
 
 class AscendEngine(Engine):
-    """One TransferEngine of MemFabric's."""
+    """The adapter for MemFabric: one TransferEngine, with the rank's regions registered."""
 
     @classmethod
     def load(cls) -> Any:

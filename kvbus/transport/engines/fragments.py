@@ -1,4 +1,4 @@
-"""From two spans to the few large fragments that an engine wants, where there are such."""
+"""Merges a piece's two spans into fragments: ranges that are contiguous on both sides."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_FRAGMENT_BYTES = 1 << 30
 
 
 class Fragments(NamedTuple):
-    """Columns with an entry for each fragment, in the order of their routes."""
+    """A piece's fragments as columns, in route order: route, both addresses, and size."""
 
     route: Column
     source: Column
@@ -25,7 +25,10 @@ class Fragments(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Some rows of a piece. `routes` says which of the piece's each route here begins with."""
+    """Some rows of a piece, as a pair of spans whose routes may have been joined.
+
+    `routes` gives, for each route here, the first of the piece's routes that it covers.
+    """
 
     routes: Column
     source: Span

@@ -20,7 +20,11 @@ _RUN_BYTES = 24 << 20  # less than the sender packs at once, so that it fills a 
 
 
 class EngineInlet(StreamEnd, Inlet):
-    """Grants runs of slots, and unpacks each run when all of its blocks have landed."""
+    """Decode's end of an engine's link.
+
+    For a packed piece it grants runs of staging slots, and unpacks each run when all of its blocks
+    have landed. For a piece written in place it only waits for the sender's LANDED.
+    """
 
     def __init__(self, sock: socket.socket, staging: Staging, stall_s: float) -> None:
         super().__init__(sock)
@@ -31,7 +35,7 @@ class EngineInlet(StreamEnd, Inlet):
         # Of the piece under way: its size, its blocks' size, and how many have no slot yet.
         self._nbytes = self._block_bytes = self._ungranted = 0
         # Of the oldest run: where in the piece it starts, and how many of its blocks have landed.
-        self._first = self._bells = 0
+        self._first = self._landed = 0
 
     def serve(self, landings: Landings) -> None:
         while True:
@@ -45,25 +49,25 @@ class EngineInlet(StreamEnd, Inlet):
                 on_device = self._staging.copier is not None
                 landings.land(ticket, move, self._unpack, in_place=on_device)
             else:
-                landings.land(ticket, move, self._witness, in_place=True)
+                landings.land(ticket, move, self._await_in_place, in_place=True)
 
     def fenced(self) -> None:
-        """Until now, a late write could have reached a slot that was granted."""
+        """Release the granted slots. Until now, a late write could have reached them."""
         self._held.release_all()
 
-    def _witness(self, target: Span | None, start: int, stop: int) -> int:
-        return stop if self._count_bells(1, _TURN_S) else start
+    def _await_in_place(self, target: Span | None, start: int, stop: int) -> int:
+        return stop if self._read_landed(1, _TURN_S) else start
 
     def _unpack(self, target: Span | None, start: int, stop: int) -> int:
         self._grant()
         if not self._held.runs:
-            if self._count_bells(1, 0.0):
+            if self._read_landed(1, 0.0):
                 raise peer.violation("a block that had no slot")
             return start
         run = self._held.runs[0]
-        if self._bells < len(run):
-            self._bells += self._count_bells(len(run) - self._bells, _TURN_S)
-        if self._bells < len(run):
+        if self._landed < len(run):
+            self._landed += self._read_landed(len(run) - self._landed, _TURN_S)
+        if self._landed < len(run):
             return start
         end = min(self._first + len(run) * self._block_bytes, self._nbytes)
         stop = min(stop, end)
@@ -72,7 +76,7 @@ class EngineInlet(StreamEnd, Inlet):
             self._staging.unpack(target, start, stop, offset)
         if stop == end:
             self._held.release_oldest()
-            self._first, self._bells = end, 0
+            self._first, self._landed = end, 0
         return stop
 
     def _grant(self) -> None:
@@ -96,5 +100,6 @@ class EngineInlet(StreamEnd, Inlet):
                     "all of the receiver's staging is held for peers that have stopped"
                 )
 
-    def _count_bells(self, most: int, timeout_s: float) -> int:
+    def _read_landed(self, most: int, timeout_s: float) -> int:
+        """Read up to `most` LANDED bytes, and return how many came within `timeout_s`."""
         return len(copy.read(self._sock.fileno(), most)) if self._is_readable(timeout_s) else 0

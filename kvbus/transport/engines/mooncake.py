@@ -49,7 +49,7 @@ class _Descriptor(msgspec.Struct):
 
 
 class MooncakeEngine(Engine):
-    """One TransferEngine of Mooncake's."""
+    """The adapter for Mooncake: one TransferEngine, with the rank's regions registered."""
 
     @classmethod
     def load(cls) -> Any:
@@ -150,7 +150,7 @@ def _forcing(protocol: str) -> contextlib.AbstractContextManager[None]:
 
 
 class MooncakeTransport(EngineTransport):
-    """Pages by Mooncake."""
+    """The `mooncake` transport: one-sided writes by Mooncake's Transfer Engine."""
 
     engine = MooncakeEngine
     memory = frozenset({"host", "emulated", "cuda", "rocm"})

@@ -41,9 +41,11 @@ class _Descriptor(msgspec.Struct):
 
 
 class MoriEngine(Engine):
-    """One IOEngine of MoRI's, with the RDMA backend."""
+    """The adapter for MoRI's RDMA backend: one IOEngine, with the rank's regions registered."""
 
-    _to_be_pinned: ClassVar[dict[str, int]] = {}  # by each open engine, when it is first used
+    _to_be_pinned: ClassVar[
+        dict[str, int]
+    ] = {}  # bytes that each open engine will pin at first use
 
     @classmethod
     def load(cls) -> Any:
@@ -145,7 +147,7 @@ class MoriEngine(Engine):
 
 
 class _MoriWriter(Writer):
-    """Posts to one peer's queue pairs, beside the other writers that share them."""
+    """Posts writes to one peer's queue pairs, which it shares with that peer's other writers."""
 
     def __init__(
         self, owner: MoriEngine, peer: Peer, memories: list[Any], regions: Sequence[Region]
@@ -178,8 +180,8 @@ class _MoriWriter(Writer):
         """The queue pairs stay with the engine, for the next writer to this peer."""
 
     def _reserve(self, fragments: int, overdue: Callable[[], bool]) -> None:
-        # A writer that holds room waits for its own writes, and never for another writer. So two
-        # can't wait for each other.
+        # While the send queue is full, a writer with writes in flight waits for its own, and never
+        # for another writer's. So two writers can't deadlock.
         while not self._queue.reserve(self, fragments, 0 if self._flying else _WAIT_MS / 1000):
             if self._flying:
                 self._await_oldest(overdue)
@@ -210,7 +212,7 @@ class _MoriWriter(Writer):
 
 
 class MoriTransport(EngineTransport):
-    """Pages over RDMA, by MoRI."""
+    """The `mori` transport: one-sided RDMA writes by MoRI."""
 
     engine = MoriEngine
     memory = frozenset({"host", "emulated", "rocm"})

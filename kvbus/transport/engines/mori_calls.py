@@ -39,7 +39,7 @@ def load() -> Any:
 
 
 def new_key() -> str:
-    """Never the same twice, since a key that comes back finds its former self's dead queues."""
+    """A unique engine key. MoRI would match a reused one with its old, dead queue pairs."""
     return f"kvbus-{secrets.token_hex(8)}"
 
 

@@ -20,7 +20,7 @@ class SendQueue:
     """Counts the fragments in flight on the queue pairs that all writers to one alias share.
 
     On a full queue MoRI would block, out of reach of any deadline, and then fail. So a writer
-    reserves room before it posts. Writers are served in turn, so that a long write starves none.
+    reserves space before it posts. Writers are served in turn, so that a long write starves none.
     """
 
     def __init__(self, depth: int) -> None:
@@ -48,7 +48,7 @@ class SendQueue:
             self._changed.notify_all()
 
     def abandon(self, writer: object, flying: Iterable[tuple[Any, int]]) -> None:
-        """Takes over a failed writer's statuses. Each holds its fragments' room until it ends."""
+        """Takes over a failed writer's statuses. Each holds its queue space until it ends."""
         with self._changed:
             if writer in self._waiting:
                 self._waiting.remove(writer)
@@ -63,9 +63,10 @@ class SendQueue:
 
 
 class Peer:
-    """A remote engine. MoRI keeps queue pairs by its key, and never repairs one that has failed.
+    """Prefill's record of a remote engine: its alias, its send queue, and its retry back-off.
 
-    Only this end looks that key up, so a peer gets new queue pairs by being given a new alias.
+    MoRI keeps queue pairs by the peer's key, and never repairs one that has failed. Only this end
+    looks that key up, so registering the peer under a new alias gets it new queue pairs.
     """
 
     def __init__(self, name: str, depth: int) -> None:

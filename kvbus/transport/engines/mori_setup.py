@@ -53,9 +53,9 @@ def queue_depth() -> int:
 
 
 def usable_nics(named: Sequence[str]) -> tuple[list[str], bool]:
-    """All that are named, here or in MoRI's own variable, or else those that are fit.
+    """The NICs to use, and whether they were named, in `named` or in MoRI's own variable.
 
-    Also says whether they were named.
+    Named NICs must all be usable. If none is named, it returns those that are.
     """
     present = rdma_devices()
     if not present:
@@ -117,7 +117,7 @@ def _flaw(nic: str, present: dict[str, bool]) -> str | None:
 
 
 def has_gid(nic: str) -> bool:
-    """A port turns active a moment before its addresses come back."""
+    """Whether the NIC has an address. A port turns active a moment before its GIDs return."""
     chosen = os.environ.get("MORI_IB_GID_INDEX", "")
     for index in [chosen] if chosen.isdigit() else map(str, itertools.count()):
         entries = [port / "gids" / index for port in (_SYSFS / nic).glob("ports/*")]
@@ -131,7 +131,7 @@ def has_gid(nic: str) -> bool:
 
 
 def only_nics(nics: list[str]) -> contextlib.AbstractContextManager[None]:
-    """A variable is the only way to tell MoRI, which reads it while a backend is made."""
+    """Restrict MoRI to these NICs, by the variable that it reads while a backend is made."""
     if _NICS not in os.environ and nics == list(rdma_devices()):
         return contextlib.nullcontext()
     return environment.variable(_NICS, ",".join(nics))

@@ -39,16 +39,16 @@ class _Peer:
 
     name: str
     writers: int = 0
-    connection: int = 0  # counts them, so that an old one's failure isn't blamed on the next
+    connection: int = 0  # its generation, so that an old one's failure can't break the next
     broken: bool = False
 
 
 class NixlEngine(Engine):
-    """One NIXL agent, with one backend."""
+    """The adapter for NIXL: one agent with one backend, and the rank's regions registered."""
 
     @classmethod
     def load(cls) -> Any:
-        """The bindings, because `nixl_agent` makes its progress thread spin."""
+        """Import NIXL's raw bindings. Its `nixl_agent` wrapper makes the progress thread spin."""
         # Unless this is set before it loads, UCX's registration cache can grow without a bound.
         os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
         reasons = []
@@ -118,8 +118,8 @@ class NixlEngine(Engine):
             if not peer.writers:
                 self._forget(self._peers.pop(descriptor))
 
-    def blame(self, peer: _Peer, connection: int) -> None:
-        """UCX never revives a connection that has failed, so the next dial must replace it."""
+    def mark_broken(self, peer: _Peer, connection: int) -> None:
+        """Have the next dial replace this connection, since UCX never revives a failed one."""
         with self._lock:
             peer.broken |= peer.connection == connection
 
@@ -221,8 +221,8 @@ class _NixlWriter(Writer):
             self._engine.hang_up(self._descriptor)
 
     def _follow(self) -> None:
-        # Releasing the request would not stop it. It would lie in UCX's queue, and land whenever
-        # some later write, to any peer, drove UCX again.
+        # Poll a timed-out write until it ends. Releasing the request would not stop it: it would
+        # lie in UCX's queue, and land whenever some later write, to any peer, drove UCX again.
         with contextlib.suppress(Exception):  # the write must be followed even so
             self._engine.bind()
         with contextlib.suppress(Exception):
@@ -246,7 +246,7 @@ class _NixlWriter(Writer):
                 engine.library.NIXL_WRITE, source, target, self._peer.name, b"", []
             )
         except Exception:
-            engine.blame(self._peer, self._connection)
+            engine.mark_broken(self._peer, self._connection)
             raise
 
     def _wait(self, overdue: Callable[[], bool]) -> bool:
@@ -268,7 +268,7 @@ class _NixlWriter(Writer):
             if status != library.NIXL_SUCCESS:
                 raise KVBusError(str(status))
         except Exception:
-            self._engine.blame(self._peer, self._connection)
+            self._engine.mark_broken(self._peer, self._connection)
             self._release()
             raise
         self._release()
@@ -281,7 +281,7 @@ class _NixlWriter(Writer):
 
 
 class _Table:
-    """Regions as columns."""
+    """Registered regions as NumPy columns, from which NIXL's descriptor lists are built."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
         for region in regions:
@@ -305,7 +305,7 @@ def _doing(what: str) -> Iterator[None]:
 
 
 class NixlTransport(EngineTransport):
-    """Pages by NIXL."""
+    """The `nixl` transport: one-sided writes by NIXL."""
 
     engine = NixlEngine
     memory = frozenset({"host", "emulated", "cuda", "rocm"})

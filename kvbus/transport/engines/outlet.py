@@ -32,7 +32,7 @@ _PACKED_WRITE_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class EngineState:
-    """What the links of one transport share. Its staging is the last region."""
+    """What the links of one engine transport share. Its staging is the last of `regions`."""
 
     regions: list[Region]
     places: list[tuple[int, int] | None]  # each buffer's region and offset, if it is registered
@@ -52,14 +52,14 @@ class EngineState:
 
 
 class _Write(NamedTuple):
-    """A write in flight, and how many bells to ring when it has landed."""
+    """A write in flight, and how many LANDED bytes to send when it completes."""
 
     done: Future[None]
-    bells: int
+    landed: int
 
 
 class EngineOutlet(StreamEnd, Outlet):
-    """Keeps two writes in flight, and tells decode of each in order as it lands."""
+    """Prefill's end: keeps two writes in flight, and reports them to decode in order."""
 
     def __init__(
         self,
@@ -92,9 +92,11 @@ class EngineOutlet(StreamEnd, Outlet):
             self._held.release_all()
 
     def close(self) -> None:
-        """Engines go on writing after they report a failure, and can't be told to stop.
+        """Close the link. After a failed write, also wait out the receiver's fence_timeout.
 
-        So the receiver's own fence_timeout must pass before it hears that nothing can land.
+        An engine may go on writing after it reports a failure, and can't be told to stop, so the
+        receiver must not yet hear that nothing can land. Raises StillWriting if there is no such
+        timeout, or the transport closes first.
         """
         super().close()
         self._on_close()
@@ -111,10 +113,10 @@ class EngineOutlet(StreamEnd, Outlet):
                 self._finish_oldest(progress)
             part = Batch(*(column[start:stop] for column in batch))
             done = self._writers.start(part, piece.await_lease)
-            self._flying.append(_Write(done, bells=int(stop == ends[-1])))
+            self._flying.append(_Write(done, landed=int(stop == ends[-1])))
 
     def _write_packed(self, piece: Piece, progress: Callable[[], None]) -> None:
-        """It goes in blocks as large as the peer's slots, each to the slot granted for it."""
+        """Pack the piece, and write it in blocks of the peer's slot size to the granted slots."""
         staging, block_bytes = self._state.staging, self._destination.slot_bytes
         self._send_header(piece.ticket, piece.move, peer.BLOCK_BYTES.pack(block_bytes))
         pack, start = staging.packer(piece), 0
@@ -138,7 +140,7 @@ class EngineOutlet(StreamEnd, Outlet):
             batch = self._state.between_stagings(self._destination, ours, theirs, np.diff(edges))
             whole = pages_for(stop, block_bytes) if stop == piece.nbytes else stop // block_bytes
             done = self._writers.start(batch, piece.await_lease)
-            self._flying.append(_Write(done, bells=whole - start // block_bytes))
+            self._flying.append(_Write(done, landed=whole - start // block_bytes))
             start = stop
 
     def _receive_grants(self, progress: Callable[[], None]) -> list[int]:
@@ -161,11 +163,11 @@ class EngineOutlet(StreamEnd, Outlet):
         return run
 
     def _finish_oldest(self, progress: Callable[[], None]) -> None:
-        done, bells = self._flying.popleft()
+        done, landed = self._flying.popleft()
         done.result()
         if self._held.runs:
             self._held.release_oldest()
-        self._sock.sendall(peer.BELL * bells, socket.MSG_NOSIGNAL)
+        self._sock.sendall(peer.LANDED * landed, socket.MSG_NOSIGNAL)
         progress()
 
 
@@ -219,7 +221,7 @@ class _Pools:
 
 
 def _checked_places(destination: peer.Destination, sections: Sections) -> list[tuple[int, int]]:
-    """Some engines abort the process on a fragment outside its region."""
+    """Each target buffer's region and offset, checked: some engines abort on a bad address."""
     buffers, regions = sections.target.buffers, destination.regions
     if len(destination.places) != len(buffers):
         raise peer.violation("a descriptor that does not match its pool")

@@ -1,4 +1,4 @@
-"""What the two ends of an engine's link tell each other."""
+"""The side channel's messages: what the two ends of an engine's link tell each other over TCP."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.spec import Count, Name, Size
 from kvbus.transport.stream import receive_exactly
 
-# On the side channel, after a piece's header: the size of its staged blocks, or 0 if it is written
-# in place. The receiver grants a slot for each block. The sender rings once for each
-# block that has landed, or once for a piece in place.
+# After a piece's header comes BLOCK_BYTES: the size of its staged blocks, or 0 if it is written in
+# place. The receiver sends a GRANT, a slot's number, for each block. The sender sends one LANDED
+# for each block whose write has completed, or one for a whole piece written in place.
 BLOCK_BYTES = GRANT = _LENGTH = struct.Struct("<I")
-BELL = b"\0"
+LANDED = b"\0"
 
 _MAX_NOTE_BYTES = 16 << 20
 
 
 class Destination(msgspec.Struct):
-    """Decode's descriptor. Its staging is the last region."""
+    """Decode's descriptor: its engine and registered regions. Its staging is the last region."""
 
     engine: bytes
     regions: Annotated[list[tuple[Count, Size, Name]], msgspec.Meta(min_length=1)]
@@ -32,7 +32,10 @@ class Destination(msgspec.Struct):
 
 
 class Probe(msgspec.Struct):
-    """Asks prefill to write `nonce` to `offset` in the staging. It answers with any error."""
+    """Decode's request that prefill write `nonce` to `offset` in decode's staging.
+
+    Prefill answers with a note that holds the error, or is empty on success.
+    """
 
     destination: bytes
     offset: Count

@@ -34,13 +34,13 @@ from kvbus.transport.engines.writers import Writers
 from kvbus.transport.staging import PROBE_BYTES, SLOTS, Staging
 
 _CLOSE_S = 1.0
-_PARKED_POLL_MS = 100
+_ACCEPT_POLL_MS = 100
 
 # Engines and memory that a write may still be using. Freeing them could crash the process.
 _abandoned: list[object] = []
 
 
-class _Parked(NamedTuple):
+class _ProbedLink(NamedTuple):
     """A link that has passed its probe, and waits for `accept`."""
 
     sock: socket.socket
@@ -50,7 +50,11 @@ class _Parked(NamedTuple):
 
 
 class EngineTransport(Transport):
-    """The transport of an `Engine`, which a subclass names."""
+    """The base of every one-sided transport. A subclass sets `engine` to its adapter.
+
+    It registers the pool and a staging buffer with the engine. On prefill, each new connection's
+    probe is answered on a thread of its own, which then holds the link until `accept` takes it.
+    """
 
     engine: ClassVar[type[Engine]]
     in_place: ClassVar[bool] = True  # if false, the pool is not registered, and all is packed
@@ -68,7 +72,7 @@ class EngineTransport(Transport):
         regions.append(staging.region)
         stall_s, fence_s = tcp.stall_s(context), context.fence_timeout_s
         self._state = EngineState(regions, places, staging, stall_s, threading.Event())
-        self._parked: dict[bytes, _Parked] = {}
+        self._probed: dict[bytes, _ProbedLink] = {}
         self._users = 0  # threads that may be inside the engine
         self._lock = threading.Lock()
         self._engine = self.engine(context, regions)
@@ -108,19 +112,19 @@ class EngineTransport(Transport):
             link.own_descriptor, type=tcp.ListenerAddress
         ).invitation
         with self._lock:
-            parked = self._parked.pop(invitation, None)
-        if parked is None:
+            probed = self._probed.pop(invitation, None)
+        if probed is None:
             raise ConnectionAbortedError("the peer's connection is gone")
         try:
-            if parked.descriptor != link.peer_descriptor:
+            if probed.descriptor != link.peer_descriptor:
                 raise peer.violation("one descriptor in its probe, and another over the bus")
-            hang_up = partial(self._hang_up, parked.writers)
+            hang_up = partial(self._hang_up, probed.writers)
             return EngineOutlet(
-                parked.sock, self._state, parked.writers, parked.destination, link.sections, hang_up
+                probed.sock, self._state, probed.writers, probed.destination, link.sections, hang_up
             )
         except BaseException:
-            parked.sock.close()
-            self._hang_up(parked.writers)
+            probed.sock.close()
+            self._hang_up(probed.writers)
             raise
 
     def close(self) -> None:
@@ -161,7 +165,7 @@ class EngineTransport(Transport):
         ).start()
 
     def _answer_probe(self, invitation: bytes, sock: socket.socket) -> None:
-        state, bind, writers, parked = self._state, self.context.devices.bind, None, None
+        state, bind, writers, probed = self._state, self.context.devices.bind, None, None
         try:
             bind()
             sock.settimeout(self._state.stall_s)
@@ -174,30 +178,30 @@ class EngineTransport(Transport):
             state.staging.write_cell(cell := state.staging.new_cell(), probe.nonce)
             where = np.array([[cell], [probe.offset], [PROBE_BYTES]], np.int64)
             writers.start(state.between_stagings(destination, *where)).result()
-            parked = _Parked(sock, writers, destination, probe.destination)
+            probed = _ProbedLink(sock, writers, destination, probe.destination)
         except Exception as error:
             with contextlib.suppress(OSError):
                 peer.send_note(sock, describe(error).encode(errors="replace"))
-        if parked is None or not self._park(invitation, parked):
+        if probed is None or not self._await_accept(invitation, probed):
             sock.close()
             self._hang_up(writers)
 
-    def _park(self, invitation: bytes, parked: _Parked) -> bool:
+    def _await_accept(self, invitation: bytes, probed: _ProbedLink) -> bool:
         """Wait for `accept` to take the link. False if either end leaves first."""
         left = select.poll()
-        left.register(parked.sock, select.POLLRDHUP)
+        left.register(probed.sock, select.POLLRDHUP)
         with self._lock:
-            if self._parked.setdefault(invitation, parked) is not parked:
+            if self._probed.setdefault(invitation, probed) is not probed:
                 return False
         with contextlib.suppress(OSError):
-            peer.send_note(parked.sock, b"")
-        while self._parked.get(invitation) is parked and not self._state.closing.is_set():
-            if left.poll(_PARKED_POLL_MS):
+            peer.send_note(probed.sock, b"")
+        while self._probed.get(invitation) is probed and not self._state.closing.is_set():
+            if left.poll(_ACCEPT_POLL_MS):
                 break
         with self._lock:
-            taken = self._parked.get(invitation) is not parked
+            taken = self._probed.get(invitation) is not probed
             if not taken:
-                del self._parked[invitation]
+                del self._probed[invitation]
         return taken
 
     def _hang_up(self, writers: Writers | None) -> None:

@@ -18,9 +18,10 @@ _Job = tuple[Batch, Callable[[], None], Future[None]]
 
 
 class Writers:
-    """An engine's write blocks until it has landed, so each of two connections has a thread.
+    """A link's two engine writers, each on a thread of its own, which take batches in turn.
 
-    The wire then has one write while the other is being finished, or the next is being packed.
+    An engine's write blocks until it has landed. With two, one is on the wire while the other is
+    being finished, or the next is being packed.
 
     Attributes:
         unaccounted: Whether a write has failed. Its bytes may still be on their way.

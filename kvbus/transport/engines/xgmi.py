@@ -43,7 +43,7 @@ class _Descriptor(msgspec.Struct):
 
 
 class _ListenerAddress(tcp.ListenerAddress):
-    """Prefill's descriptor, which also says whose loopback its address is."""
+    """Prefill's descriptor. Its address is on loopback, so `host_id` says of which host."""
 
     host_id: bytes
 
@@ -76,7 +76,7 @@ class _Instance:
 
 
 class XgmiEngine(Engine):
-    """A rank's staging, for MoRI to copy between GPUs.
+    """The adapter for MoRI's XGMI backend, which registers only the rank's staging.
 
     MoRI unmaps a peer's memory only when the backend that mapped it ends. So prefill runs an
     instance for each peer, and ends it with that peer's last writer.

@@ -20,19 +20,23 @@ from kvbus.transport.shm.rings import MOST_RINGS, RingInlet, RingOutlet
 
 
 class _Descriptor(msgspec.Struct):
+    """Prefill's descriptor: its socket's name and secret, and its shared pool's layout."""
+
     name: bytes
     invitation: bytes
     offsets: list[int] | None  # of each buffer in the shared pool; None where rings are used
 
 
 class _DecodeDescriptor(msgspec.Struct):
-    """Decode's descriptor. An empty one stands for these defaults."""
+    """Decode's descriptor, from which prefill sizes the rings. Empty means these defaults."""
 
     rings: Annotated[int, msgspec.Meta(ge=1)] = 1
-    cores: list[int] = []  # the first few that it may use
+    cores: list[int] = []  # the first few CPUs of its affinity mask
 
 
 class ShmTransport(Transport):
+    """Pages through shared memory: directly if prefill's pool is a segment, else by rings."""
+
     def __init__(self, context: TransportContext) -> None:
         super().__init__(context)
         pool = context.pool

@@ -23,7 +23,7 @@ _READ_AHEAD_BYTES = 16 << 10
 
 
 class DirectOutlet(StreamEnd, Outlet):
-    """Sends only the source's page list, and waits until the receiver has copied."""
+    """Prefill's end: sends only the source's page list, and waits until decode has copied."""
 
     def __init__(self, sock: socket.socket, pool: Segment) -> None:
         super().__init__(sock)
@@ -33,22 +33,24 @@ class DirectOutlet(StreamEnd, Outlet):
         self.write_all([piece], lambda _: progress())
 
     def write_all(self, pieces: Sequence[Piece], progress: Callable[[int], None]) -> None:
-        self._sock.sendall(b"".join(map(self._order, pieces)), socket.MSG_NOSIGNAL)
+        self._sock.sendall(b"".join(map(self._encode, pieces)), socket.MSG_NOSIGNAL)
         self._receive(len(pieces))
         progress(pieces[-1].ticket)
 
-    def _order(self, piece: Piece) -> bytes:
+    def _encode(self, piece: Piece) -> bytes:
         move = Move(*piece.move[:3], piece.source.first_row, *piece.move[4:])
         return self._header(piece.ticket, move) + piece.source.pages.tobytes()
 
 
 class DirectInlet(StreamEnd, Inlet):
+    """Decode's end: maps prefill's pool read-only, and copies each piece into its own."""
+
     def __init__(self, sock: socket.socket, sections: Sections, offsets: list[int]) -> None:
         super().__init__(sock)
         self._sections = sections
         self._offsets = offsets
         self._unread = memoryview(b"")
-        self._copied = 0  # pieces that the sender has yet to hear of
+        self._copied = 0  # pieces copied and not yet acknowledged
         buffers = sections.source.buffers
         self._page_counts = [
             min(buffers[route.source].pages for route in section.routes) for section in sections.all
@@ -65,7 +67,10 @@ class DirectInlet(StreamEnd, Inlet):
             self._copied += 1
 
     def _receive(self, nbytes: int) -> bytes:
-        """Reads ahead, and acknowledges only when it has run out, so a batch costs two calls."""
+        """A buffered read, which acknowledges the copied pieces whenever its buffer runs out.
+
+        So a batch of small pieces costs one read and one write.
+        """
         if len(self._unread) < nbytes:
             if self._copied:
                 self._sock.sendall(bytes(self._copied), socket.MSG_NOSIGNAL)

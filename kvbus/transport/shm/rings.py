@@ -1,4 +1,4 @@
-"""Private memory passes through shared rings, whose slots the sender fills.
+"""shm for a pool that is not shared: prefill fills the slots of shared rings, decode empties them.
 
 One ring would run at the pace of one core, and slower where its two ends share no cache. So a
 large piece takes several, each with a socket of its own, and with a thread at each end. A second
@@ -34,7 +34,11 @@ assert BLOCK_BYTES % SLOT_BYTES == 0, "a slot is copied whole, so it must lie in
 
 
 class _RingEnd(StreamEnd):
-    """The link's own socket carries the headers, and serves the first ring."""
+    """The sockets and ring memory that both ends have.
+
+    The link's own socket carries the headers and the first ring's signals. Each further ring has a
+    socket of its own.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         super().__init__(sock)
@@ -55,7 +59,7 @@ class _RingEnd(StreamEnd):
         slots, rest = divmod(spread.size, len(table) * SLOT_BYTES)
         if rest or not 1 <= slots <= MOST_SLOTS:
             raise violation(f"the peer's {len(table)} rings have {memory.size} bytes")
-        # The two share the first ring's socket and counters.
+        # The rings for small and for large pieces share the first ring's socket and counters.
         self._small = Rings(small, SMALL_SLOTS, SLOT_BYTES, table[:1])
         self._spread = Rings(spread, slots, SLOT_BYTES, table)
 
@@ -64,6 +68,8 @@ class _RingEnd(StreamEnd):
 
 
 class RingOutlet(_RingEnd, Outlet):
+    """Prefill's end: creates the rings, shares them, and copies pieces into their slots."""
+
     def __init__(self, sock: socket.socket, rings: int, cores: int) -> None:
         """`cores` is how many the two ends have between them."""
         super().__init__(sock)
@@ -85,6 +91,8 @@ class RingOutlet(_RingEnd, Outlet):
 
 
 class RingInlet(_RingEnd, Inlet):
+    """Decode's end: maps the rings, and copies pieces from their slots into the pool."""
+
     def serve(self, landings: Landings) -> None:
         segment, self._more = receive_shared(self._sock, MOST_RINGS - 1)
         self._lay_out(segment.bytes)

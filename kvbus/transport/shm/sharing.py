@@ -1,4 +1,4 @@
-"""How a link begins: the sender passes its memory, read-only, and any more sockets."""
+"""Sets up a shm link: prefill passes a read-only segment, and any extra sockets, to decode."""
 
 from __future__ import annotations
 
