@@ -61,13 +61,13 @@ def printable(text: str) -> str:
 
 
 def hint(word: str, known: Iterable[str]) -> str:
-    """The end of a sentence about a misspelt word."""
+    """A "did you mean" suffix for an error about a misspelt word, or "" if nothing is close."""
     close = difflib.get_close_matches(word, list(known), 1)
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def describe(error: BaseException) -> str:
-    """A foreign exception as one phrase."""
+    """Any exception as one phrase, for use inside an error message."""
     if isinstance(error, KVBusError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

@@ -11,7 +11,10 @@ log = logging.getLogger("kvbus")
 
 
 class SerialExecutor:
-    """Its thread exists only while there is work, and never holds up the interpreter's exit."""
+    """Runs jobs one at a time, in order, on a background thread, with a bounded queue.
+
+    The thread exists only while there is work, and never holds up the interpreter's exit.
+    """
 
     def __init__(self, name: str, limit: int) -> None:
         self._name = name
@@ -20,7 +23,7 @@ class SerialExecutor:
         self._changed = threading.Condition()
 
     def add(self, job: Callable[[], object]) -> bool:
-        """False if too many are waiting already, or the process can have no more threads."""
+        """Queue a job. False if the queue is full, or the process can start no more threads."""
         with self._changed:
             if len(self._queue) >= self._limit:
                 return False
@@ -34,6 +37,7 @@ class SerialExecutor:
             return True
 
     def finish(self, timeout_s: float) -> None:
+        """Wait up to `timeout_s` for the queued jobs to end."""
         with self._changed:
             self._changed.wait_for(lambda: not self._queue, timeout_s)
 

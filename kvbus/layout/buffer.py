@@ -73,7 +73,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Placed:
-    """A buffer's spec, and where its first byte is."""
+    """A buffer, or one group of its heads, as the pool holds it: its spec and its address."""
 
     spec: BufferSpec
     address: int
@@ -176,7 +176,8 @@ def _axes(buffer: Buffer, memory: Memory) -> tuple[list[int], list[int], int]:
     item_bytes = _item_bytes(str(buffer), memory, leading_axes=1 + has_rows + has_heads)
     given = zip(memory.shape, memory.strides, strict=True)
     axes = [next(given) if present else (1, 0) for present in (True, has_rows, has_heads)]
-    # An axis of one element has no meaningful stride. Calling it dense lets its pieces merge.
+    # An axis of one element has no meaningful stride. Give it the dense one, so that adjacent bytes
+    # still merge into one fragment.
     sizes = [size for size, _ in axes]
     dense = [0, sizes[2] * item_bytes, item_bytes]
     strides = [s if size > 1 else d for (size, s), d in zip(axes, dense, strict=True)]

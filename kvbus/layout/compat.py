@@ -50,14 +50,14 @@ def check_buffers(source: BufferSpec, target: BufferSpec, page_sizes: tuple[int,
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """Numbers as runs, such as "0-3, 7"."""
-    runs: list[list[int]] = []
+    """Numbers as ranges, such as "0-3, 7"."""
+    ranges: list[list[int]] = []
     for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
         else:
-            runs.append([number, number])
-    return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in runs) or "none"
+            ranges.append([number, number])
+    return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in ranges) or "none"
 
 
 def _form(buffer: BufferSpec) -> str:

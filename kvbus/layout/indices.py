@@ -72,7 +72,11 @@ class IndexReader:
             check(*args)
 
     def arrived(self) -> bool:
-        """Never blocks. Raises TransferError if a check fails, since the call has returned."""
+        """Whether all lists have reached the host. It never blocks.
+
+        A failed check raises TransferError and not UsageError, since the caller's call has
+        returned.
+        """
         if not all(event.query() for event in self._events):
             return False
         steps, self._events, self._on_arrival = self._on_arrival, [], []

@@ -1,4 +1,4 @@
-"""Where an array's bytes are."""
+"""One description of a strided array, for NumPy arrays, torch tensors and raw pointers."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def in_host_memory(device: str) -> bool:
 
 @dataclass(frozen=True)
 class Memory:
-    """A strided array, whoever owns it. Strides are in bytes."""
+    """A strided array on any device: its address, shape, strides in bytes, and owner."""
 
     address: int
     shape: tuple[int, ...]
@@ -113,6 +113,8 @@ def bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]
 
 
 class _RawBytes:
+    """A raw host pointer in the form that NumPy takes without copying. It keeps `owner` alive."""
+
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.owner = owner
         self.__array_interface__ = {

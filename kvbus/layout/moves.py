@@ -24,7 +24,11 @@ Pages = NDArray[np.int64]
 
 
 class Move(NamedTuple):
-    """Some rows of some routes of one section. Rows count from the start of each side's list."""
+    """A range of rows, in a range of one section's routes, to be copied from prefill to decode.
+
+    A row is a token, or a whole page of an opaque buffer. Rows count from the start of each side's
+    index list. A move holds no address, so it can travel in a piece's header.
+    """
 
     section: int
     first_route: int
@@ -35,7 +39,7 @@ class Move(NamedTuple):
 
 
 class ReceiverRequest(Protocol):
-    """What a receiver asked for."""
+    """What a receiver asked for in `init`, as far as it decides which state rows move."""
 
     @property
     def prefix_tokens(self) -> int: ...
@@ -47,7 +51,10 @@ class ReceiverRequest(Protocol):
 
 @dataclass(frozen=True)
 class Section:
-    """Routes that share an index list and page sizes, in layer order."""
+    """A group of routes that share an index list and page sizes, in layer order.
+
+    The same rows move in all of them, so one `Move` can cover them all.
+    """
 
     index: str
     per_token: bool
@@ -60,7 +67,10 @@ class Section:
 
 
 class Sections:
-    """One pairing's routes, grouped so that a chunk of any size is a few Moves."""
+    """One pairing's routes, grouped into sections so that a chunk of any size is a few Moves.
+
+    Both sides build it from the same routes, and so number the sections alike.
+    """
 
     def __init__(self, source: PoolSpec, target: PoolSpec, routes: Routes) -> None:
         self.source = source
@@ -93,7 +103,7 @@ class Sections:
         return move.rows * (offsets[move.end_route] - offsets[move.first_route])
 
     def split(self, move: Move, max_bytes: int) -> Iterator[Move]:
-        """Cut `move` into slices of at most `max_bytes`, or else of one row of one route.
+        """Cut `move` into pieces of at most `max_bytes`, or else of one row of one route.
 
         Routes stay whole where they can: many pages of one buffer copy faster than a few of each.
         """
@@ -108,9 +118,9 @@ class Sections:
             first = end
 
     def split_rows(self, move: Move, max_bytes: int) -> Iterator[Move]:
-        """Cut `move` by rows alone into slices of at most `max_bytes`, or else of one row.
+        """Cut `move` by rows alone into pieces of at most `max_bytes`, or else of one row.
 
-        Cuts fall between the source's pages where they can, since whole pages make longer runs.
+        Cuts fall between the source's pages where they can, since whole pages merge into fragments.
         """
         step = max(1, max_bytes * move.rows // self.nbytes(move))
         page_rows, done = self.all[move.section].source_rows, 0
@@ -172,7 +182,10 @@ def mismatch(message: str) -> TransferError:
 def _last_tokens(
     section: Section, tokens: int, sent: int, request: ReceiverRequest
 ) -> tuple[int, int, int]:
-    """Line up two lists that both end at the prompt's last page."""
+    """The source row, target row and row count for per-token state.
+
+    Both index lists end at the prompt's last page, but they may start at different tokens.
+    """
     wanted = request.state_counts[section.index]
     source_first = (pages_for(tokens, section.source_rows) - sent) * section.source_rows
     target_first = (pages_for(tokens, section.target_rows) - wanted) * section.target_rows
@@ -194,7 +207,7 @@ def _last_tokens(
 
 
 def _check_route(route: Route, source: PoolSpec, target: PoolSpec) -> None:
-    """Routes come from a peer, and end up as addresses."""
+    """Refuse a route that leaves its buffers: it may come from a peer, and becomes addresses."""
     if route.source < len(source.buffers) and route.target < len(target.buffers):
         here, there = source.buffers[route.source], target.buffers[route.target]
         if (

@@ -30,6 +30,8 @@ Routes = tuple[Route, ...]
 
 
 class _Holder(NamedTuple):
+    """A prefill rank that holds a buffer: its seat, and the buffer's number in its pool."""
+
     seat: Seat
     number: int
     buffer: BufferSpec
@@ -85,7 +87,7 @@ def _check_nothing_left_behind(
 def _cover(
     target: BufferSpec, holders: list[_Holder], favourite_tp: int
 ) -> Iterator[tuple[_Holder, range]]:
-    """Cut the target's heads into runs, each from the holder nearest to `favourite_tp`."""
+    """Cut the target's heads into ranges, each from the holder nearest to `favourite_tp`."""
     if not holders:
         raise compat.refusal(f"buffers differ: prefill has none, decode has {target}")
     head, end = target.head_range.start, target.head_range.stop
@@ -106,7 +108,7 @@ def _routes(holder: _Holder, number: int, target: BufferSpec, heads: range) -> l
     source = holder.buffer
     if not target.splittable:
         return [Route(holder.number, number, 0, 0, 1)]
-    # Between two head-major buffers, a route for each head makes a page's tokens one piece.
+    # Between two head-major buffers, a route for each head makes a page's tokens one fragment.
     head_major = all(b.rows > 1 and b.row_stride == b.item_bytes for b in (source, target))
     step = 1 if head_major and len(heads) <= 128 else len(heads)
     return [
@@ -116,14 +118,18 @@ def _routes(holder: _Holder, number: int, target: BufferSpec, heads: range) -> l
 
 
 def _favourite_tp(prefill: Position, decode: Position) -> int:
-    """The prefill TP rank across from this one. Where several are, DP and PP ranks take turns."""
+    """The prefill TP rank that this decode rank prefers, for heads that several hold.
+
+    It is the one at the same fraction of the TP group. Where prefill has more TP ranks, decode's DP
+    and PP ranks spread over the candidates, to share the load.
+    """
     across = max(1, prefill.tp_size // decode.tp_size)
     turn = (decode.dp * decode.pp_size + decode.pp) % across
     return decode.tp * prefill.tp_size // decode.tp_size + turn
 
 
 def _anchor(prefill: Position, decode: Position) -> Seat:
-    """The decode rank that tells this prefill rank of every room, needed or not."""
+    """The decode rank that opens every room with this prefill rank, even with nothing to move."""
     return (
         prefill.pp * decode.pp_size // prefill.pp_size,
         prefill.tp * decode.tp_size // prefill.tp_size,

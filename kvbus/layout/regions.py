@@ -1,4 +1,4 @@
-"""The stretches of memory behind a pool's buffers, some of which may share storage."""
+"""Regions: the contiguous ranges of memory behind a pool's buffers, which may share storage."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from kvbus.layout.memory import in_host_memory
 
 
 class Region(NamedTuple):
-    """Memory that is registered as one. `device` is "cpu", or such as "cuda:0" or "npu:3"."""
+    """A contiguous range of memory, which an RDMA engine registers as one.
+
+    `device` is "cpu", or such as "cuda:0" or "npu:3".
+    """
 
     address: int
     size: int

@@ -31,13 +31,13 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class Segment:
-    """Shared memory with no name: it is passed as a descriptor, and goes with its last user."""
+    """A mapped memfd: shared memory that is passed as a descriptor and goes with its last user."""
 
     def __init__(self, fd: int, *, writable: bool) -> None:
         """Map `fd`, and own it from now on."""
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
-        # Unsealed, its creator could shrink it, and the next read here would be a SIGBUS.
+        # Require the seal: if its creator could shrink the file, a read here would be a SIGBUS.
         if not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise KVBusError("the shared memory is not sealed against shrinking")
         self.bytes = _map_aligned(fd, writable)

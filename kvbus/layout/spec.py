@@ -114,6 +114,11 @@ class BufferSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class PoolSpec(msgspec.Struct, frozen=True):
+    """A pool without its addresses: the model's layout, the rank's place, and its buffers.
+
+    `layers` counts the whole model's layers. This rank holds `first_layer` up to `end_layer`.
+    """
+
     model: Name | None
     kinds: tuple[Name, ...]
     layers: LayerId

@@ -1,4 +1,4 @@
-"""A command into an Order, and back."""
+"""Converts a Command to an Order for the bus, and an Order's arguments back to a Command."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ def build(kind: type[Kind], order: Order) -> Kind:
 
 
 def _read(text: str, kind: Any) -> Any:
-    """The first reading of typed text that fits `kind`, or else the text, to be refused."""
+    """Parse command-line text as itself, JSON or a comma list, whichever first fits `kind`.
+
+    If none fits it returns the text, for `build` to refuse.
+    """
     for reading in _readings(text):
         with contextlib.suppress(msgspec.ValidationError):
             msgspec.convert(reading, kind, strict=False)

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class _Tagged(msgspec.Struct):
+    """Only a message's type tag, read to tell an unknown kind from a malformed known one."""
+
     type: str
 
 
@@ -26,7 +28,7 @@ _messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 class Malformed(KVBusError):
-    pass
+    """Bytes from the bus are not a valid message of this wire version."""
 
 
 def encode_packet(sender: int, body: Body) -> bytes:
@@ -49,7 +51,7 @@ def encode_batch(messages: Sequence[msgspec.Raw]) -> bytes:
 
 
 def decode_batch(data: bytes) -> list[msgspec.Raw]:
-    """Split a batch without reading its messages, so that an unknown one costs only itself."""
+    """Split a batch without decoding its messages, so that an unknown one can be skipped."""
     return decode_with(_batches, data)
 
 

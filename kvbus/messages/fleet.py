@@ -1,4 +1,4 @@
-"""Messages between ranks and those who watch or steer them. They evolve by wire.py's rules."""
+"""Messages for metrics, operators' commands and gateways. They evolve by wire.py's rules."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ T = TypeVar("T")
 
 
 class _Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of these messages. They have no tag: a subject's reader knows what to expect."""
 
 
 class RankId(_Message, frozen=True):
+    """Which rank sent a Report or an Answer. `incarnation` changes at each restart."""
+
     role: Role
     instance: Name
     position: Position
@@ -25,7 +27,10 @@ class RankId(_Message, frozen=True):
 
 
 class Series(_Message, frozen=True, array_like=True):
-    """One series. A histogram's `value` is its sum, and `buckets` are its counts, not summed up."""
+    """One metric with one set of labels.
+
+    A histogram's `value` is its sum, and `buckets` has each bucket's own count, not cumulative.
+    """
 
     metric: Name
     labels: tuple[Name, ...]
@@ -60,7 +65,7 @@ class Order(_Message, frozen=True):
 
     command: Name
     arguments: dict[str, Any] = {}
-    as_text: bool = False  # the arguments were typed, and the rank knows what they should be
+    as_text: bool = False  # the arguments are command-line text, for the rank to convert
 
 
 class Answer(_Message, frozen=True):

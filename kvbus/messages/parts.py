@@ -21,7 +21,11 @@ def cut(sender: int, flight: int, message: bytes, max_payload: int) -> list[Part
 
 
 class Joiner:
-    """When it holds too much, it drops the oldest unfinished message, which will be repeated."""
+    """Reassembles Orders and Answers from their Parts.
+
+    When it holds too much, it drops the oldest unfinished message. That is safe because an Order is
+    repeated until it is answered.
+    """
 
     def __init__(self) -> None:
         self._unfinished: dict[tuple[int, int], dict[int, bytes]] = {}
@@ -34,12 +38,12 @@ class Joiner:
         if part.count == 1:
             return part.data
         key = part.sender, part.flight
-        pieces = self._unfinished.setdefault(key, {})
-        self._bytes += len(part.data) - len(pieces.get(part.index, b""))
-        pieces[part.index] = part.data
-        if len(pieces) == part.count:
+        received = self._unfinished.setdefault(key, {})
+        self._bytes += len(part.data) - len(received.get(part.index, b""))
+        received[part.index] = part.data
+        if len(received) == part.count:
             self._drop(key)
-            return b"".join(pieces[index] for index in sorted(pieces))
+            return b"".join(received[index] for index in sorted(received))
         while self._bytes > _UNFINISHED_BYTES or len(self._unfinished) > _UNFINISHED_MESSAGES:
             self._drop(next(iter(self._unfinished)))
         return None

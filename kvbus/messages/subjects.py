@@ -15,6 +15,8 @@ def token(text: str) -> str:
 
 
 class Subjects:
+    """The names of one cluster's NATS subjects, which all start with `kvbus.CLUSTER`."""
+
     def __init__(self, cluster: str) -> None:
         self._root = f"kvbus.{token(cluster)}"
 
@@ -45,9 +47,9 @@ class Subjects:
         """Heard by every rank of an instance, or of the cluster."""
         return f"{self._root}.control.{'all' if instance is None else 'named.' + token(instance)}"
 
-    def operator(self, bus_client: int) -> str:
-        """Where the answers to one bus_client's orders go."""
-        return f"{self._root}.operator.{bus_client:016x}"
+    def operator(self, operator_id: int) -> str:
+        """Where the answers to one operator's orders go."""
+        return f"{self._root}.operator.{operator_id:016x}"
 
     def workers(self) -> str:
         return f"{self._root}.workers"

@@ -25,6 +25,8 @@ Reasons = Annotated[dict[Name, Name], msgspec.Meta(max_length=64)]
 
 
 class Failure(msgspec.Struct, frozen=True):
+    """A TransferError on the wire: its code and its sentence."""
+
     code: Name
     message: Annotated[str, msgspec.Meta(max_length=2 * limits.REASON_CHARS)]
 
@@ -37,13 +39,15 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
+    """The base of every message. A subclass's name is its wire tag, so it must not change."""
 
 
 # ---- Inside a pairing's channel: delivered once, in order ----
 
 
 class Offer(msgspec.Struct, frozen=True):
+    """A transport that a rank can use, with what its `describe` returned for this peer."""
+
     transport: Name
     descriptor: bytes
 
@@ -60,7 +64,7 @@ class Registration(_Message, frozen=True):
     offers: tuple[Offer, ...]  # in order of preference
     aux_offer: Offer | None = None
     checksum: bool = False  # either side may ask for it
-    unusable: Reasons = {}  # what the rank would have used unasked, and could not start
+    unusable: Reasons = {}  # default paths that the rank could not start, and why
 
 
 class Plan(_Message, frozen=True):
@@ -74,9 +78,10 @@ class Plan(_Message, frozen=True):
     one_sided: bool = False
     aux_over_shm: bool = False
     refusal: Failure | None = None
-    passed_over: Annotated[str, msgspec.Meta(max_length=2 * limits.REASON_CHARS)] = ""  # and why
+    # The better transports that decode did not use, and why, as text.
+    passed_over: Annotated[str, msgspec.Meta(max_length=2 * limits.REASON_CHARS)] = ""
     degraded: bool = False  # one of those failed, and was not merely out of reach
-    reasons: Reasons = {}  # `passed_over`, by the name of each
+    reasons: Reasons = {}  # the same reasons, by each transport's name
 
 
 class Leaving(_Message, frozen=True):
@@ -196,7 +201,7 @@ class Reset(_Message, frozen=True):
     pairing: Id
     epoch: Id
     failure: Failure
-    # From prefill: one-sided writes may still land. From decode: it still fears that they may.
+    # From prefill: one-sided writes may still land. From decode: it assumes that they may.
     writing: bool = False
 
 
@@ -204,6 +209,8 @@ Body = Lookup | Presence | Locate | Located | Claim | Pulse | Frame | Reset
 
 
 class Packet(msgspec.Struct, frozen=True):
+    """The envelope of every `Body` that is published on the bus."""
+
     version: int
     sender: Id  # its incarnation, which also names its inbox
     body: Body

@@ -21,6 +21,8 @@ def configure(service: str, level: str, form: str) -> None:
 
 
 class _Lines(logging.Formatter):
+    """Formats a record as one line, of JSON or of text, with those of FIELDS that it has."""
+
     def __init__(self, service: str, *, as_json: bool) -> None:
         super().__init__()
         self._service = service

@@ -13,6 +13,8 @@ _STACKS = 10_000
 
 
 class Profile:
+    """A sampling profiler. Its own thread counts every other's stack until `stop` or `seconds`."""
+
     def __init__(self, seconds: float) -> None:
         self._seen: Counter[str] = Counter()
         self._stop = threading.Event()

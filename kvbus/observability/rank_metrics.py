@@ -26,6 +26,8 @@ def outcome_of(error: TransferError | None) -> str:
 
 
 class _Histogram:
+    """One unlabelled histogram, with the bucket bounds that the catalog gives its metric."""
+
     def __init__(self, metric: str) -> None:
         self._metric = metric
         self._bounds = catalog.METRICS[metric].bounds
@@ -41,7 +43,11 @@ class _Histogram:
 
 
 class RankMetrics:
-    """Every counter starts at 0, because Prometheus can't see the step that creates a series."""
+    """A rank's counters and histograms of ended rooms. `count` is called once for each room.
+
+    Every counter exists from the start, at 0, because Prometheus can't see the increase that
+    creates a series.
+    """
 
     def __init__(self, transports: Iterable[str]) -> None:
         self._transfers = Counter(

@@ -1,4 +1,4 @@
-"""What one rank has seen of one room, in words."""
+"""A room's timeline on one rank: its events in words, for the Why query and for traces."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _STEPS: dict[Role, dict[State, str]] = {
 
 
 class RankTimeline(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Events are (seconds ago, what), because two hosts' clocks can't be compared."""
+    """One rank's answer to Why, for one use of a room id.
+
+    Events are (seconds ago, what), because two hosts' clocks can't be compared.
+    """
 
     events: list[tuple[float, str]]
     nbytes: int = 0

@@ -37,6 +37,8 @@ def _api() -> Any:
 
 
 class Tracer:
+    """Emits a span for each room that has ended, on a background thread."""
+
     def __init__(self, cluster: str, rank: RankId) -> None:
         self._cluster = cluster
         self._rank = rank
@@ -84,7 +86,8 @@ class Tracer:
     def _root(self, api: Any, room: int, name: str) -> Any:
         digest = hashlib.blake2b(f"{room} {self._cluster}".encode(), digest_size=24).digest()
         trace_id, span_id = int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:], "big")
-        # Asked as for a root span, a ratio sampler decides by the id, and so alike on all ranks.
+        # Ask the sampler as if for a root span. A ratio sampler then decides by the trace id alone,
+        # and so decides alike on all ranks.
         sampler = getattr(api.get_tracer_provider(), "sampler", None)
         sampled = not sampler or sampler.should_sample(None, trace_id, name).decision.is_sampled()
         return api.SpanContext(trace_id, span_id, True, api.TraceFlags(int(sampled)))

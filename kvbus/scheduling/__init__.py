@@ -1,1 +1,1 @@
-"""What a scheduler needs around a hand-off."""
+"""Helpers for an engine's scheduler: page allocation, first tokens, and agreement across ranks."""

@@ -1,4 +1,4 @@
-"""One answer for all the ranks that share a request."""
+"""Makes all the ranks that share a request agree on its room's state, by an all-reduce."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def poll_and_all_reduce(handles: Sequence[KVSender | KVReceiver], group: Any = N
         return polls
     collective = _Collective(group)
     states = [handle.poll() for handle in handles]
-    errors = [handle.error for handle in handles]  # read second: a Failed room has its error
+    errors = [handle.error for handle in handles]  # after the polls, so Failed has its error
     rooms = [handle.room % _NOBODY for handle in handles]
     least, first_failed, all_know, low, minus_high = collective.least(
         [
@@ -54,9 +54,9 @@ def poll_and_all_reduce(handles: Sequence[KVSender | KVReceiver], group: Any = N
         raise UsageError("the ranks of the group did not pass the same rooms in the same order")
 
     failed = first_failed != _NOBODY
-    if news := np.flatnonzero(failed & (all_know == 0)).tolist():
-        told = [errors[i] if first_failed[i] == collective.rank else None for i in news]
-        for i, error in zip(news, collective.share(told), strict=True):
+    if unshared := np.flatnonzero(failed & (all_know == 0)).tolist():
+        told = [errors[i] if first_failed[i] == collective.rank else None for i in unshared]
+        for i, error in zip(unshared, collective.share(told), strict=True):
             handles[i]._fail_with_group(error)
     for state, has_failed in zip(least.tolist(), failed.tolist(), strict=True):
         final = state == KVPoll.Success
@@ -66,6 +66,8 @@ def poll_and_all_reduce(handles: Sequence[KVSender | KVReceiver], group: Any = N
 
 
 class _Collective:
+    """The two all-reduces that `poll_and_all_reduce` makes over a torch.distributed group."""
+
     def __init__(self, group: Any) -> None:
         try:
             import torch.distributed
@@ -81,7 +83,7 @@ class _Collective:
         return self._reduce(np.array(rows, np.int64), self._torch.distributed.ReduceOp.MIN)
 
     def share(self, errors: list[TransferError | None]) -> list[TransferError]:
-        """Each error is given by one rank, and comes back on all."""
+        """Broadcast errors. Each position is filled by one rank, and is None on the others."""
         rows = np.zeros((len(errors), _REASON_BYTES), np.uint8)
         for row, error in zip(rows, errors, strict=True):
             if error:
