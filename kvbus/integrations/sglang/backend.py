@@ -38,14 +38,17 @@ class Args(KVArgs):
 
 
 class _AnyPrefill:
-    """SGLang looks prefill up only to pick a DP rank. kvbus finds that, so there is no choice."""
+    """A stand-in for SGLang's table of prefill instances, which says each has one DP rank.
+
+    SGLang reads it only to pick a DP rank, and kvbus finds that by itself.
+    """
 
     def get(self, bootstrap_addr: str) -> SimpleNamespace:
         return SimpleNamespace(dp_size=1)
 
 
 class Manager(BaseKVManager):
-    """One scheduler's KVManager."""
+    """SGLang's KV manager for one scheduler process, over a kvbus `KVManager`."""
 
     supports_deferred_decode_kv_release = True
     prefill_info_table = _AnyPrefill()
@@ -97,7 +100,10 @@ class Manager(BaseKVManager):
 
 
 class BootstrapServer(BaseKVBootstrapServer):
-    """NATS is the bootstrap server. Nothing listens on the port, which only names the instance."""
+    """A stub for SGLang's bootstrap server, whose work NATS does.
+
+    Nothing listens on the port, which only names the instance.
+    """
 
     def __init__(self, host: str, port: int) -> None:
         pass

@@ -29,7 +29,10 @@ def instance_name(role: str) -> str:
 
 
 class Names:
-    """Has a prefill rank answer to whatever the router calls it, unless aliases were given."""
+    """Adds each bootstrap address that the router uses as an alias of this prefill rank.
+
+    It adds none if aliases were given in the settings.
+    """
 
     def __init__(self, manager: KVManager) -> None:
         self._manager = manager

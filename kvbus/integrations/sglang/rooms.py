@@ -29,6 +29,8 @@ _ROOMS = range(1, 2**63)
 
 
 class _Room(Generic[Handle]):
+    """What `Sender` and `Receiver` share: a kvbus handle, and failure in SGLang's form."""
+
     def __init__(self, mgr: Manager, bootstrap_room: int) -> None:
         self.kv_mgr: Manager = mgr
         self.bootstrap_room: int = bootstrap_room
@@ -67,6 +69,8 @@ class _Room(Generic[Handle]):
 
 
 class Sender(_Room[KVSender], BaseKVSender):
+    """SGLang's KV sender for one request, over a `KVSender`. The prefill scheduler calls it."""
+
     def __init__(
         self,
         mgr: Manager,
@@ -149,6 +153,8 @@ class Sender(_Room[KVSender], BaseKVSender):
 
 
 class Receiver(_Room[KVReceiver], BaseKVReceiver):
+    """SGLang's KV receiver for one request, over a `KVReceiver`. The decode scheduler calls it."""
+
     require_staging = False
     bootstrap_infos = ()  # SGLang counts acknowledgements by these; kvbus does its own counting
 

@@ -16,6 +16,8 @@ from kvbus.integrations.vllm.config import unsupported
 
 
 class Cache:
+    """Wraps a vLLM worker's KV tensors as a `KVPool`, and maps vLLM's block ids to its pages."""
+
     def __init__(
         self, config: VllmConfig, plan: KVCacheConfig, tensors: Mapping[str, torch.Tensor]
     ) -> None:

@@ -23,6 +23,8 @@ class Transfer:
 
 @dataclass
 class Orders(KVConnectorMetadata):
+    """The connector metadata of one step: the rooms that workers must open, abort or decline."""
+
     sends: list[Transfer] = field(default_factory=list)
     loads: list[Transfer] = field(default_factory=list)
     # Requests that wait for a load which can't be tried.

@@ -20,6 +20,8 @@ _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPP
 
 
 class SchedulerSide:
+    """Tracks which requests send or load KV, and builds each step's `Orders` for the workers."""
+
     def __init__(self, config: VllmConfig) -> None:
         self._role = role_of(config)
         self._name: str = config.kv_transfer_config.engine_id

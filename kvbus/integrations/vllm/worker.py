@@ -24,6 +24,8 @@ Readiness = Callable[[], bool]
 
 
 class WorkerSide:
+    """A vLLM worker's `KVManager`. It carries out each step's `Orders`, and reports ended rooms."""
+
     def __init__(self, config: VllmConfig, cache: Cache) -> None:
         self._cache = cache
         # vLLM gives each DP rank an engine id of its own, so each is an instance.

@@ -29,6 +29,8 @@ class ServerRefusal(Refusal):
 
 
 class Backend(ABC):
+    """One kind of prefill and decode server: how to find them, and run a request on a pair."""
+
     def __init__(self, connect_s: float, read_s: float) -> None:
         self.pool = Pool()
         self._timeout = aiohttp.ClientTimeout(sock_connect=connect_s, sock_read=read_s)

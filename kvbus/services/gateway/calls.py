@@ -21,11 +21,15 @@ class HungUp(Exception):
 
 
 class _Routing(msgspec.Struct):
+    """The two fields of a request's body that the gateway needs for every backend."""
+
     model: Annotated[str, msgspec.Meta(max_length=1024)]
     stream: bool | None = None
 
 
 class Call(NamedTuple):
+    """A client's completion or chat request: its path and JSON body, and the fields to route by."""
+
     path: str
     body: dict[str, Any]
     model: str
@@ -51,7 +55,10 @@ class Call(NamedTuple):
 
 
 class Output:
-    """Until it has `started`, the client has seen nothing, and another pair can be tried."""
+    """The HTTP response to one client, whole or streamed.
+
+    Until it has `started`, the client has seen nothing, and another pair can be tried.
+    """
 
     def __init__(self, request: web.Request) -> None:
         self.room: int | None = None

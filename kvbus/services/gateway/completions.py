@@ -36,15 +36,21 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class _StreamOptions(msgspec.Struct):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class _Text(msgspec.Struct):
+    """A text part of a chat message's content."""
+
     type: Literal["text"]
     text: str
 
 
 class _Message(msgspec.Struct):
+    """One message of a chat request."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Text]
 
@@ -54,6 +60,8 @@ class _Message(msgspec.Struct):
 
 
 class _Request(msgspec.Struct, kw_only=True):
+    """The fields that completion and chat requests share."""
+
     max_tokens: Positive | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
@@ -63,16 +71,20 @@ class _Request(msgspec.Struct, kw_only=True):
 
 
 class _Completion(_Request, kw_only=True):
+    """The body of a request to /v1/completions."""
+
     prompt: str | list[int | str | list[int]]
 
 
 class _Chat(_Request, kw_only=True):
+    """The body of a request to /v1/chat/completions."""
+
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_completion_tokens: Positive | None = None
 
 
 class Completion:
-    """One attempt at one request."""
+    """One attempt at a request: its prefill job, and its tokens as OpenAI's response."""
 
     def __init__(self, call: Call, room: int) -> None:
         request = _parse(call)

@@ -26,14 +26,20 @@ _ANSWER_S = 3600.0
 
 
 class _Model(msgspec.Struct):
+    """One entry of a server's /v1/models."""
+
     id: str
 
 
 class _Models(msgspec.Struct):
+    """The body of a server's answer to /v1/models."""
+
     data: list[_Model]
 
 
 class _Engine(Backend):
+    """The base of the SGLang and vLLM backends: a fixed list of servers, each polled for health."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         super().__init__(settings.worker_timeout, _ANSWER_S)
         self._patience_s = settings.worker_timeout
@@ -100,7 +106,10 @@ class _Engine(Backend):
 
 
 class SGLang(_Engine):
-    """Both servers get the request at once, with the room and prefill's bootstrap address."""
+    """The backend for SGLang's servers.
+
+    Both get the request at once, with the room and prefill's bootstrap address.
+    """
 
     async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
         body = call.body | {
@@ -135,7 +144,10 @@ class SGLang(_Engine):
 
 
 class VLLM(_Engine):
-    """Prefill makes one token, draws the room itself, and returns what decode must know."""
+    """The backend for vLLM's servers, which are called one after the other.
+
+    Prefill makes one token, draws the room itself, and returns decode's `kv_transfer_params`.
+    """
 
     async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
         output.room = None

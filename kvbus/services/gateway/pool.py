@@ -19,6 +19,8 @@ _turns = itertools.count(1)
 
 @dataclass(eq=False)
 class Member:
+    """A prefill or decode server as the gateway knows it: its address, models and load."""
+
     role: Role
     name: str
     url: str
@@ -59,11 +61,15 @@ class Member:
 
 
 class Pair(NamedTuple):
+    """The prefill server and the decode server that are chosen for one request."""
+
     prefill: Member
     decode: Member
 
 
 class Pool:
+    """The servers that the gateway knows, from which it picks a pair for each request."""
+
     def __init__(self) -> None:
         self.members: dict[object, Member] = {}
 

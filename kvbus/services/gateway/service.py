@@ -35,6 +35,8 @@ _PAIR_WAIT_S = 1.5
 
 
 class Gateway(Service):
+    """The OpenAI-compatible HTTP service that routes each request to a prefill-decode pair."""
+
     _settings: GatewaySettings
 
     def __init__(self, settings: GatewaySettings) -> None:

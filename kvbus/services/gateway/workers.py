@@ -27,6 +27,8 @@ _lines: msgspec.json.Decoder[jobs.Line] = msgspec.json.Decoder(jobs.Line)
 
 
 class Workers(Backend):
+    """The backend for kvbus's own workers, which it finds by their announcements over NATS."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self._patience_s = max(settings.worker_timeout, 2 * jobs.HEARTBEAT_S)
         super().__init__(self._patience_s, self._patience_s)

@@ -7,6 +7,8 @@ from kvbus.services.workers.model import Model
 
 
 class Answer:
+    """Detokenizes one request's output as it grows, and ends it at a stop or at `max_tokens`."""
+
     def __init__(self, model: Model, job: DecodeJob) -> None:
         self.tokens: list[int] = []
         self._model = model

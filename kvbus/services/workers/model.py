@@ -20,9 +20,10 @@ Weights = Mapping[str, NDArray[np.float32]]
 
 
 class Model(Protocol):
-    """A `cache` is one request's KV, in whatever form the model likes.
+    """What a worker needs of a language model: its tokenizer, its steps, and its KV.
 
-    On a GPU, `store` and `load` may return while their kernels are still queued.
+    A `cache` is one request's KV, in whatever form the model likes. On a GPU, `store` and `load`
+    may return while their kernels are still queued.
     """
 
     name: str

@@ -30,6 +30,8 @@ ANNOUNCE_S = 0.25
 
 
 class WorkerService(Service):
+    """The service around one `Worker`: takes jobs over HTTP, and announces itself over NATS."""
+
     _settings: WorkerSettings
 
     def __init__(self, role: Role, name: str, settings: WorkerSettings) -> None:

@@ -13,6 +13,8 @@ from kvbus.services.workers.worker import Worker
 
 
 class SingleWorker:
+    """A synchronous wrapper of `Worker`, which runs each request on a private event loop."""
+
     def __init__(self, role: Role, name: str, options: dict[str, Any]) -> None:
         self.worker = Worker(role, name, WorkerSettings.resolve(options))
         self._loop = asyncio.new_event_loop()

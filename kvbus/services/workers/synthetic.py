@@ -27,13 +27,15 @@ _WORDS = _HEADS * _HEAD_DIM
 
 @dataclass
 class _Cache:
+    """The synthetic model's state for one request: its room and its tokens so far."""
+
     room: int
     tokens: list[int] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the prompt is whole
 
 
 class Synthetic:
-    """Works out its KV on the host, and keeps it in a pool on any device."""
+    """A `Model` that repeats its prompt. Its KV is computed on the host, for any device's pool."""
 
     name = "synthetic"
     context_tokens = 1 << 17

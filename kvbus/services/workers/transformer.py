@@ -27,7 +27,7 @@ from kvbus.services.serving.jobs import Turn
 
 
 class _Cache(transformers.DynamicCache):
-    """Tells of each layer as soon as its K and V exist, before its attention has even run."""
+    """A transformers cache that calls `layer_done` as soon as a layer's K and V exist."""
 
     layer_done: Callable[[int], None] | None = None
 
@@ -60,7 +60,7 @@ class _Weights(Mapping[str, NDArray[np.float32]]):
 
 
 class Transformer:
-    """Runs in float32, on the device that holds its pool."""
+    """A `Model` over a Hugging Face transformer, run in float32 on the device of its pool."""
 
     def __init__(self, name: str, device: Device | None = None) -> None:
         self.name = name

@@ -35,6 +35,8 @@ Handle = TypeVar("Handle", kvbus.KVSender, kvbus.KVReceiver)
 
 @dataclass
 class Request:
+    """A request that a worker is running: its room, its handle, and why it was stopped."""
+
     room: int
     handle: kvbus.KVSender | kvbus.KVReceiver | None = None
     stopped: Refusal | None = None

@@ -17,9 +17,10 @@ AUX_BYTES = 64
 
 
 class PatternPool:
-    """Each word depends on the room, the kind, the layer, the global head and the token.
+    """A pool whose pages are filled with a checkable pattern, to detect wrong bytes.
 
-    Pages are written and checked on their own device. No method leaves a kernel queued.
+    Each word depends on the room, the kind, the layer, the global head and the token. Pages are
+    written and checked on their own device. No method leaves a kernel queued.
     """
 
     def __init__(

@@ -17,6 +17,8 @@ _WAIT_S = 120.0
 
 
 class _Side:
+    """One process of a speed benchmark: a pool and a manager for each of its TP ranks."""
+
     ROLE: ClassVar[Literal["prefill", "decode"]]
 
     def __init__(
@@ -57,6 +59,8 @@ class _Side:
 
 
 class PrefillSide(_Side):
+    """The sending process: offers rooms of patterned pages, and feeds the plain TCP baseline."""
+
     ROLE = "prefill"
 
     def offer(self, room: int, num_tokens: int) -> None:
@@ -78,6 +82,8 @@ class PrefillSide(_Side):
 
 
 class DecodeSide(_Side):
+    """The receiving process: times each room and checks its bytes, and times the baselines."""
+
     ROLE = "decode"
 
     def receive(self, prefill: str, room: int, num_tokens: int) -> dict[str, Any]:

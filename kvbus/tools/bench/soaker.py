@@ -22,6 +22,8 @@ _HUNG = 15
 
 
 class Job(NamedTuple):
+    """One room for a soaker to open, and when to abort it, if at all."""
+
     room: int
     prefill: str
     num_tokens: int
@@ -29,6 +31,8 @@ class Job(NamedTuple):
 
 
 class _Active(NamedTuple):
+    """A soaker's open room, with the pages and the aux slot that it holds."""
+
     job: Job
     pages: Pages
     slot: int
