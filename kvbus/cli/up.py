@@ -16,11 +16,16 @@ from kvbus.errors import UsageError
 from kvbus.manager import startup
 from kvbus.observability import logs
 from kvbus.services import devices
-from kvbus.services.serving.settings import GatewaySettings, MetricsSettings, WorkerSettings
+from kvbus.services.serving.settings import (
+    GatewaySettings,
+    MetricsSettings,
+    ServiceSettings,
+    WorkerSettings,
+)
 from kvbus.services.workers import model
-from kvbus.tools.local import stack
 from kvbus.tools.local.nats_server import NatsServer
-from kvbus.tools.local.stack import Supervised
+from kvbus.tools.local.stack import Stack
+from kvbus.tools.local.supervised import Supervised
 
 
 def _port(meaning: str) -> Any:
@@ -42,8 +47,9 @@ def up(
     """Run a gateway, workers and metrics on an embedded bus, until interrupted."""
     if not is_set("log_format", options, config):
         options["log_format"] = "text"
-    for role in ("prefill", "decode"):
-        settings = resolve(WorkerSettings, options, config, role)
+    counts = {"prefill": prefill, "decode": decode}
+    roles = {role: resolve(WorkerSettings, options, config, role) for role in counts}
+    for settings in roles.values():
         model.check_installed(settings.model)
         devices.check(settings.device)
     front = {"http_host": options.pop("http_host", None)}
@@ -56,6 +62,7 @@ def up(
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores_each)))
 
     with contextlib.ExitStack() as running:
+        server = None
         if is_set("nats", options, config):
             startup.check_bus(settings)
             bus = str(settings.access())
@@ -64,34 +71,24 @@ def up(
             bus = options["nats"] = running.enter_context(server).url
         options |= {"config": config} if config else {}
 
-        def add(service: str, host: str, port: int, **own: str) -> Supervised:
+        def add(service: str, its: ServiceSettings, host: str, port: int, **own: str) -> Supervised:
             given = {**options, **own}
             if service == "gateway":  # the flag is the workers'
                 given.pop("max_requests", None)
-            supervised = Supervised(service, given, host, port)
+            supervised = Supervised(service, given, host, port, its.grace_period)
             running.callback(supervised.close)
             return supervised
 
-        services = [
-            add("gateway", gateway.http_host, gateway.http_port),
-            add("metrics", metrics.http_host, metrics.http_port),
-            *(add("prefill", "127.0.0.1", 0, name=f"p{n}") for n in range(prefill)),
-            *(add("decode", "127.0.0.1", 0, name=f"d{n}") for n in range(decode)),
+        first = add("gateway", gateway, gateway.http_host, gateway.http_port)
+        last = add("metrics", metrics, metrics.http_host, metrics.http_port)
+        workers = [
+            add(role, roles[role], "127.0.0.1", 0, name=f"{role[0]}{number}")
+            for role, count in counts.items()
+            for number in range(count)
         ]
-        _run(services, bus, settings.model)
-
-
-def _run(services: list[Supervised], bus: str, model_name: str) -> None:
-    gateway, metrics, *workers = services
-    try:
-        for service in services:
-            service.start()
-        stack.wait_until_ready(services)
-        _show(gateway, metrics, workers, bus, model_name)
-        stack.keep_running(services)
-    except (KeyboardInterrupt, SystemExit):
-        for stage in ([gateway], workers, [metrics]):
-            stack.drain(stage)
+        # The gateway's requests need the workers, and their last reports need the metrics service.
+        stack = Stack([[first], workers, [last]], server)
+        stack.run(on_ready=lambda: _show(first, last, workers, bus, settings.model))
 
 
 def _show(

@@ -21,6 +21,7 @@ from typing import IO, Any
 import msgspec
 
 from kvbus.errors import KVBusError, describe
+from kvbus.tools.local.process import OwnedProcess
 
 _STOP_S = 5.0
 # "-c" puts the working folder on the path, where anything might shadow an installed module.
@@ -43,13 +44,12 @@ class Child:
         quiet: bool = False,
     ) -> None:
         self.name = name
-        self._process = subprocess.Popen(
+        self._process = OwnedProcess(
             [*prefix, sys.executable, "-c", _BOOT, name, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL if quiet else None,
             bufsize=0,
-            start_new_session=True,  # Ctrl-C is for the parent, who stops things in order
         )
         self.pid = self._process.pid
         self.begin(kind, arguments)
@@ -99,8 +99,7 @@ class Child:
         except subprocess.TimeoutExpired:
             pass
         finally:
-            self._process.kill()
-            self._process.wait()
+            self._process.close()
 
     def __enter__(self) -> Child:
         return self
@@ -145,7 +144,7 @@ def _build(kind: str, arguments: dict[str, Any]) -> Any:
 
 
 def _listen(calls: queue.SimpleQueue[Any], workers: list[Any]) -> None:
-    """End the process when the parent is done or gone, whatever the worker is busy with."""
+    """End the process when the parent is done, whatever the worker is busy with."""
     try:
         pipe = os.fdopen(0, "rb", buffering=0)
         while (call := _read(pipe)) is not None:

@@ -1,109 +1,113 @@
-"""A gateway, a metrics service and some workers, each a `kvbus serve` that is kept running."""
+"""The life of `kvbus up`'s processes: start them, restart those that die, stop them in order."""
 
 from __future__ import annotations
 
-import contextlib
-import http.client
 import logging
-import os
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Sequence
 
-from kvbus.config.options import variable
-from kvbus.errors import KVBusError
-from kvbus.services.serving.ports import http_url, reserve
-from kvbus.tools.local import die_with_parent
+from kvbus.errors import KVBusError, describe
+from kvbus.tools.local.nats_server import NatsServer
+from kvbus.tools.local.supervised import Supervised
 
 log = logging.getLogger("kvbus")
 
-# Not "-m kvbus", which would let anything in the working folder shadow an installed module.
-_BOOT = "import sys; sys.path[:] = {path!r}; from kvbus.cli.main import main; main()"
-_RESTART_S = 1.0
+_RESTART_S = 1.0  # the least time between two restarts of one process
+_EXIT_S = 5.0  # after its grace period, for a service to fail what is left, and exit
+_POLL_S = 0.05
 
 
-class Supervised:
-    """Its options go by variable, since any may hold a secret. It never outlives this process."""
+class Stack:
+    """Runs services, and keeps their embedded bus running, until a signal comes.
 
-    def __init__(self, service: str, options: Mapping[str, str], host: str, port: int) -> None:
-        self.service = service
-        self.name = options.get("name", service)
-        self._reservation = reserve(host, port, f"the {service} service")
-        self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self._port = self._reservation.getsockname()[1]
-        self.url = http_url(self._host, self._port)
-        self._options = {**options, "http_host": host, "http_port": str(self._port)}
-        self._leash: subprocess.Popen[bytes] | None = None
-        self.pid = 0
-        self.started_at = 0.0
+    `stages` are stopped one after another. The caller closes the services and the bus, which
+    kills whatever still runs.
+    """
 
-    def start(self) -> None:
-        self._release()
-        command = [sys.executable, "-c", _BOOT.format(path=sys.path), "serve", self.service]
-        self._leash = subprocess.Popen(
-            [sys.executable, "-I", "-S", die_with_parent.__file__, *command],
-            env=os.environ | {variable(name): text for name, text in self._options.items()},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the owner, who stops things in order
-        )
-        assert self._leash.stdout is not None
-        self.pid = int(self._leash.stdout.readline())
-        self.started_at = time.monotonic()
+    def __init__(self, stages: Sequence[Sequence[Supervised]], bus: NatsServer | None) -> None:
+        self._stages = stages
+        self._services = [service for stage in stages for service in stage]
+        self._buses = [bus] if bus else []
+        self._restart_after: dict[Supervised | NatsServer, float] = {}
+        self._signals: list[int] = []
 
-    @property
-    def running(self) -> bool:
-        return self._leash is not None and self._leash.poll() is None
+    def run(self, on_ready: Callable[[], None]) -> None:
+        """Raises if a service dies before it was ever ready, or has to be killed at the end."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._note_signal)
+        if self._start():
+            on_ready()
+        while not self._signals:
+            self._revive([*self._buses, *self._services])
+            time.sleep(_POLL_S)
+        self._stop()
 
-    @property
-    def ready(self) -> bool:
-        connection = http.client.HTTPConnection(self._host, self._port, timeout=5)
-        with (
-            contextlib.closing(connection),
-            contextlib.suppress(OSError, http.client.HTTPException),
-        ):
-            connection.request("GET", "/readyz")
-            return connection.getresponse().status == 200
-        return False
+    def _note_signal(self, number: int, _: object) -> None:
+        """Only take note: an exception could land between any two steps of a start or a stop."""
+        # A terminal that closes may send SIGHUP twice, which is no call to hurry.
+        if number != signal.SIGHUP or not self._signals:
+            self._signals.append(number)
 
-    def ask_to_stop(self) -> None:
-        if self.running:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGTERM)
-
-    def close(self) -> None:
-        self._release()
-        self._reservation.close()
-
-    def _release(self) -> None:
-        if self._leash is not None:
-            self._leash.communicate(b"stop")
-            self._leash = None
-
-
-def wait_until_ready(services: Iterable[Supervised]) -> None:
-    starting = list(services)
-    while starting := [service for service in starting if not service.ready]:
-        for service in starting:
-            if not service.running:
-                raise KVBusError(f"{service.name} stopped while it was starting; it said why above")
-        time.sleep(0.05)
-
-
-def keep_running(services: Iterable[Supervised]) -> None:
-    while True:
-        for service in services:
-            if not service.running and time.monotonic() - service.started_at > _RESTART_S:
-                log.warning("%s has stopped, and is started again", service.name)
+    def _start(self) -> bool:
+        """Whether every service became ready before a signal came."""
+        for service in self._services:
+            if self._signals:
+                return False
+            try:
                 service.start()
-        time.sleep(0.1)
+            except OSError as error:
+                raise KVBusError(f"can't start {service.name}: {describe(error)}") from None
+        started: list[Supervised] = []
+        while starting := [service for service in self._services if service not in started]:
+            # Those that wait may be waiting for one that has died since it was ready.
+            self._revive([*self._buses, *started])
+            for service in starting:
+                if self._signals:
+                    return False
+                if not service.running:
+                    raise KVBusError(
+                        f"{service.name} stopped while it was starting; it said why above"
+                    )
+                if service.ready:
+                    started.append(service)
+            time.sleep(_POLL_S)
+        return True
 
+    def _revive(self, processes: Sequence[Supervised | NatsServer]) -> None:
+        for process in processes:
+            if process.running or time.monotonic() < self._restart_after.get(process, 0):
+                continue
+            log.warning("%s has stopped, and is started again", process.name)
+            try:
+                process.start()
+            except (OSError, KVBusError) as error:
+                log.error("can't start %s, and will try again: %s", process.name, describe(error))
+            self._restart_after[process] = time.monotonic() + _RESTART_S
 
-def drain(services: list[Supervised]) -> None:
-    """Each ends within its own grace period."""
-    for service in services:
-        service.ask_to_stop()
-    while any(service.running for service in services):
-        time.sleep(0.02)
+    def _stop(self) -> None:
+        signalled_at = time.monotonic()
+        killed = [name for stage in self._stages for name in self._drain(stage, signalled_at)]
+        if killed:
+            raise KVBusError(f"killed {', '.join(killed)}, still running after the grace period")
+
+    def _drain(self, stage: Sequence[Supervised], signalled_at: float) -> list[str]:
+        """Returns the names of those that had to be killed.
+
+        Grace periods all count from the signal, since the stages wait for the same requests.
+        """
+        asked_at, killed = time.monotonic(), []
+        for service in stage:
+            service.ask_to_stop()
+        while running := [service for service in stage if service.running]:
+            if len(self._signals) > 1:
+                sys.exit(128 + self._signals[1])
+            self._revive(self._buses)  # running requests still need it
+            for service in running:
+                if time.monotonic() > max(signalled_at + service.grace_s, asked_at) + _EXIT_S:
+                    service.kill()
+                    killed.append(service.name)
+            time.sleep(_POLL_S)
+        return killed
