@@ -8,6 +8,7 @@ import logging
 import os
 import socket
 import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def key_pair(prefix):
     return nkeys.from_seed(nkeys.encode_seed(os.urandom(32), prefix))
 
 
-def jwt(issuer, subject, kind):
+def jwt(issuer, subject, kind, **times):
     def part(data):
         return base64.urlsafe_b64encode(data).rstrip(b"=")
 
@@ -41,7 +42,8 @@ def jwt(issuer, subject, kind):
     claims = {"type": kind, "version": 2, **unlimited, "limits": {**unlimited, "conn": -1}}
     body = {"iss": issuer.public_key.decode(), "sub": subject.public_key.decode(), "nats": claims}
     header = {"typ": "JWT", "alg": "ed25519-nkey"}
-    signed = b".".join(part(json.dumps(value).encode()) for value in (header, {**body, "iat": 1}))
+    body |= {"iat": 1, **times}
+    signed = b".".join(part(json.dumps(value).encode()) for value in (header, body))
     return (signed + b"." + part(issuer.sign(signed))).decode()
 
 
@@ -64,19 +66,29 @@ def login(kind, folder):
             {"nats_nkey": saved(str(id(k)), k.seed.decode() + "\n")} for k in (user, stranger)
         ]
         return f"authorization {{ users: [{{ nkey: {user.public_key.decode()} }}] }}", *options
+    config, account = trusted_account(folder)
+    files = (saved(str(id(k)), creds(account, user, k)) for k in (user, stranger))
+    return config, *({"nats_creds": file} for file in files)
+
+
+def trusted_account(folder):
+    """A server configuration, and the key of an account that it trusts."""
     operator, account = key_pair(nkeys.PREFIX_BYTE_OPERATOR), key_pair(nkeys.PREFIX_BYTE_ACCOUNT)
+    (folder / "operator.jwt").write_text(jwt(operator, operator, "operator"))
     config = f"""
-        operator: "{saved("operator.jwt", jwt(operator, operator, "operator"))}"
+        operator: "{folder / "operator.jwt"}"
         resolver: MEMORY
         resolver_preload: {{ {account.public_key.decode()}: "{jwt(operator, account, "account")}" }}
     """
-    creds = (
-        f"-----BEGIN NATS USER JWT-----\n{jwt(account, user, 'user')}\n"
-        "------END NATS USER JWT------\n\n-----BEGIN USER NKEY SEED-----\n{}\n"
+    return config, account
+
+
+def creds(account, user, key, **times):
+    return (
+        f"-----BEGIN NATS USER JWT-----\n{jwt(account, user, 'user', **times)}\n"
+        f"------END NATS USER JWT------\n\n-----BEGIN USER NKEY SEED-----\n{key.seed.decode()}\n"
         "------END USER NKEY SEED------\n"
     )
-    files = (saved(str(id(k)), creds.format(k.seed.decode())) for k in (user, stranger))
-    return config, *({"nats_creds": file} for file in files)
 
 
 @pytest.mark.parametrize("kind", ["token", "password", "nkey", "creds"])
@@ -90,6 +102,21 @@ def test_each_way_to_log_in(server_binary, tmp_path, caplog, kind):
                 fleet.start("prefill", "p1", **options)
             assert SECRET not in "".join(traceback.format_exception(raised.value))
     assert SECRET not in caplog.text + repr(Settings.resolve(right))
+
+
+@pytest.mark.long
+def test_an_expired_login_is_named_and_a_renewed_file_is_used(server_binary, tmp_path, caplog):
+    config, account = trusted_account(tmp_path)
+    user, file = key_pair(nkeys.PREFIX_BYTE_USER), tmp_path / "rank.creds"
+    with NatsServer(server_binary, config) as server, Fleet(server.url) as fleet:
+        file.write_text(creds(account, user, user, exp=int(time.time()) + 4))
+        prefill = fleet.start("prefill", "p0", nats_creds=file)
+        until(lambda: "Authorization Violation" in (prefill.health().reason or ""))
+        assert "authentication expired" in caplog.text.lower()
+        file.write_text("")  # as while it is being replaced
+        until(lambda: "holds no NATS user key" in prefill.health().reason)
+        file.write_text(creds(account, user, user), newline="\r\n")
+        until(lambda: prefill.health().ready)
 
 
 def test_credentials_may_be_in_the_url_percent_encoded(server_binary):
