@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import inspect
 import json
-import os
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -17,7 +16,7 @@ import typer
 from rich.console import Console
 
 from kvbus import control
-from kvbus.config.options import Options, variable
+from kvbus.config.options import Options, from_environment, seconds
 from kvbus.config.settings import BusSettings, Settings
 from kvbus.manager import startup
 from kvbus.services.serving import config_file
@@ -40,6 +39,13 @@ NatsServerPath = Annotated[
     str | None,
     typer.Option(help=f"The nats-server to start if there is no --nats. Or {nats_binary.SETTING}."),
 ]
+
+
+def duration_flag(name: str, meaning: str) -> Any:
+    """A flag for a float of seconds, which also takes `500ms` or `2m`."""
+    return typer.Option(
+        name, help=meaning, metavar="DURATION", parser=functools.partial(seconds, name)
+    )
 
 
 def with_flags(kind: type[Options], without: Container[str] = ()) -> Callable[[Command], Command]:
@@ -96,7 +102,7 @@ def resolve(
 
 def is_set(name: str, options: dict[str, Any], config: str | None = None) -> bool:
     stored = config_file.read(config, None) if config else {}
-    return name in options or name in stored or bool(os.environ.get(variable(name), "").strip())
+    return name in options or name in stored or bool(from_environment(name))
 
 
 def connect(options: dict[str, Any], config: str | None) -> control.Client:

@@ -10,7 +10,8 @@ import msgspec
 import typer
 
 from kvbus import control, limits
-from kvbus.cli.common import Config, Json, connect, print_json, with_flags
+from kvbus.cli.common import Config, Json, connect, duration_flag, print_json, with_flags
+from kvbus.config import options as parse
 from kvbus.config.settings import BusSettings
 from kvbus.errors import KVBusError, UsageError, printable
 from kvbus.messages import commands
@@ -37,13 +38,16 @@ def ctl(
     instance: Annotated[str, typer.Argument(help="Its name, as `kvbus ps` shows it.")],
     command: Annotated[str, typer.Argument(help="One of those below, or the engine's own.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds that the ranks may take.")] = 30.0,
+    timeout: Annotated[
+        float, duration_flag("--timeout", "Seconds that the ranks may take.")
+    ] = 30.0,
     as_json: Json = False,
     config: Config = None,
     options: dict[str, Any],
 ) -> None:
     """Send a command to every rank of an instance. It fails unless all of them succeed."""
-    order = Order(limits.name("command", command), _split(arguments or []), as_text=True)
+    typed = {name: _plain(command, name, text) for name, text in _split(arguments or []).items()}
+    order = Order(limits.name("command", command), typed, as_text=True)
     with connect(options, config) as client:
         result = client._submit(instance, order, timeout, changes=True).result()
     replies = [_readable(command, reply) for reply in result.replies]
@@ -68,6 +72,19 @@ def _split(arguments: list[str]) -> dict[str, str]:
         if values.setdefault(name := name.replace("-", "_"), text) != text:
             raise UsageError(f"argument {name!r} is given twice")
     return values
+
+
+def _plain(command: str, name: str, text: str) -> str:
+    """A built-in command's argument as ranks of any release read it: `2m` becomes `120.0`."""
+    if command not in KNOWN or name not in KNOWN[command].__struct_fields__:
+        return text
+    if name == "seconds" or name.endswith(("_timeout", "_interval")):
+        return str(parse.seconds_or_zero(name, text))
+    if name == "failure_probability":
+        return str(parse.probability(name, text))
+    if name in ("sections", "names") and not text.startswith("["):
+        return json.dumps(parse.names(name, text))
+    return text
 
 
 def _readable(command: str, reply: control.Reply) -> control.Reply:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from kvbus import limits
@@ -15,7 +16,29 @@ from kvbus.errors import UsageError, hint
 Parser = Callable[[str, Any], Any]
 Self = TypeVar("Self", bound="Options")
 
-_SIZE = re.compile(r"(\d[\d_]{0,20}(?<!_)(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+_DECIMAL = r"(?:\d{1,20}(?:_\d{1,20}){0,7}(?:\.\d+)?|\.\d+)"
+_SIZE = re.compile(rf"({_DECIMAL}(?:e\+?\d\d?)?)\s*(?:([kmgt])(i)?)?(?:b|bytes?)?", re.IGNORECASE)
+_DURATION_TERM = re.compile(rf"({_DECIMAL})\s*([^\W\d_]+)\s*")
+_UNIT_SECONDS = {
+    spelling: unit_s
+    for unit_s, spellings in {
+        1e-6: "us µs μs microsecond microseconds",  # the micro sign, and Greek mu
+        1e-3: "ms msec millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for spelling in spellings.split()
+}
+
+# Kubernetes gives each pod these variables for every Service in its namespace. A Service named
+# kvbus-http sets KVBUS_HTTP_PORT=tcp://10.0.0.1:80, KVBUS_HTTP_SERVICE_HOST and more.
+_SERVICE_LINK = re.compile(
+    r"\w+_PORT=(tcp|udp|sctp)://.*"
+    r"|\w+_SERVICE_(HOST|PORT(_\w+)?)=.*"
+    r"|\w+_PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=.*"
+)
 
 
 class Stored(NamedTuple):
@@ -33,6 +56,7 @@ class Options:
     def resolve(
         cls: type[Self], given: Mapping[str, Any], stored: Mapping[str, Stored] | None = None
     ) -> Self:
+        """Each option from `given`, else its variable, else `stored`. Raises UsageError."""
         known = {option.name: option.metadata["parse"] for option in fields(cls)}
         for name in sorted(given.keys() - known.keys()):
             raise UsageError(f"unknown option {name!r}{hint(name, known)}")
@@ -40,7 +64,7 @@ class Options:
         for name, parse in known.items():
             if given.get(name) is not None or (name in given and parse is seconds_or_never):
                 values[name] = parse(name, given[name])
-            elif written := os.environ.get(variable(name), "").strip():
+            elif written := from_environment(name):
                 values[name] = parse(variable(name), written)
             elif stored and name in stored:
                 values[name] = parse(*stored[name])
@@ -59,23 +83,49 @@ def variable(option: str) -> str:
     return f"KVBUS_{option.upper()}"
 
 
+def from_environment(option: str) -> str:
+    """The text of an option's variable. Empty if it is unset, or was set by Kubernetes."""
+    name = variable(option)
+    return "" if is_service_link(name) else os.environ.get(name, "").strip()
+
+
+def is_service_link(name: str) -> bool:
+    """Whether Kubernetes set this variable, for a Service whose name starts with kvbus."""
+    return bool(_SERVICE_LINK.fullmatch(f"{name}={os.environ.get(name, '')}"))
+
+
 def text(what: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not value:
         raise UsageError(f"{what} must be a non-empty string")  # the value may be a secret
     return str(os.fspath(value))
 
 
+def word(what: str, value: Any) -> str:
+    """Text in which spaces at either end mean nothing, such as a host."""
+    return text(what, value.strip() if isinstance(value, str) else value)
+
+
 def urls(what: str, value: Any) -> str:
-    many = isinstance(value, list | tuple) and value
-    return ",".join(text(what, url) for url in value) if many else text(what, value)
+    """Text or a list, as one text. `Access.parse` splits it, since a password may hold a comma."""
+    if isinstance(value, list | tuple):
+        value = ",".join(text(what, url) for url in value if url != "")
+    return text(what, value)
 
 
 def names(what: str, value: Any) -> tuple[str, ...]:
+    """A list, or text joined by commas. Empty entries and repeats are dropped."""
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",")]
     if isinstance(value, Mapping) or not isinstance(value, Iterable):
         raise UsageError(f"{what} must be a list of names, not {value!r}")
-    return tuple(dict.fromkeys(limits.name(f"a name in {what}", name) for name in value))
+    listed = (limits.name(f"a name in {what}", name) for name in value if name != "")
+    return tuple(dict.fromkeys(listed))
+
+
+def words(what: str, value: Any) -> tuple[str, ...]:
+    """Like `names`, for names that never hold a space or a comma, so that either parts them."""
+    entries = value.split() if isinstance(value, str) else names(what, value)
+    return names(what, ",".join(part for entry in entries for part in entry.split()))
 
 
 def _number(value: Any, kind: Callable[[str], Any]) -> Any:
@@ -86,8 +136,39 @@ def _number(value: Any, kind: Callable[[str], Any]) -> Any:
         return value
 
 
+def _whole(value: Any) -> Any:
+    """A whole number, also if written as `8.0` or `1e6`. Anything else is left as it is."""
+    number = _number(_number(value, int), float)
+    if isinstance(number, float):
+        return int(number) if number.is_integer() else value
+    return number
+
+
+def _duration(value: Any) -> Any:
+    """Seconds from a number, a timedelta, or text such as `1m30s`. Else the value as it is."""
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if not isinstance(value := _number(value, float), str):
+        return value
+    written = value.strip().lower()
+    terms = _DURATION_TERM.findall(written)
+    if (
+        not terms
+        or _DURATION_TERM.sub("", written)
+        or any(u not in _UNIT_SECONDS for _, u in terms)
+    ):
+        return value
+    return round(sum(float(number) * _UNIT_SECONDS[unit] for number, unit in terms), 9)
+
+
 def seconds(what: str, value: Any) -> float:
-    return limits.seconds(what, _number(value, float))
+    """A positive duration: a number of seconds, or text such as `500ms`, `2m` or `1m30s`."""
+    if isinstance(span := _duration(value), str):
+        raise UsageError(
+            f"{what} must be a positive number of seconds, or a duration such as 500ms or 1m30s, "
+            f"not {value!r}"
+        )
+    return limits.seconds(what, span)
 
 
 def peer_seconds(what: str, value: Any) -> float:
@@ -97,7 +178,7 @@ def peer_seconds(what: str, value: Any) -> float:
 
 
 def seconds_or_zero(what: str, value: Any) -> float:
-    return 0.0 if _number(value, float) == 0 else seconds(what, value)
+    return 0.0 if _duration(value) == 0 else seconds(what, value)
 
 
 def interval(what: str, value: Any) -> float:
@@ -108,26 +189,36 @@ def interval(what: str, value: Any) -> float:
 
 
 def seconds_or_never(what: str, value: Any) -> float | None:
-    never = value is None or (isinstance(value, str) and value.lower() == "none")
+    never = value is None or str(value).strip().lower() in ("none", "never", "null")
     return None if never else seconds(what, value)
 
 
+def _fraction(value: Any) -> Any:
+    """A number, or text such as `0.25` or `25%`. Anything else is left as it is."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        percent = _number(value.strip()[:-1], float)
+        return percent / 100 if isinstance(percent, float) else value
+    return _number(value, float)
+
+
 def probability(what: str, value: Any) -> float:
-    chance = _number(value, float)
+    chance = _fraction(value)
     if not isinstance(chance, numbers.Real) or not 0 <= float(chance) <= 1:
         raise UsageError(f"{what} must be a number from 0 to 1, not {value!r}")
     return float(chance)
 
 
 def switch(what: str, value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise UsageError(f"{what} must be true or false, not {value!r}")
-    return word in ("1", "true", "yes", "on")
+    written = str(value).strip().lower()
+    if written in ("1", "true", "t", "yes", "y", "on"):
+        return True
+    if written in ("0", "false", "f", "no", "n", "off"):
+        return False
+    raise UsageError(f"{what} must be true or false, not {value!r}")
 
 
 def count(low: int, high: int | None = None) -> Parser:
-    return lambda what, value: limits.integer(what, _number(value, int), low, high)
+    return lambda what, value: limits.integer(what, _whole(value), low, high)
 
 
 def size(low: int, high: int) -> Parser:
@@ -140,26 +231,24 @@ def size(low: int, high: int) -> Parser:
             number, prefix, binary = found.groups("")
             power = " kmgt".index(prefix.lower() or " ")
             value = round(float(number) * (1024 if binary else 1000) ** power)
-        return limits.integer(what, value, low, high)
+        return limits.integer(what, _whole(value), low, high)
 
     return parse
 
 
 def share(what: str, value: Any) -> float:
     """Above 0 and at most 1: a number, or text such as `25%`."""
-    percent = isinstance(value, str) and value.strip().endswith("%")
-    number = _number(value.strip()[:-1] if percent else value, float)
-    whole = 100 if percent else 1
-    if isinstance(number, bool) or not (isinstance(number, int | float) and 0 < number <= whole):
+    number = _fraction(value)
+    if isinstance(number, bool) or not (isinstance(number, int | float) and 0 < number <= 1):
         raise UsageError(f"{what} must be above 0 and at most 1 or 100%, not {value!r}")
-    return float(number) / whole
+    return float(number)
 
 
 def one_of(*choices: str) -> Parser:
     def parse(what: str, value: Any) -> str:
-        if (word := str(value).lower()) not in choices:
+        if (choice := str(value).strip().lower()) not in choices:
             raise UsageError(f"{what} must be one of {', '.join(choices)}, not {value!r}")
-        return word
+        return choice
 
     return parse
 
@@ -167,15 +256,21 @@ def one_of(*choices: str) -> Parser:
 def nics(what: str, value: Any) -> dict[int | None, tuple[str, ...]]:
     """Names for every rank, or for each GPU: a mapping, or text like `0=a,b;1=c`."""
     if isinstance(value, str) and "=" in value:
-        value = dict(part.partition("=")[::2] for part in value.split(";") if part.strip())
+        # Each GPU's list runs up to the next `GPU=`, whatever parts them.
+        before, *rest = re.split(r"([^\s,;=]+)\s*=", value)
+        gpus, lists = rest[::2], [listed.replace(";", ",") for listed in rest[1::2]]
+        if before.strip(",; ") or len(set(gpus)) < len(gpus) or "=" in "".join(lists):
+            raise UsageError(f"{what} must name each GPU once, as in 0=a,b;1=c, not {value!r}")
+        value = dict(zip(gpus, lists, strict=True))
     if not isinstance(value, Mapping):
-        return {None: names(what, value)}
+        return {None: words(what, value)}
     return {
-        None if gpu is None else count(0)(f"a GPU in {what}", gpu): names(what, listed)
+        None if gpu is None else count(0)(f"a GPU in {what}", gpu): words(what, listed)
         for gpu, listed in value.items()
     }
 
 
 def option(default: Any, parse: Parser, meaning: str, *, secret: bool = False) -> Any:
+    """A field of an `Options`. `meaning` is its help text; a secret gets no flag and no repr."""
     metadata = {"parse": parse, "meaning": meaning, "secret": secret}
     return field(default=default, repr=parse is not urls and not secret, metadata=metadata)

@@ -51,13 +51,13 @@ class Settings(BusSettings):
     aliases: tuple[str, ...] = option((), parse.names, "More names to answer to.")
     transports: tuple[str, ...] = option(
         (),
-        parse.names,
+        parse.words,
         "Transports in order of preference. Default: the best that both ends can use.",
     )
     host: str = option(
-        "127.0.0.1", parse.text, "The address to listen on; `auto` takes the one that reaches NATS."
+        "127.0.0.1", parse.word, "The address to listen on; `auto` takes the one that reaches NATS."
     )
-    advertise_host: str | None = option(None, parse.text, "The address that peers connect to.")
+    advertise_host: str | None = option(None, parse.word, "The address that peers connect to.")
     port: int = option(
         0, parse.count(0, 65535), "The port that a prefill rank listens on; 0 picks one."
     )
@@ -133,15 +133,15 @@ class Settings(BusSettings):
         _ENGINE.mori_poll_mode, parse.one_of("polling", "event"), "`polling` or `event`."
     )
     nixl_backend: str = option(
-        _ENGINE.nixl_backend, parse.text, "NIXL's backend, such as `LIBFABRIC` or `UCCL`."
+        _ENGINE.nixl_backend, parse.word, "NIXL's backend, such as `LIBFABRIC` or `UCCL`."
     )
     mooncake_protocol: str = option(
         _ENGINE.mooncake_protocol, parse.one_of("rdma", "tcp"), "`rdma` or `tcp`."
     )
     ascend_op_type: str = option(
-        _ENGINE.ascend_op_type, parse.text, "Such as `sdma` or `host_rdma`."
+        _ENGINE.ascend_op_type, parse.word, "Such as `sdma` or `host_rdma`."
     )
-    ascend_store_url: str | None = option(None, parse.text, "Passed to MemFabric as its store URL.")
+    ascend_store_url: str | None = option(None, parse.word, "Passed to MemFabric as its store URL.")
     ascend_parallel_layers: bool = option(
         False, parse.switch, "Write layers in parallel, and not in one batch."
     )
