@@ -13,13 +13,14 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvbus import limits
+from kvbus.config.options import seconds
 from kvbus.config.settings import BusSettings
 from kvbus.control import results, timeline
 from kvbus.control.pending_command import PendingCommand
 from kvbus.control.results import Result
+from kvbus.control.roll_call import OperatorClient
 from kvbus.errors import UsageError
 from kvbus.messages import arguments, fleet
-from kvbus.messages.bus_client import BusClient
 from kvbus.messages.codec import Malformed
 from kvbus.messages.commands import Command, Query, Why
 from kvbus.messages.fleet import Order, Part
@@ -37,7 +38,7 @@ class Client:
     def __init__(self, **options: Any) -> None:
         settings = BusSettings.resolve(options)
         self._cluster = settings.cluster
-        self._bus_client = BusClient(settings.access(), settings.cluster, "operator")
+        self._bus_client = OperatorClient(settings)
         self._numbers = itertools.count()
         self._pending: dict[int, PendingCommand] = {}
         self._queries: dict[tuple[str | None, bytes, float], asyncio.Future[PendingCommand]] = {}
@@ -67,7 +68,7 @@ class Client:
     def survey(self, query: Query, timeout: float = 1.0) -> Result:
         """Ask every rank of the cluster, and collect answers for `timeout` seconds."""
         nobody = f"no rank of cluster {self._cluster!r} answered"
-        return results.merge(self._survey(query, timeout).answers.values(), nobody)
+        return self._survey(query, timeout).result(nobody)
 
     def why(self, room: int, timeout: float = 1.0) -> timeline.Timeline:
         """All that the cluster's ranks know of a live or recent room."""
@@ -94,14 +95,14 @@ class Client:
         self, instance: str, order: Order, timeout: float, *, changes: bool
     ) -> Future[Result]:
         limits.name("instance", instance)
-        timeout_s, encoded = limits.seconds("timeout", timeout), fleet.encode(order)
+        timeout_s, encoded = seconds("timeout", timeout), fleet.encode(order)
         limits.integer("the command's size in bytes", len(encoded), 0, limits.COMMAND_BYTES)
         nobody = f"no rank of an instance {instance!r} answered in cluster {self._cluster!r}"
 
         async def run() -> Result:
             if not changes:
                 pending = await self._share(instance, encoded, timeout_s)
-                return results.merge(pending.answers.values(), nobody)
+                return pending.result(nobody)
             deadline = time.monotonic() + timeout_s
             turn = self._turns.setdefault(instance, asyncio.Lock())
             try:
@@ -112,7 +113,7 @@ class Client:
                 pending = await self._run(instance, encoded, deadline)
             finally:
                 turn.release()
-            return results.merge(pending.answers.values(), nobody)
+            return pending.result(nobody)
 
         return self._start(run)
 
@@ -120,7 +121,7 @@ class Client:
         if not isinstance(query, Query):
             raise UsageError(f"only a Query can go to all ranks, and {query!r} is none")
         encoded = fleet.encode(arguments.order_for(query))
-        timeout_s = limits.seconds("timeout", timeout)
+        timeout_s = seconds("timeout", timeout)
         return self._start(lambda: self._share(None, encoded, timeout_s)).result()
 
     def _start(self, job: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
@@ -143,6 +144,7 @@ class Client:
         await asyncio.gather(*others, return_exceptions=True)
 
     async def _share(self, instance: str | None, order: bytes, timeout_s: float) -> PendingCommand:
+        """Send a query, or join an identical one that is under way."""
         key = instance, order, timeout_s
         if key not in self._queries:
             pending = self._run(instance, order, time.monotonic() + timeout_s)
@@ -160,6 +162,7 @@ class Client:
         return pending
 
     def _hear(self, data: bytes) -> None:
+        # The sender of a malformed answer is already noted, and counts as silent.
         with contextlib.suppress(Malformed):
             part = fleet.decode(Part, data)
             if pending := self._pending.get(part.flight):

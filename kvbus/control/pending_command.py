@@ -9,30 +9,40 @@ import time
 from msgspec.structs import replace
 
 from kvbus.control import results
+from kvbus.control.roll_call import OperatorClient
 from kvbus.errors import BusError
 from kvbus.messages import fleet, parts
-from kvbus.messages.bus_client import BusClient
 from kvbus.messages.fleet import Answer, Part
 
 _REPEAT_S = 0.25
 _REPEAT_BYTES_PER_S = 16 << 20
 # Longer than a rank takes to come back after NATS restarts.
 _NOBODY_S = 1.0
+# A roll call gets this long even if the last answer came at the deadline.
+_ROLL_CALL_S = 0.25
 
 
 class PendingCommand:
-    def __init__(self, bus_client: BusClient, number: int, instance: str | None) -> None:
+    """An order that is being sent to an instance, or to all ranks, and the answers so far."""
+
+    def __init__(self, bus_client: OperatorClient, number: int, instance: str | None) -> None:
         self.answers: dict[int, Answer] = {}  # by incarnation
         self.heard_at: dict[int, float] = {}
         self._bus_client = bus_client
         self._number = number
+        self._instance = instance
         self._to_all = instance is None
+        self._senders: set[int] = set()  # incarnations that sent any part of an answer
+        self._roles: set[str] = set()  # those that a roll call has found
+        self._counted = False  # a roll call came after the last of the answers
         self._subject = bus_client.subjects.control(instance)
         self._joiner = parts.Joiner()
         self._news = asyncio.Event()
         self._part_at = 0.0
 
     def hear(self, part: Part) -> None:
+        """Take one part of a receipt or an answer. Raises Malformed."""
+        self._senders.add(part.sender)
         if part.count > 1:
             self._part_at = time.monotonic()
         known = self.answers.get(part.sender)
@@ -42,25 +52,54 @@ class PendingCommand:
             self._news.set()
 
     async def run(self, order: bytes, deadline: float) -> None:
-        """An order for all ranks takes all of its time, because nobody knows how many there are."""
+        """Repeat the order until all have answered, or until `deadline`.
+
+        An order for all ranks takes all of its time, because nobody knows how many there are.
+        """
         started = time.monotonic()
         pause_s = _REPEAT_S + len(order) / _REPEAT_BYTES_PER_S
-        while not self._complete and (left_s := deadline - time.monotonic()) > 0:
+        while not self._counted and (left_s := deadline - time.monotonic()) > 0:
             if self._bus_client.denial:
                 raise BusError(self._bus_client.denial)
             if time.monotonic() - started > _NOBODY_S and await self._nobody_listens():
                 return
-            if time.monotonic() - self._part_at > _REPEAT_S:  # else a long answer is coming in
+            long_answer_coming = time.monotonic() - self._part_at <= _REPEAT_S
+            if not (self._complete or long_answer_coming):
                 self._send(order, deadline - time.monotonic())
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._completion(), min(pause_s, left_s))
+            if self._complete:
+                await self._call_the_roll(deadline)
         if not self.answers and self._bus_client.trouble:
             raise BusError(self._bus_client.trouble)
+
+    def result(self, nobody: str) -> results.Result:
+        """The merged answers. `nobody` is the message for when there are none."""
+        others = self._unheard()
+        if self._complete and not self._counted:
+            others = [f"any other rank named {self._instance!r}"]
+        return results.merge(self.answers.values(), nobody, others)
+
+    def _unheard(self) -> list[str]:
+        """Those known to exist of whom no answer tells: whole roles, and senders of a fragment."""
+        roles = self._roles - {answer.rank.role for answer in self.answers.values()}
+        return [
+            *(f"{role} {self._instance!r}" for role in sorted(roles)),
+            *(f"the rank of incarnation {n:016x}" for n in self._senders - self.answers.keys()),
+        ]
+
+    async def _call_the_roll(self, deadline: float) -> None:
+        """All known ranks have answered. Find out whether others have heard the order too."""
+        assert self._instance is not None
+        timeout_s = max(deadline - time.monotonic(), _ROLL_CALL_S)
+        roles = await self._bus_client.roll_call(self._instance, timeout_s)
+        self._roles |= roles or set()
+        self._counted = roles is not None and self._complete
 
     @property
     def _all_have_it(self) -> bool:
         ranks = [answer.rank for answer in self.answers.values()]
-        return bool(ranks) and not self._to_all and not results.missing(ranks)
+        return bool(ranks) and not (self._to_all or self._unheard() or results.missing(ranks))
 
     @property
     def _complete(self) -> bool:
@@ -86,6 +125,7 @@ class PendingCommand:
                 break
 
     async def _nobody_listens(self) -> bool:
+        """Whether NATS says that the instance's control subject has no subscriber."""
         if self.answers or self._to_all:
             return False
         try:

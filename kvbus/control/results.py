@@ -41,7 +41,10 @@ class Reply:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """`ok` only if every rank succeeded. `silent` names those that did not answer in time."""
+    """A command's outcome on all ranks. It is `ok` only if every one of them succeeded.
+
+    `silent` names the ranks that did not answer, or did not finish, in time.
+    """
 
     ok: bool
     message: str
@@ -49,10 +52,11 @@ class Result:
     silent: tuple[str, ...]
 
 
-def merge(answers: Iterable[Answer], nobody: str) -> Result:
+def merge(answers: Iterable[Answer], nobody: str, others: Iterable[str] = ()) -> Result:
+    """`others` names silent ranks that `answers` can't reveal. `nobody` is for no sign of any."""
     answers = sorted(answers, key=lambda answer: _order(answer.rank))
     replies = tuple(_reply(answer) for answer in answers if answer.ok is not None)
-    unheard = missing(answer.rank for answer in answers)
+    unheard = [*missing(answer.rank for answer in answers), *others]
     unfinished = [name(answer.rank) for answer in answers if answer.ok is None]
     said = [(reply.message, reply.rank) for reply in replies if reply.message]
     said += [("did not answer", rank) for rank in unheard]
@@ -64,7 +68,7 @@ def merge(answers: Iterable[Answer], nobody: str) -> Result:
     joined = "; ".join(f"{', '.join(ranks)}: {message}" for message, ranks in speakers.items())
     return Result(
         ok=bool(replies) and not silent and all(reply.ok for reply in replies),
-        message=joined if answers else nobody,
+        message=joined if answers or silent else nobody,
         replies=replies,
         silent=silent,
     )

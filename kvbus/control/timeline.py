@@ -15,6 +15,8 @@ from kvbus.observability.timeline import RankTimeline
 
 
 class Event(NamedTuple):
+    """One step of a room on one rank, timed back from the moment of the merge."""
+
     seconds_ago: float
     rank: str
     what: str
@@ -27,7 +29,7 @@ class Timeline:
     Attributes:
         state: "unknown" if no rank that answered has heard of the room.
         code: The error's code, if it failed.
-        silent: Ranks that did not answer, of the instances that did.
+        silent: Ranks that did not answer or could not, of the instances that did.
     """
 
     room: int
@@ -66,13 +68,14 @@ def merge(room: int, pending: PendingCommand) -> Timeline:
     else:
         state = "unknown"
         verdict = f"none of the {len(pending.answers)} ranks that answered knows room {room}"
+    answered = pending.result("")
     return Timeline(
         room=room,
         state=state,
         verdict=printable(verdict),
         code=failure.code if failure else None,
         events=tuple(sorted(events, key=lambda event: -event.seconds_ago)),
-        silent=results.merge(pending.answers.values(), "").silent,
+        silent=(*answered.silent, *(reply.rank for reply in answered.replies if not reply.ok)),
     )
 
 
