@@ -18,6 +18,7 @@ from kvbus.layout.pool import KVPool
 from kvbus.manager import handles
 from kvbus.manager.base_manager import BaseManager, Health
 from kvbus.manager.dispatcher import Handler
+from kvbus.manager.room_status import RoomStatus
 from kvbus.manager.room_table import Handle, RoomTable
 from kvbus.messages.commands import Command
 from kvbus.protocol.inputs import Chunk, Target
@@ -29,7 +30,9 @@ __all__ = ["KVManager", "KVReceiver", "KVSender"]
 
 
 class _Room:
-    def __init__(self, status: handles.RoomStatus, injected: TransferError | None) -> None:
+    """Stands for the protocol's room: it queues the states that a real one would go through."""
+
+    def __init__(self, status: RoomStatus[Any], injected: TransferError | None) -> None:
         self._status = status
         self._injected = injected
         self._ahead = deque([KVPoll.WaitingForInput])
@@ -67,48 +70,56 @@ class _Room:
             self.catch_up()
 
 
-class _Stepping(handles._Handle):
+def _room_of(status: RoomStatus[Any]) -> _Room:
+    assert isinstance(status.room, _Room)
+    return status.room
+
+
+class _Stepping(handles._Handle[Any]):
+    """Moves its room on as it is polled or awaited, since no actor does."""
+
     _polled = False
+
+    @property
+    def _room(self) -> _Room:
+        return _room_of(self._status)
 
     def poll(self) -> KVPoll:
         if self._polled:
-            self._status.room.step()
+            self._room.step()
         self._polled = True
         return super().poll()
 
     def wait(self, timeout: float | None = None) -> KVPoll:
-        self._status.room.catch_up(awaited=True)
+        self._room.catch_up(awaited=True)
         return super().wait(timeout)
 
     async def _until_final(self) -> KVPoll:
-        self._status.room.catch_up(awaited=True)
+        self._room.catch_up(awaited=True)
         return await super()._until_final()
 
 
 class KVSender(_Stepping, handles.KVSender):
-    pass
+    """A sender that moves no bytes."""
 
 
 class KVReceiver(_Stepping, handles.KVReceiver):
-    pass
-
-
-class _FakeRoomTable(RoomTable):
-    def tell(self, status: handles.RoomStatus, method: str, *args: Any) -> None:
-        getattr(status.room, method)(*args)
+    """A receiver that gets no bytes."""
 
 
 class KVManager(BaseManager):
+    """Takes the place of `kvbus.KVManager`. Every room succeeds, unless it is made to fail."""
+
     def __init__(
         self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
     ) -> None:
         super().__init__(role, name, pool, **options)
-        self._table = _FakeRoomTable(self._rank_name, pool)
+        self._table = RoomTable(self._rank_name, pool, lambda call, *args: call(*args))
         self._refusal: TransferError | None = None
 
     def completed(self) -> list[handles.KVSender | handles.KVReceiver]:
         for status in self._table.unfinished.copy():
-            status.room.catch_up()
+            _room_of(status).catch_up()
         return super().completed()
 
     def lookup(self, name: str) -> InstanceInfo:
@@ -137,9 +148,10 @@ class KVManager(BaseManager):
     def close(self, timeout: float | None = None) -> list[int]:
         self._closed = True
         self.drain()
+        assert self._refusal is not None
         for status in self._table.unfinished.copy():
-            status.room.catch_up()
-            status.room.fail(self._refusal)
+            _room_of(status).catch_up()
+            _room_of(status).fail(self._refusal)
         return []
 
     def _open_sender(self, request: Request) -> handles.KVSender:
@@ -163,5 +175,5 @@ class KVManager(BaseManager):
         status.room = _Room(status, injected)
         status.stats.transport, status.stats.prefix_tokens = "fake", 0
         if self._refusal:
-            status.room.fail(self._refusal)
+            _room_of(status).fail(self._refusal)
         return handle

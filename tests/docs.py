@@ -92,7 +92,11 @@ def diagrams():
         lines += [f"{a.name} --> {b.name}: {event.name.lower()}" for a, event, b in edges]
         body = "\n    ".join(lines)
         text += f"\n{title}, with what `poll()` says in brackets:\n\n```mermaid\n{body}\n```\n"
-    return text
+    edges = [(a, event, b) for a, row in states.PAIRING.items() for event, b in row.items()]
+    lines = ["stateDiagram-v2", "direction LR", f"[*] --> {edges[0][0].name}"]
+    lines += [f"{a.name} --> {b.name}: {event.name.lower()}" for a, event, b in edges]
+    body = "\n    ".join(lines)
+    return f"{text}\nEither end of a pairing:\n\n```mermaid\n{body}\n```\n"
 
 
 PARTS = {

@@ -57,6 +57,8 @@ class Health:
 
 
 class BaseManager(ABC):
+    """The calls of one rank. It checks their arguments, and a subclass carries them out."""
+
     _table: RoomTable
 
     def __init__(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,11 +13,14 @@ import msgspec
 from kvbus import limits
 from kvbus.config.settings import Settings
 from kvbus.errors import ErrorCode, KVBusError, TransferError, UsageError, hint
+from kvbus.manager import health
 from kvbus.manager.dispatcher import Handler, call
+from kvbus.manager.recorder import Recorder
 from kvbus.messages import commands
-from kvbus.messages.commands import Command, name_of
+from kvbus.messages.commands import Command
 from kvbus.observability import timeline
 from kvbus.observability.profile import Profile
+from kvbus.protocol.node import Node
 
 if TYPE_CHECKING:
     from kvbus.manager.actor import Actor
@@ -27,15 +31,35 @@ _RELEASED = "has released its memory"
 
 
 class BuiltinCommands:
-    """Its handlers run on the dispatcher's threads, and touch the node only through the actor."""
+    """Each method answers the command of its name, on one of the dispatcher's threads.
+
+    They read the actor's snapshot, and change the node only through `Actor.ask`. The *engine's*
+    handler is one that the inference engine gave for the same command with `on_command`.
+    """
 
     def __init__(self, manager: BaseManager, actor: Actor) -> None:
         self._manager = manager
         self._actor = actor
         self._engines: dict[type[Command], Handler] = {}
         self._profile: Profile | None = None
+        handlers: dict[type[Command], Handler] = {
+            commands.Loads: self.loads,
+            commands.Glance: self.glance,
+            commands.Get: self.get,
+            commands.Why: self.why,
+            commands.Set: self.set,
+            commands.Drain: self.drain,
+            commands.Resume: self.resume,
+            commands.Abort: self.abort,
+            commands.Flush: self.flush,
+            commands.SlowDown: self.slow_down,
+            commands.StartProfile: self.start_profile,
+            commands.StopProfile: self.stop_profile,
+            commands.ReleaseMemory: self.release_memory,
+            commands.ResumeMemory: self.resume_memory,
+        }
         for kind in commands.BUILT_IN:
-            actor.dispatcher.connect(kind, getattr(self, name_of(kind).replace("-", "_")))
+            actor.dispatcher.connect(kind, handlers[kind])
 
     def add(self, kind: type[Command], handler: Handler) -> None:
         if kind in commands.BUILT_IN:
@@ -50,18 +74,18 @@ class BuiltinCommands:
     # ---- Queries ----
 
     def loads(self, query: commands.Loads, deadline: float) -> dict[str, Any] | None:
-        position = self._actor.rank.position
+        position = self._actor.snapshot.rank.id.position
         if query.dp_rank is not None:
             limits.integer("dp_rank", query.dp_rank, 0, position.dp_size - 1)
             if query.dp_rank != position.dp:
                 return None
-        sections = self._actor.vitals.loads()
+        sections = self._loads()
         if not query.sections or set(query.sections) - sections.keys():
             sections = {**(self._engine(query, deadline) or {}), **sections}
         return _pick("section", query.sections, sections)
 
     def glance(self, query: commands.Glance, deadline: float) -> dict[str, Any]:
-        return self._actor.vitals.loads()
+        return self._loads()
 
     def get(self, query: commands.Get, deadline: float) -> dict[str, Any]:
         settings = {**(self._engine(query, deadline) or {}), **self._manager.settings}
@@ -70,7 +94,7 @@ class BuiltinCommands:
         return _pick("setting", query.names, settings)
 
     def why(self, query: commands.Why, deadline: float) -> list[timeline.RankTimeline]:
-        return self._actor.ask(self._timelines, query.room)
+        return self._actor.ask(partial(_timelines, query.room, self._actor.recorder))
 
     # ---- Commands ----
 
@@ -82,7 +106,7 @@ class BuiltinCommands:
         self._engine(command, deadline)
         if "weights_version" in values:
             self._manager.weights_version = values["weights_version"]
-        self._actor.ask(self._actor.adopt, replace(self._actor.settings, **values))
+        self._actor.change_settings(replace(self._actor.snapshot.settings, **values))
         return ", ".join(f"{name} is now {value!r}" for name, value in values.items())
 
     def drain(self, command: commands.Drain, deadline: float) -> str:
@@ -94,22 +118,21 @@ class BuiltinCommands:
     def resume(self, command: commands.Resume, deadline: float) -> str:
         self._engine(command, deadline)
         self._hold(_DRAINED, False)
-        if _RELEASED in self._actor.node.holds:
+        if _RELEASED in self._actor.snapshot.node.holds:
             raise KVBusError("it is no longer drained, but its memory is still released")
         return "resumed"
 
     def abort(self, command: commands.Abort, deadline: float) -> object:
-        count = self._actor.ask(self._abort_rooms, command)
+        count = self._actor.ask(partial(_abort_rooms, command))
         return self._engine(command, deadline) or f"aborted {count} rooms"
 
     def flush(self, command: commands.Flush, deadline: float) -> object:
-        self._actor.recorder.settle()
-        self._actor.recorder.history.clear()
-        self._actor.ask(self._actor.node.flush)
+        self._actor.recorder.forget()
+        self._actor.ask(lambda node: node.flush())
         return self._engine(command, deadline) or "flushed"
 
     def slow_down(self, command: commands.SlowDown, deadline: float) -> str:
-        self._actor.ask(setattr, self._actor.node, "chunk_delay_s", command.seconds)
+        self._actor.ask(lambda node: node.slow_down(command.seconds))
         self._engine(command, deadline)
         return f"slowed by {command.seconds:g} s" if command.seconds else "at full speed"
 
@@ -131,9 +154,9 @@ class BuiltinCommands:
     def release_memory(self, command: commands.ReleaseMemory, deadline: float) -> object:
         if type(command) not in self._engines:
             raise UsageError("its engine has no handler for it, and may still need the pages")
-        if self._actor.driver.transports.any_one_sided:
+        if self._actor.snapshot.rank.one_sided:
             raise UsageError("the pool is registered with an RDMA engine, which pins it")
-        was_released = _RELEASED in self._actor.node.holds
+        was_released = _RELEASED in self._actor.snapshot.node.holds
         self._hold(_RELEASED, True)
         try:
             self._wait_for_rooms(deadline)
@@ -146,7 +169,7 @@ class BuiltinCommands:
         return said or "released"
 
     def resume_memory(self, command: commands.ResumeMemory, deadline: float) -> object:
-        if _RELEASED not in self._actor.node.holds:
+        if _RELEASED not in self._actor.snapshot.node.holds:
             return "its memory was not released"
         said = self._engine(command, deadline)
         self._hold(_RELEASED, False)
@@ -158,32 +181,36 @@ class BuiltinCommands:
         handler = self._engines.get(type(command))
         return handler and call(handler, command, deadline)
 
+    def _loads(self) -> dict[str, Any]:
+        return health.loads(self._actor.snapshot, self._actor.recorder.totals())
+
     def _hold(self, reason: str, on: bool) -> None:
-        holds = self._actor.node.holds
-        self._actor.ask(holds.add if on else holds.discard, reason)
+        self._actor.ask(lambda node: node.set_hold(reason, on))
 
     def _wait_for_rooms(self, deadline: float) -> None:
-        while rooms := list(self._actor.node.open_rooms):
-            if time.monotonic() > deadline or self._actor.end_error:
-                raise KVBusError(f"{len(rooms)} rooms are still open; the oldest is {rooms[0].id}")
+        while oldest := (snapshot := self._actor.snapshot).node.oldest_room:
+            if time.monotonic() > deadline or snapshot.end_error:
+                count = sum(snapshot.node.rooms.values())
+                raise KVBusError(f"{count} rooms are still open; the oldest is {oldest[0]}")
             time.sleep(0.01)
 
-    # ---- On the actor ----
 
-    def _abort_rooms(self, command: commands.Abort) -> int:
-        why = f": {command.reason[: limits.REASON_CHARS]}" if command.reason else ""
-        rooms = [room for room in self._actor.node.find_rooms(command.room) if room.live]
-        for room in rooms:
-            reason = f"an operator aborted room {room.id} on {self._actor.name}{why}"
-            room.fail(TransferError(ErrorCode.ABORTED, reason))
-        return len(rooms)
+# ---- On the actor's thread ----
 
-    def _timelines(self, room_id: int) -> list[timeline.RankTimeline]:
-        actor, now = self._actor, time.monotonic()
-        actor.recorder.settle()
-        uses = [(e.stats, e.error, None) for e in list(actor.recorder.history) if e.room == room_id]
-        live = [(r.stats, r.error, r.held_up_by()) for r in actor.node.find_rooms(room_id)]
-        return [timeline.tell(actor.rank.role, *use, now) for use in (*uses, *live)]
+
+def _abort_rooms(command: commands.Abort, node: Node) -> int:
+    why = f": {command.reason[: limits.REASON_CHARS]}" if command.reason else ""
+    rooms = [room for room in node.find_rooms(command.room) if room.live]
+    for room in rooms:
+        reason = f"an operator aborted room {room.id} on {node.name}{why}"
+        room.fail(TransferError(ErrorCode.ABORTED, reason))
+    return len(rooms)
+
+
+def _timelines(room: int, recorder: Recorder, node: Node) -> list[timeline.RankTimeline]:
+    ended = [(use.stats, use.error, None) for use in recorder.ended_uses(room)]
+    live = [(use.stats, use.error, use.held_up_by()) for use in node.find_rooms(room)]
+    return [timeline.tell(node.ROLE, *use, time.monotonic()) for use in (*ended, *live)]
 
 
 def _pick(what: str, names: tuple[str, ...], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from kvbus import limits
 from kvbus.errors import KVBusError, UsageError, describe, hint, printable
+from kvbus.manager.mailbox import Mailbox
+from kvbus.manager.troubles import Troubles
 from kvbus.messages import arguments, fleet, parts
 from kvbus.messages.bus import Bus
 from kvbus.messages.codec import Malformed
 from kvbus.messages.commands import Abort, Command, Query, name_of
-from kvbus.messages.fleet import Answer, Order, Part
+from kvbus.messages.fleet import Answer, Order, Part, RankId
+from kvbus.messages.subjects import Subjects
 from kvbus.serial_executor import SerialExecutor
-
-if TYPE_CHECKING:
-    from kvbus.manager.actor import Actor
 
 log = logging.getLogger("kvbus")
 
@@ -31,12 +31,16 @@ _LINGER_S = 5.0
 
 
 class _Entry(NamedTuple):
+    """A kind of command, its handler, and the queue that it runs in."""
+
     kind: type[Command]
     handler: Handler
     executor: SerialExecutor
 
 
 class _OrderId(NamedTuple):
+    """The same for every repeat of one order."""
+
     operator: int
     number: int
 
@@ -51,8 +55,16 @@ def call(handler: Handler, command: Command, deadline: float) -> object:
 
 
 class CommandDispatcher:
-    def __init__(self, actor: Actor) -> None:
-        self._actor = actor
+    """Hears orders on the actor's thread, and runs their handlers on other threads.
+
+    An order is repeated until it is answered, so the answer to each is kept for its repeats.
+    """
+
+    def __init__(self, rank: RankId, name: str, mailbox: Mailbox, troubles: Troubles) -> None:
+        self._rank = rank
+        self._name = name
+        self._mailbox = mailbox
+        self._troubles = troubles
         self._entries: dict[str, _Entry] = {}
         self._changes = SerialExecutor("commands", limits.WAITING_COMMANDS)
         self._joiner = parts.Joiner()
@@ -69,11 +81,11 @@ class CommandDispatcher:
         )
         self._entries[name_of(kind)] = _Entry(kind, handler, executor)
 
-    def listen(self, bus: Bus) -> None:
-        self._bus, self._max_payload = bus, bus.max_payload
-        self._receipt = fleet.encode(Answer(self._actor.rank))
-        for instance in (self._actor.rank.instance, None):
-            bus.subscribe(self._actor.node.subjects.control(instance), self._hear)
+    def listen(self, bus: Bus, subjects: Subjects) -> None:
+        self._bus, self._subjects = bus, subjects
+        self._receipt = fleet.encode(Answer(self._rank))
+        for instance in (self._rank.instance, None):
+            bus.subscribe(self._subjects.control(instance), self._hear)
 
     def _hear(self, data: bytes) -> None:
         if not data:  # an operator is finding out whether anybody listens
@@ -81,7 +93,7 @@ class CommandDispatcher:
         try:
             part = fleet.decode(Part, data)
             order_id = _OrderId(part.sender, part.flight)
-            if self._actor.rank.incarnation in part.answered:
+            if self._rank.incarnation in part.answered:
                 return
             if order_id in self._answers:
                 if part.index == 0:
@@ -89,7 +101,7 @@ class CommandDispatcher:
             elif (whole := self._joiner.add(part)) is not None:
                 self._take(order_id, fleet.decode(Order, whole), part.seconds_left)
         except Malformed:
-            self._actor.counters["rejected_messages"] += 1
+            self._mailbox.post(self._troubles.count, "rejected_messages")
 
     def _take(self, order_id: _OrderId, order: Order, seconds_left: float) -> None:
         try:
@@ -114,13 +126,13 @@ class CommandDispatcher:
             if time.monotonic() > deadline:
                 raise KVBusError("its time ran out behind earlier commands, so it was not run")
             if changes:
-                log.warning("%s runs an operator's %s", self._actor.name, name)
+                log.warning("%s runs an operator's %s", self._name, name)
             answer = self._outcome(True, call(entry.handler, command, deadline))
         except BaseException as error:  # asyncio's cancellation is no Exception
             if not isinstance(error, KVBusError):
-                log.error("%s's handler for %s raised", self._actor.name, name, exc_info=error)
+                log.error("%s's handler for %s raised", self._name, name, exc_info=error)
             answer = self._outcome(False, describe(error))
-        self._actor.post(self._finish, order_id, answer, deadline if changes else None)
+        self._mailbox.post(self._finish, order_id, answer, deadline if changes else None)
 
     def _finish(self, order_id: _OrderId, answer: bytes, keep_until: float | None) -> None:
         self._send(order_id, answer)
@@ -134,13 +146,13 @@ class CommandDispatcher:
     def _outcome(self, ok: bool, result: object) -> bytes:
         if isinstance(result, str):
             message = printable(result[: limits.REASON_CHARS])
-            return fleet.encode(Answer(self._actor.rank, ok, message))
-        answer = fleet.encode(Answer(self._actor.rank, ok, value=result))
+            return fleet.encode(Answer(self._rank, ok, message))
+        answer = fleet.encode(Answer(self._rank, ok, value=result))
         limits.integer("the answer's size in bytes", len(answer), 0, limits.COMMAND_BYTES)
         return answer
 
     def _send(self, order_id: _OrderId, answer: bytes) -> None:
-        subject = self._actor.node.subjects.operator(order_id.operator)
-        incarnation = self._actor.rank.incarnation
-        for part in parts.cut(incarnation, order_id.number, answer, self._max_payload):
+        subject = self._subjects.operator(order_id.operator)
+        incarnation = self._rank.incarnation
+        for part in parts.cut(incarnation, order_id.number, answer, self._bus.max_payload):
             self._bus.publish(subject, fleet.encode(part))

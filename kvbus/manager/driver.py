@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import logging
-import threading
-import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from kvbus.errors import ErrorCode, KVBusError, TransferError, describe, printable
+from kvbus.errors import ErrorCode, TransferError, printable
 from kvbus.layout.pool import KVPool
-from kvbus.manager.links import Inbound, Outbound
+from kvbus.manager.inbound import Inbound
+from kvbus.manager.link_threads import LinkContext, LinkThreads
+from kvbus.manager.mailbox import Mailbox
+from kvbus.manager.outbound import Outbound
+from kvbus.manager.snapshot import RankFacts
 from kvbus.manager.transports import Transports
+from kvbus.manager.troubles import Troubles
 from kvbus.messages import codec
 from kvbus.messages.bus import Bus
 from kvbus.messages.wire import Body, Plan
@@ -22,52 +24,52 @@ log = logging.getLogger("kvbus")
 
 
 class LiveDriver:
+    """What the node acts through. It lives on the actor's thread.
+
+    Attributes:
+        instances: What is known of each name. A change makes a new mapping, for the snapshots.
+    """
+
     def __init__(
         self,
-        name: str,
-        incarnation: int,
+        rank: RankFacts,
         pool: KVPool,
         bus: Bus,
         transports: Transports,
-        post: Callable[..., None],
-        complain: Callable[[str], None],
+        mailbox: Mailbox,
+        troubles: Troubles,
         die: Callable[[BaseException], None],
     ) -> None:
-        self.pool = pool
-        self.transports = transports
-        self.instances: dict[str, InstanceInfo] = {}
-        self.fallbacks = 0
+        self.instances: Mapping[str, InstanceInfo] = {}
         self.subscribe = bus.subscribe
         self.unsubscribe = bus.unsubscribe
         self.offers = transports.offers
-        self._name = name
-        self._incarnation = incarnation
+        self._name = rank.name
+        self._incarnation = rank.id.incarnation
         self._bus = bus
-        self._post = post
-        self._complain = complain
-        self._die = die
-        self._threads: set[threading.Thread] = set()
+        self._troubles = troubles
+        self._threads = LinkThreads(rank.name, mailbox, troubles, die)
+        self._shared = LinkContext(pool, transports, mailbox, self._threads)
         self._links: weakref.WeakSet[Inbound | Outbound] = weakref.WeakSet()
 
     def publish(self, subject: str, body: Body) -> None:
         self._bus.publish(subject, codec.encode_packet(self._incarnation, body))
 
     def connect(self, handshake: Handshake, events: ReceiveEvents) -> Inbound:
-        self._links.add(link := Inbound(self, handshake, events))
+        self._links.add(link := Inbound(self._shared, handshake, events))
         return link
 
     def accept(self, handshake: Handshake, plan: Plan, events: SendEvents) -> Outbound:
-        self._links.add(link := Outbound(self, handshake, plan, events))
+        self._links.add(link := Outbound(self._shared, handshake, plan, events))
         return link
 
     def listed(self, name: str, info: InstanceInfo | None) -> None:
-        if info is None:
-            self.instances.pop(name, None)
-        else:
-            self.instances[name] = info
+        others = {other: known for other, known in self.instances.items() if other != name}
+        self.instances = {**others, name: info} if info else others
 
     def paired(self, peer: str, plan: Plan) -> None:
-        self.fallbacks += plan.degraded
+        if plan.degraded:
+            self._troubles.count("transport_fallbacks")
         log.log(
             logging.WARNING if plan.degraded else logging.INFO,
             "%s paired with %s over %s%s",
@@ -81,38 +83,8 @@ class LiveDriver:
         level = logging.INFO if error.code == ErrorCode.CLOSED else logging.WARNING
         log.log(level, "%s is no longer paired with %s: %s", self._name, peer, error)
 
-    # ---- For links ----
-
-    def post(self, call: Callable[..., object], *args: Any) -> None:
-        self._post(call, *args)
-
-    def spawn(self, name: str, run: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                run()
-            except BaseException as error:
-                self._die(error)
-            finally:
-                self._threads.discard(thread)
-
-        thread = threading.Thread(target=guarded, name=f"kvbus-{name}", daemon=True)
-        self._threads.add(thread)
-        try:
-            thread.start()
-        except RuntimeError:
-            self._threads.discard(thread)
-            raise
-
-    def link_failed(self, error: BaseException) -> None:
-        if not isinstance(error, OSError | KVBusError):
-            log.error("a link thread of %s died", self._name, exc_info=error)
-            self._complain(f"a link thread died: {printable(describe(error))}")
-
     def stop_links(self, timeout_s: float) -> bool:
         """Close every link. True if all their threads have ended."""
         for link in list(self._links):
             link.close()
-        deadline = time.monotonic() + timeout_s
-        while self._threads and time.monotonic() < deadline:
-            time.sleep(0.002)
-        return not self._threads
+        return self._threads.join(timeout_s)

@@ -22,13 +22,13 @@ def watch(actor: Actor) -> None:
     _actors.add(actor)
     on_main_thread = threading.current_thread() is threading.main_thread()
     unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    if actor.settings.drain_on_sigterm and on_main_thread and unhandled:
+    if actor.snapshot.settings.drain_on_sigterm and on_main_thread and unhandled:
         signal.signal(signal.SIGTERM, _on_sigterm)
 
 
 def _close_all(at_most_s: float) -> None:
     actors = list(_actors)
-    drains = [min(actor.settings.drain_timeout, at_most_s) for actor in actors]
+    drains = [min(actor.snapshot.settings.drain_timeout, at_most_s) for actor in actors]
     for actor, drain_s in zip(actors, drains, strict=True):
         actor.stop(drain_s)
     deadline = time.monotonic() + max(drains, default=0.0) + 4 * PARTING_S

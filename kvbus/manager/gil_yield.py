@@ -46,6 +46,11 @@ class Selector(selectors.DefaultSelector):
 
 
 class GilYield:
+    """Called from `poll`, `init` and `send`. It naps only if the caller was busy for two steps.
+
+    A *loan* is a run of short naps, in which kvbus's threads can take the GIL at once.
+    """
+
     def __init__(self, selector: Selector) -> None:
         self._selector = selector
         self._at = self._cpu_at = 0.0

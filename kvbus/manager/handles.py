@@ -8,13 +8,18 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError, UsageError
-from kvbus.protocol.inputs import ArgumentChecks, Chunker
-from kvbus.protocol.room import RoomStats
+from kvbus.manager.room_status import R, RoomStatus
+from kvbus.protocol.inputs import Chunker
+from kvbus.protocol.receiver import ReceiverRoom
+from kvbus.protocol.sender import SenderRoom
 from kvbus.protocol.states import FINAL, KVPoll
+
+if TYPE_CHECKING:
+    from kvbus.manager.room_table import RoomTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,72 +54,10 @@ class TransferStats:
         return self.bytes / self.wire_s if self.wire_s else 0.0
 
 
-class RoomStatus:
-    """A room's published state. The actor writes it, and so does `abort`."""
+class _Handle(Generic[R]):
+    """What senders and receivers share. `R` is the protocol's room that stands behind it."""
 
-    def __init__(self, room_id: int, on_final: Callable[[RoomStatus], None]) -> None:
-        self.room_id = room_id
-        self.room: Any = None  # the protocol's room, for the actor alone
-        self.poll = KVPoll.Bootstrapping
-        self.error: TransferError | None = None
-        self.stats = RoomStats()
-        self.caller_span: Any = None
-        self._on_final = on_final
-        self._waiters: tuple[Callable[[], object], ...] = ()
-        self._lock = threading.RLock()
-
-    def update(self, poll: KVPoll, error: TransferError | None) -> None:
-        with self._lock:
-            if self.poll in FINAL:
-                return
-            self.error = self.error or error
-            if poll not in FINAL:
-                self.poll = self.poll if self.error else poll
-                return
-            self.poll = KVPoll.Failed if self.error else poll
-            self._on_final(self)
-            for wake in self._waiters:
-                wake()
-
-    def set_error(self, error: TransferError) -> bool:
-        """True if the room was live."""
-        with self._lock:
-            if live := self.error is None and self.poll not in FINAL:
-                self.error = error
-            return live
-
-    def add_waiter(self, wake: Callable[[], object]) -> bool:
-        """False if the room is final, and `wake` will not be called."""
-        with self._lock:
-            self._waiters += (wake,)
-            return self.poll not in FINAL
-
-    def remove_waiter(self, wake: Callable[[], object]) -> None:
-        with self._lock:
-            self._waiters = tuple(other for other in self._waiters if other is not wake)
-
-
-class Desk(Protocol):
-    """The manager, as handles see it."""
-
-    name: str
-    checks: ArgumentChecks
-
-    def tell(self, status: RoomStatus, method: str, *args: Any) -> None:
-        """Call a method of the status's room, in turn. Takes no lock."""
-
-    def release(self, status: RoomStatus) -> None:
-        """Free the room id. Takes no lock."""
-
-    def forget(self, status: RoomStatus) -> None:
-        """Its handle is gone. Takes no lock."""
-
-    def give_way(self, *, after_input: bool = False) -> None:
-        """Let kvbus's threads have the GIL for a moment, if the caller never does."""
-
-
-class _Handle:
-    def __init__(self, table: Desk, status: RoomStatus) -> None:
+    def __init__(self, table: RoomTable, status: RoomStatus[R]) -> None:
         self._table = table
         self._status = status
         self._cleared = False
@@ -188,7 +131,8 @@ class _Handle:
     def __del__(self) -> None:
         if not self._cleared:
             if self._status.poll not in FINAL:
-                self._table.tell(self._status, "fail", self._aborted("its handle was dropped"))
+                error = self._aborted("its handle was dropped")
+                self._post(lambda room: room.fail(error))
             self._table.release(self._status)
         self._table.forget(self._status)
 
@@ -196,9 +140,13 @@ class _Handle:
         error = f": {self.error}" if self.error else ""
         return f"<{type(self).__name__} of room {self.room}, {self._status.poll.name}{error}>"
 
+    def _post(self, call: Callable[[R], object]) -> None:
+        """Have the actor call this with the protocol's room, behind all that was posted before."""
+        self._table.post(self._status.with_room, call)
+
     def _fail(self, error: TransferError) -> None:
         if self._status.set_error(error):
-            self._table.tell(self._status, "fail", error)
+            self._post(lambda room: room.fail(error))
 
     def _fail_with_group(self, error: TransferError) -> None:
         """A sibling rank failed. If this one had already succeeded, it only takes the reason."""
@@ -224,7 +172,7 @@ class _Handle:
         return self._status.poll
 
 
-class KVSender(_Handle):
+class KVSender(_Handle[SenderRoom]):
     """The prefill side of one room. Get one from `KVManager.sender`."""
 
     _chunker: Chunker | None = None
@@ -242,7 +190,8 @@ class KVSender(_Handle):
             raise UsageError(f"init() was already called for room {self.room}")
         aux = self._table.checks.aux(aux_index)
         self._chunker = Chunker(self._table.checks, num_tokens)
-        self._table.tell(self._status, "init", self._chunker.num_tokens, aux)
+        declared = self._chunker.num_tokens
+        self._post(lambda room: room.init(declared, aux))
 
     def send(
         self,
@@ -273,18 +222,20 @@ class KVSender(_Handle):
         if self._status.poll is KVPoll.Success:
             raise UsageError(f"room {self.room} has already ended")
         chunk = self._chunker.cut(pages, start, layers, state, ready, last)
-        self._table.tell(self._status, "send", chunk)
+        self._post(lambda room: room.send(chunk))
         self._table.give_way(after_input=True)
 
     def _fail(self, error: TransferError) -> None:
-        # The actor hears first. Whatever is read after that can no longer be vouched for.
+        # Post the failure before publishing Failed. The caller may then overwrite the pages, and
+        # any read that ends later queues behind the failure, so no Success goes out for it.
         self._status.set_error(error)
         if self._status.poll not in FINAL:
-            self._table.tell(self._status, "fail", self._status.error)
+            first = self._status.error or error
+            self._post(lambda room: room.fail(first))
             self._status.update(KVPoll.Failed, error)
 
 
-class KVReceiver(_Handle):
+class KVReceiver(_Handle[ReceiverRoom]):
     """The decode side of one room. Get one from `KVManager.receiver`."""
 
     _initialized = False
@@ -318,5 +269,5 @@ class KVReceiver(_Handle):
             pages, num_tokens, aux_index, prefix_tokens, state, ready
         )
         self._initialized = True
-        self._table.tell(self._status, "init", target)
+        self._post(lambda room: room.init(target))
         self._table.give_way(after_input=True)

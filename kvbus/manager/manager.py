@@ -1,4 +1,4 @@
-"""KVManager: one rank's door to kvbus."""
+"""KVManager: one rank of an instance."""
 
 from __future__ import annotations
 
@@ -12,22 +12,23 @@ from prometheus_client import REGISTRY, CollectorRegistry
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
-from kvbus.manager import exits
+from kvbus.manager import exits, health
 from kvbus.manager.actor import PARTING_S, Actor
 from kvbus.manager.base_manager import BaseManager, Health
 from kvbus.manager.builtin_commands import BuiltinCommands
 from kvbus.manager.dispatcher import Handler
 from kvbus.manager.gil_yield import GilYield
-from kvbus.manager.handles import KVReceiver, KVSender, RoomStatus
+from kvbus.manager.handles import KVReceiver, KVSender
+from kvbus.manager.room_status import R, RoomStatus
 from kvbus.manager.room_table import RoomTable
 from kvbus.messages.commands import Command
-from kvbus.observability import exposition, tracing
+from kvbus.observability import tracing
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.prefill import PrefillNode
 from kvbus.protocol.receiver import ReceiverRoom
-from kvbus.protocol.room import Request, Room
+from kvbus.protocol.room import Request
 from kvbus.protocol.states import KVPoll
 
 log = logging.getLogger("kvbus")
@@ -58,30 +59,30 @@ class KVManager(BaseManager):
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        return {**self._actor.settings.shown(), "weights_version": self.weights_version}
+        return {**self._actor.snapshot.settings.shown(), "weights_version": self.weights_version}
 
     @property
     def max_fence_s(self) -> float:
-        if not self._actor.driver.transports.any_one_sided:
+        if not self._actor.snapshot.rank.one_sided:
             return 0.0
         silence_s = self._settings.peer_timeout * (1 + 1 / BEATS_PER_TIMEOUT)
         return silence_s + (self._settings.fence_timeout or math.inf)
 
     def lookup(self, name: str) -> InstanceInfo | None:
-        self._actor.post(self._actor.node.look_up, limits.name("name", name))
-        return self._actor.driver.instances.get(name)
+        self._table.post(self._actor.node.look_up, limits.name("name", name))
+        return self._actor.snapshot.instances.get(name)
 
     def drain(self) -> None:
-        self._actor.post(self._actor.node.drain)
+        self._table.post(self._actor.node.drain)
 
     def health(self) -> Health:
-        return self._actor.vitals.health(len(self._table.unfinished))
+        return health.health(self._actor.snapshot, len(self._table.unfinished))
 
     def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
-        exposition.join(registry, self._actor.vitals.report)
+        self._actor.reporter.join(registry)
 
     def close(self, timeout: float | None = None) -> list[int]:
-        drain_s = self._actor.settings.drain_timeout if timeout is None else timeout
+        drain_s = self._actor.snapshot.settings.drain_timeout if timeout is None else timeout
         drain_s = drain_s and limits.seconds("timeout", drain_s)
         self._closed = True
         self._commands.close()
@@ -93,70 +94,55 @@ class KVManager(BaseManager):
         sender, status = self._table.open(KVSender, request.room)
         node = self._actor.node
         assert isinstance(node, PrefillNode)
-        self._table.start(status, node.open, request, status)
+        self._table.start(status, lambda: node.open(request, status))
         return sender
 
     def _open_receiver(self, request: Request, prefill: str, dp: int | None) -> KVReceiver:
         receiver, status = self._table.open(KVReceiver, request.room)
         node = self._actor.node
         assert isinstance(node, DecodeNode)
-        self._table.start(status, node.open, request, status, prefill, dp)
+        self._table.start(status, lambda: node.open(request, status, prefill, dp))
         return receiver
 
     def _handle(self, kind: type[Command], handler: Handler) -> None:
         self._commands.add(kind, handler)
 
     def _answer_to(self, alias: str) -> None:
-        self._actor.post(self._actor.node.answer_to, alias)
+        self._table.post(self._actor.node.answer_to, alias)
 
 
 class _LiveRoomTable(RoomTable):
+    """A room table with an actor behind it. It ends the rooms that the actor leaves behind."""
+
     def __init__(self, actor: Actor, pool: KVPool) -> None:
-        super().__init__(actor.name, pool)
+        super().__init__(actor.name, pool, actor.mailbox.post)
         self._actor = actor
         self._pool = pool
-        self._stopped = False
+        self._end_error: TransferError | None = None  # set once the actor has stopped
         self._gil = GilYield(actor.selector)
         actor.on_stopped = self._end_the_rest
 
-    def start(self, status: RoomStatus, open_room: Callable[..., Room], *args: Any) -> None:
+    def start(self, status: RoomStatus[R], open_room: Callable[[], R]) -> None:
         status.caller_span = tracing.current_span()
-        self._actor.post(_open, status, open_room, args)
-        if self._stopped:
-            status.update(KVPoll.Failed, self._end_error())
-
-    def tell(self, status: RoomStatus, method: str, *args: Any) -> None:
-        self._actor.post(_call, status, method, args)
+        self.post(status.attach, open_room)
+        if self._end_error:
+            status.update(KVPoll.Failed, self._end_error)
 
     def give_way(self, *, after_input: bool = False) -> None:
         (self._gil.on_input if after_input else self._gil.on_poll)()
 
-    def _finished(self, status: RoomStatus) -> None:
+    def _finished(self, status: RoomStatus[Any]) -> None:
         self._actor.recorder.ended(status)
         super()._finished(status)
 
-    def _end_the_rest(self) -> None:
+    def _end_the_rest(self, error: TransferError | None, links_stopped: bool) -> None:
         """The actor has gone, perhaps on a bug. No handle may be left waiting for it."""
-        self._stopped = True
+        self._end_error = error or TransferError(ErrorCode.CLOSED, f"{self.name} was closed")
         for status in self.unfinished.copy():
-            status.set_error(self._end_error())
+            status.set_error(self._end_error)
             room = status.room
-            if not isinstance(room, ReceiverRoom) or not room.may_be_written(
-                self._actor.links_stopped
-            ):
+            if not (isinstance(room, ReceiverRoom) and room.may_be_written(links_stopped)):
                 status.update(KVPoll.Failed, None)
         if held := sorted(status.room_id for status in self.unfinished.copy()):
             _never_freed.append(self._pool)
             log.error("%s could not fence rooms %s; their pages stay in use", self.name, held[:20])
-
-    def _end_error(self) -> TransferError:
-        return self._actor.end_error or TransferError(ErrorCode.CLOSED, f"{self.name} was closed")
-
-
-def _open(status: RoomStatus, open_room: Callable[..., Room], args: tuple[Any, ...]) -> None:
-    status.room = open_room(*args)
-
-
-def _call(status: RoomStatus, method: str, args: tuple[Any, ...]) -> None:
-    if status.room is not None:
-        getattr(status.room, method)(*args)

@@ -7,11 +7,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvbus import limits
 from kvbus.errors import TransferError
-from kvbus.manager.handles import RoomStatus
+from kvbus.manager.room_status import RoomStatus
 from kvbus.messages.fleet import RankId, Series
 from kvbus.observability.rank_metrics import RankMetrics, outcome_of
 from kvbus.observability.tracing import Tracer
@@ -23,20 +23,26 @@ log = logging.getLogger("kvbus.rooms")
 
 
 class Ended(NamedTuple):
+    """An ended room, as `kvbus why` remembers it."""
+
     room: int
     stats: RoomStats
     error: TransferError | None
 
 
 class Recorder:
-    """It goes by what the caller was told, which is an abort even if the bytes had just arrived."""
+    """Keeps the figures of ended rooms. Any thread may use it, since a caller's abort ends one too.
+
+    It goes by what the caller was told, which is an abort even if the bytes had just arrived.
+    `ended` only queues a room, and `settle` does the work, after the caller has been woken.
+    """
 
     def __init__(self, cluster: str, rank: RankId, transports: Iterable[str]) -> None:
-        self.history: deque[Ended] = deque(maxlen=limits.REMEMBERED_ROOMS)
+        self._history: deque[Ended] = deque(maxlen=limits.REMEMBERED_ROOMS)
         self.tracer = Tracer(cluster, rank)
         self._name = rank_name(rank.role, rank.instance, rank.position)
         self._metrics = RankMetrics(list(transports))
-        self._unsettled: deque[RoomStatus] = deque()
+        self._unsettled: deque[RoomStatus[Any]] = deque()
         self._lock = threading.Lock()
         self.ended = self._unsettled.append  # from any thread
 
@@ -53,16 +59,27 @@ class Recorder:
         with self._lock:
             return list(self._metrics.series())
 
+    def ended_uses(self, room: int) -> list[Ended]:
+        self.settle()
+        with self._lock:
+            return [ended for ended in self._history if ended.room == room]
+
+    def forget(self) -> None:
+        """The history, and not the counts."""
+        self.settle()
+        with self._lock:
+            self._history.clear()
+
     def totals(self) -> dict[str, int]:
         self.settle()
         with self._lock:
             return self._metrics.totals()
 
-    def _record(self, status: RoomStatus, now: float) -> None:
+    def _record(self, status: RoomStatus[Any], now: float) -> None:
         room, stats = status.room_id, status.stats
         error = status.error if status.poll is KVPoll.Failed else None
         self._metrics.count(stats, error, now)
-        self.history.append(Ended(room, stats, error))
+        self._history.append(Ended(room, stats, error))
         self.tracer.trace(room, stats, error, status.caller_span)
         if log.isEnabledFor(level := logging.INFO if error else logging.DEBUG):
             facts = {

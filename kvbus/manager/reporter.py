@@ -3,49 +3,65 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, start_http_server
 
 from kvbus.errors import KVBusError, describe
+from kvbus.manager import health
+from kvbus.manager.recorder import Recorder
+from kvbus.manager.snapshot import Snapshot
 from kvbus.messages import fleet
 from kvbus.messages.bus import Bus
+from kvbus.messages.subjects import Subjects
 from kvbus.observability import exposition
-
-if TYPE_CHECKING:
-    from kvbus.manager.actor import Actor
 
 
 class Reporter:
-    """Lives on the actor's thread."""
+    """Makes a rank's metrics reports. Only `report` and `join` may be called off the actor."""
 
-    def __init__(self, actor: Actor, bus: Bus, host: str) -> None:
-        self._actor = actor
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], recorder: Recorder, bus: Bus, host: str
+    ) -> None:
+        self._snapshot = snapshot
+        self._recorder = recorder
         self._bus = bus
+        self._numbers = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
         self._server = None
-        if (port := actor.settings.rank_metrics_port) is not None:
-            port += actor.rank.position.index
+        if (port := snapshot().settings.rank_metrics_port) is not None:
+            port += snapshot().rank.id.position.index
             registry = CollectorRegistry()
             try:
                 self._server, _ = start_http_server(port, host, registry)
             except (OSError, OverflowError) as error:
                 raise KVBusError(f"can't serve metrics on port {port}: {describe(error)}") from None
-            exposition.join(registry, actor.vitals.report)
+            self.join(registry)
 
-    def report(self, *, last: bool = False) -> None:
-        """Publish now, and then at each interval."""
-        actor = self._actor
+    def report(self, *, last: bool = False) -> fleet.Report:
+        snapshot = self._snapshot()
+        series = (*self._recorder.series(), *health.series(snapshot))
+        interval_s = snapshot.settings.metrics_interval
+        return fleet.Report(snapshot.rank.id, next(self._numbers), interval_s, series, last)
+
+    def join(self, registry: CollectorRegistry) -> None:
+        exposition.join(registry, self.report)
+
+    def publish(self, *, last: bool = False) -> None:
+        """Put a report on the bus now, and then at each interval."""
         if self._timer:
             self._timer.cancel()
-        if interval_s := actor.settings.metrics_interval:
-            subject = actor.node.subjects.metrics(actor.rank.incarnation)
-            self._bus.publish(subject, fleet.encode(actor.vitals.report(last=last)))
+        settings = self._snapshot().settings
+        if interval_s := settings.metrics_interval:
+            report = self.report(last=last)
+            subject = Subjects(settings.cluster).metrics(report.rank.incarnation)
+            self._bus.publish(subject, fleet.encode(report))
             if not last:
-                self._timer = asyncio.get_running_loop().call_later(interval_s, self.report)
+                self._timer = asyncio.get_running_loop().call_later(interval_s, self.publish)
 
     def close(self) -> None:
-        exposition.leave(self._actor.vitals.report)
+        exposition.leave(self.report)
         if self._server:
             self._server.shutdown()
             self._server.server_close()

@@ -3,44 +3,53 @@
 from __future__ import annotations
 
 import weakref
-from abc import ABC, abstractmethod
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kvbus import limits
 from kvbus.errors import UsageError
 from kvbus.layout.pool import KVPool
-from kvbus.manager.handles import KVReceiver, KVSender, RoomStatus
+from kvbus.manager.handles import KVReceiver, KVSender
+from kvbus.manager.room_status import RoomStatus
 from kvbus.protocol.inputs import ArgumentChecks
 from kvbus.protocol.states import FINAL
 
 Handle = TypeVar("Handle", KVSender, KVReceiver)
 
 
-class RoomTable(ABC):
-    """Callers' threads, the actor and finalizers all come here, so each step is one atomic call."""
+class RoomTable:
+    """The rooms that a manager's caller has opened, by id, and those that have just become final.
 
-    def __init__(self, name: str, pool: KVPool) -> None:
+    Callers' threads, the actor and finalizers all come here, and a finalizer can run in the middle
+    of any of the others. So it has no lock. Each step is instead one call on a dict or a set, which
+    the GIL makes atomic. `setdefault` decides which of two openers gets an id. `_finished` adds to
+    the completed rooms before it looks for the handle, and `forget` removes the handle first, so a
+    room whose handle is gone never stays there.
+
+    Attributes:
+        post: `post(call, *args)` has the rank's actor make that call, in order.
+    """
+
+    def __init__(self, name: str, pool: KVPool, post: Callable[..., None]) -> None:
         self.name = name
+        self.post = post
         self.checks = ArgumentChecks(pool.spec)
-        self.unfinished: set[RoomStatus] = set()
-        self._open: dict[int, RoomStatus] = {}
-        self._handles: dict[RoomStatus, weakref.ref[KVSender | KVReceiver]] = {}
-        self._completed: OrderedDict[RoomStatus, None] = OrderedDict()
+        self.unfinished: set[RoomStatus[Any]] = set()
+        self._open: dict[int, RoomStatus[Any]] = {}
+        self._handles: dict[RoomStatus[Any], weakref.ref[KVSender | KVReceiver]] = {}
+        self._completed: OrderedDict[RoomStatus[Any], None] = OrderedDict()
 
-    @abstractmethod
-    def tell(self, status: RoomStatus, method: str, *args: Any) -> None: ...
+    def give_way(self, *, after_input: bool = False) -> None:
+        """Lend the GIL to kvbus's threads, if there are any and the caller never does."""
 
-    def give_way(self, *, after_input: bool = False) -> None:  # noqa: B027
-        """Only a table with threads behind it has anyone to give way to."""
-
-    def open(self, kind: type[Handle], room: int) -> tuple[Handle, RoomStatus]:
+    def open(self, kind: type[Handle], room: int) -> tuple[Handle, RoomStatus[Any]]:
         if len(self._open) >= limits.OPEN_ROOMS:
             raise UsageError(
                 f"{self.name} is at its limit of {limits.OPEN_ROOMS} open rooms; "
                 "clear() those that have ended"
             )
-        status = RoomStatus(room, self._finished)
+        status: RoomStatus[Any] = RoomStatus(room, self._finished)
         if self._open.setdefault(room, status) is not status:
             raise UsageError(f"room {room} is already open on {self.name}; clear() it first")
         handle = kind(self, status)
@@ -48,12 +57,14 @@ class RoomTable(ABC):
         self.unfinished.add(status)
         return handle, status
 
-    def release(self, status: RoomStatus) -> None:
+    def release(self, status: RoomStatus[Any]) -> None:
+        """Free the room's id."""
         self._open.pop(status.room_id, None)
         if status.poll in FINAL:
             self.forget(status)
 
-    def forget(self, status: RoomStatus) -> None:
+    def forget(self, status: RoomStatus[Any]) -> None:
+        """Its handle is gone, or will not be asked for."""
         self._handles.pop(status, None)
         self._completed.pop(status, None)
 
@@ -70,7 +81,7 @@ class RoomTable(ABC):
             if reference and (handle := reference()) is not None:
                 handles.append(handle)
 
-    def _finished(self, status: RoomStatus) -> None:
+    def _finished(self, status: RoomStatus[Any]) -> None:
         self.unfinished.discard(status)
         self._completed[status] = None
         if status not in self._handles:

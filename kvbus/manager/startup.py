@@ -12,15 +12,18 @@ from kvbus.layout.regions import Region
 from kvbus.messages import codec, wire
 from kvbus.messages.bus import Bus
 from kvbus.messages.bus_client import BusClient
+from kvbus.messages.fleet import RankId
+from kvbus.messages.subjects import Subjects
 from kvbus.protocol.ports import Config
 from kvbus.transport import TransportContext
 from kvbus.transport.device.pool_devices import DeviceSettings, PoolDevices
 
 # A holder that stays silent this long is frozen, or its host is gone, and loses its seat.
 CLAIM_S = 2.0
-_DATAGRAM_BYTES = 64 << 10
 _MIN_PAYLOAD_BYTES = 16 << 10
-_FRAME_OVERHEAD_BYTES = 1 << 10
+# A datagram may have to be repeated to another server, or after a restart, so each fits in the
+# least that any server may allow, with room for its frame.
+_DATAGRAM_BYTES = _MIN_PAYLOAD_BYTES - (1 << 10)
 
 
 def transport_context(pool: KVPool, settings: Settings, *, sends: bool) -> TransportContext:
@@ -45,9 +48,7 @@ def transport_context(pool: KVPool, settings: Settings, *, sends: bool) -> Trans
     )
 
 
-def config(instance: str, pool: KVPool, settings: Settings, max_payload: int) -> Config:
-    if max_payload < _MIN_PAYLOAD_BYTES:
-        raise BusError(f"NATS's max_payload is {max_payload}, and kvbus needs {_MIN_PAYLOAD_BYTES}")
+def config(instance: str, pool: KVPool, settings: Settings) -> Config:
     return Config(
         cluster=settings.cluster,
         instance=instance,
@@ -56,7 +57,7 @@ def config(instance: str, pool: KVPool, settings: Settings, max_payload: int) ->
         waiting_timeout_s=settings.waiting_timeout,
         peer_timeout_s=settings.peer_timeout,
         fence_timeout_s=settings.fence_timeout,
-        datagram_bytes=min(_DATAGRAM_BYTES, max_payload - _FRAME_OVERHEAD_BYTES),
+        datagram_bytes=_DATAGRAM_BYTES,
         dp_follows_room=settings.dp_follows_room,
         failure_probability=settings.failure_probability,
         checksum=settings.checksum,
@@ -73,9 +74,12 @@ def check_bus(settings: BusSettings) -> None:
     asyncio.run(probe())
 
 
-async def claim(bus: Bus, seat: str, incarnation: int, name: str) -> None:
-    """Raise if a live rank that is not draining holds this seat."""
-    question = codec.encode_packet(incarnation, wire.Claim())
+async def claim(bus: Bus, subjects: Subjects, rank: RankId, name: str) -> None:
+    """Raise if the bus is unfit, or if a live rank that is not draining holds this rank's seat."""
+    if (limit := bus.max_payload) < _MIN_PAYLOAD_BYTES:
+        raise BusError(f"NATS's max_payload is {limit}, and kvbus needs {_MIN_PAYLOAD_BYTES}")
+    seat = subjects.seat(rank.role, rank.instance, rank.position)
+    question = codec.encode_packet(rank.incarnation, wire.Claim())
     deadline = time.monotonic() + CLAIM_S
     while time.monotonic() < deadline:
         try:

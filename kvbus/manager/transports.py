@@ -23,6 +23,8 @@ _LONGEST_REST_S = 600.0
 
 
 class _Rest(NamedTuple):
+    """A time for which a transport that failed with real pages is not chosen for that peer."""
+
     until: float
     length_s: float
 
@@ -65,6 +67,7 @@ class Transports:
             log.warning("this rank must do without %s", printable(in_words(self.unusable)))
 
     def offers(self) -> Offers:
+        """For a new pairing."""
         offers = tuple(Offer(name, transport.describe()) for name, transport in self._open.items())
         aux = Offer("shm", self._aux.describe()) if self._aux else None
         return Offers(offers, aux, clipped(self.unusable))

@@ -17,13 +17,22 @@ WINDOW_BYTES = 1 << 20
 
 
 class Datagram(NamedTuple):
+    """A numbered part of a batch of messages. With `more`, the batch goes on in the next."""
+
     seq: int
     data: bytes
     more: bool
 
 
 class Channel:
-    """Messages queued together share a batch, and a large batch is split into datagrams."""
+    """Both directions of a pairing's messages. Its pairing does the sending, and keeps the timers.
+
+    Messages queued together share a batch, and a large batch is split into numbered datagrams. Each
+    is kept, and sent again, until the peer acknowledges it. The receiver hands on only the next
+    number, holds those that come early, and ignores those that it has had. So each message arrives
+    once and in order, for as long as the pairing lives. Numbers start anew only with a new pairing,
+    whose ids differ. The window and the backlog's limit bound what a silent peer can cost.
+    """
 
     def __init__(self, datagram_bytes: int) -> None:
         self._datagram_bytes = datagram_bytes

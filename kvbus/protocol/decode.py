@@ -13,13 +13,17 @@ from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.prefill_instance import PrefillInstance
 from kvbus.protocol.prefill_peer import PrefillPeer
 from kvbus.protocol.receiver import ReceiverRoom
-from kvbus.protocol.room import Request, Watcher
+from kvbus.protocol.room import Request, Room, Watcher
+from kvbus.protocol.states import State
+from kvbus.protocol.summary import FencingRoom
 
 # How long a closing rank keeps trying to tell a prefill rank that it has not met of a failure.
 FAREWELL_S = 0.5
 
 
 class DecodeNode(Node):
+    """The node of a decode rank. It finds prefill ranks by name, and plans each pairing."""
+
     ROLE = "decode"
 
     def __init__(
@@ -27,7 +31,7 @@ class DecodeNode(Node):
     ) -> None:
         super().__init__(config, incarnation, driver, random, now)
         self.fences: dict[int, PrefillPeer] = {}  # ended pairings that may still be writing
-        self.fencing_rooms: dict[ReceiverRoom, float] = {}  # and since when
+        self.fencing_rooms: dict[Room, FencingRoom] = {}
         self._tickets = itertools.count(1)
 
     def open(
@@ -41,6 +45,19 @@ class DecodeNode(Node):
             reason = f"{self.name} is at its limit of {limits.LOOKED_UP_NAMES} prefill names"
             room.fail(TransferError(ErrorCode.LIMIT, reason))
         return room
+
+    def add_fence(self, peer: PrefillPeer) -> None:
+        self.fences[peer.id] = peer
+
+    def remove_fence(self, peer: PrefillPeer) -> None:
+        self.fences.pop(peer.id, None)
+
+    def track_room(self, room: Room) -> None:
+        super().track_room(room)
+        if room.state is State.FENCING and isinstance(room, ReceiverRoom):
+            self.fencing_rooms[room] = FencingRoom(self.timers.now, room.pages)
+        elif self.fencing_rooms:
+            self.fencing_rooms.pop(room, None)
 
     def flush(self) -> None:
         """Idle pairings too, so that the next room probes the transports anew."""
@@ -60,13 +77,15 @@ class DecodeNode(Node):
             for room in instance.unbound.values()
         )
 
+    def _fencing_rooms(self) -> tuple[FencingRoom, ...]:
+        return tuple(self.fencing_rooms.values())
+
     def _new_view(self, name: str) -> PrefillInstance:
         return PrefillInstance(self, name)
 
     def _on_frame(self, sender: int, frame: wire.Frame) -> None:
         pairing = self.pairings.get(frame.pairing)
         if pairing and pairing.peer == sender and pairing.epoch in (0, frame.epoch):
-            pairing.epoch = frame.epoch
             pairing.receive(frame)
         else:
             self._disown(sender, frame)

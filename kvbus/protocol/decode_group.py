@@ -17,6 +17,8 @@ GroupKey = tuple[str, int, tuple[int, int, int]]
 
 
 class _Entry(NamedTuple):
+    """What one decode rank has told us: its plan, and the layers that it holds."""
+
     plan: Plan
     layers: range
 
@@ -27,7 +29,10 @@ def group_key(registration: Registration) -> GroupKey:
 
 
 class DecodeGroup:
-    """A seat's entry outlives its pairing: a rank that needs nothing from us may leave early."""
+    """Collects the Plan of each rank of a decode DP group, to know whom a room must wait for.
+
+    A seat's entry outlives its pairing: a rank that needs nothing from us may leave early.
+    """
 
     def __init__(self, registration: Registration, layers: int) -> None:
         self.key = group_key(registration)
@@ -59,6 +64,12 @@ class DecodeGroup:
         if entry and entry.plan is peer.plan and self.refusal and self.peers:
             del self._entries[peer.seat]  # its successor may be set up better
             self._review()
+
+    def add_room(self, room: SenderRoom) -> None:
+        self.rooms[room] = None
+
+    def remove_room(self, room: SenderRoom) -> None:
+        self.rooms.pop(room, None)
 
     def _review(self) -> None:
         refusals = (entry.plan.refusal for entry in self._entries.values())

@@ -23,16 +23,20 @@ from kvbus.protocol.decode_group import DecodeGroup
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
 from kvbus.protocol.peer_transfer import PeerTransfer
 from kvbus.protocol.ports import Handshake, SendLink
+from kvbus.protocol.states import PairingEvent, PairingState
 
 if TYPE_CHECKING:
     from kvbus.protocol.prefill import PrefillNode
 
 
 class DecodePeer(Pairing):
-    """Holds the lease for one-sided writes.
+    """A decode rank, as the prefill rank that is paired with it sees it.
 
-    When the peer echoes a heartbeat, writes may start until its `peer_timeout` after that
-    heartbeat was *sent*. So the peer knows that none starts later than that after it last listened.
+    It holds the lease for one-sided writes. Heartbeats are numbered, and the peer echoes the latest
+    that it has heard. A write may start until the peer's `peer_timeout` after an echoed heartbeat
+    was *sent*. That was before the peer heard it, so the peer knows on its own clock when the last
+    write can have started, and no two clocks are compared. A frozen or cut-off sender gets no
+    echoes, and so stops by itself.
     """
 
     _node: PrefillNode
@@ -47,6 +51,12 @@ class DecodePeer(Pairing):
         self._lease_from = node.timers.now
         self._link_closed = False
 
+    def add_transfer(self, transfer: PeerTransfer) -> None:
+        self.transfers[transfer.ticket] = transfer
+
+    def remove_transfer(self, transfer: PeerTransfer) -> None:
+        self.transfers.pop(transfer.ticket, None)
+
     # ---- From the link ----
 
     def progressed(self, ticket: int) -> None:
@@ -60,11 +70,11 @@ class DecodePeer(Pairing):
 
     def summed(self, ticket: int, checksum: int) -> None:
         if transfer := self.transfers.get(ticket):
-            transfer.checksum += checksum
+            transfer.summed(checksum)
 
     def aux_read(self, ticket: int, data: bytes) -> None:
         if transfer := self.transfers.get(ticket):
-            transfer.aux = data
+            transfer.aux_read(data)
 
     def cancelled(self, ticket: int) -> None:
         if transfer := self.transfers.get(ticket):
@@ -72,8 +82,9 @@ class DecodePeer(Pairing):
 
     def link_closed(self) -> None:
         self._link_closed = True
-        if self.epoch in self._node.still_writing:
-            self._node.still_writing.remove(self.epoch)
+        if self.state is PairingState.FENCING:
+            self._step(PairingEvent.FENCED)
+            self._node.track_writes(self)
             self._reset(self.end_error, writing=False)
 
     # ---- From the peer ----
@@ -95,9 +106,9 @@ class DecodePeer(Pairing):
             case Progress(ticket):
                 if transfer := self.transfers.get(ticket):
                     transfer.room.progress()
-            case Registration() if self.theirs is None:
+            case Registration() if self.state is PairingState.REGISTERING:
                 self._on_registration(message)
-            case Plan() if self.theirs and self.plan is None:
+            case Plan() if self.theirs and self.state is PairingState.PLANNING:
                 self._on_plan(self.theirs, message)
             case _:
                 raise self.violation(f"an unexpected {type(message).__name__}")
@@ -122,6 +133,7 @@ class DecodePeer(Pairing):
             handshake = Handshake(self.ours, theirs, self.sections)
             self.link = self._node.driver.accept(handshake, plan, self)
         self.plan = plan
+        self._step(PairingEvent.PLANNED)
         self._extend_lease()
         if not plan.refusal:
             self._node.driver.paired(self.name, plan)
@@ -161,5 +173,7 @@ class DecodePeer(Pairing):
         if self._group:
             self._node.leave_group(self, self._group)
         if writing := self.one_sided and self.link is not None and not self._link_closed:
-            self._node.still_writing.add(self.epoch)
+            self._node.track_writes(self)
+        else:
+            self._step(PairingEvent.FENCED)
         return writing

@@ -40,6 +40,8 @@ class Target(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """One call of `send`: some tokens of some layers."""
+
     pages: Pages
     tokens: range  # to the end of its last page
     layers: range
@@ -51,7 +53,7 @@ class Chunk(NamedTuple):
 
 
 class ArgumentChecks:
-    """What a pool allows its callers."""
+    """Checks callers' page lists, aux slots and state against what the pool has."""
 
     def __init__(self, pool: PoolSpec) -> None:
         self.page_size = pool.page_size

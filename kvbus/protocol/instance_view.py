@@ -17,6 +17,8 @@ IDLE_S = 60.0
 
 
 class RankInfo(NamedTuple):
+    """A rank that has answered to a name: which process it is, and what it said."""
+
     incarnation: int
     presence: Presence
 
@@ -27,7 +29,10 @@ def identity(presence: Presence) -> tuple[object, ...]:
 
 
 class InstanceView:
-    """Lives while somebody uses it. Decode extends it with the rooms that wait on the name."""
+    """The ranks that are known to answer to one name, from their Presence messages.
+
+    It lives while somebody uses it. `PrefillInstance` adds the rooms that wait on the name.
+    """
 
     def __init__(self, node: Node, name: str) -> None:
         self.name = name
@@ -37,7 +42,6 @@ class InstanceView:
         self._ask_s = FIRST_ASK_S
         self._asked_at = -math.inf
         self._unanswered: dict[int, float] = {}  # by incarnation: since when
-        node.instances[name] = self
         node.driver.subscribe(node.subjects.news(name))
         node.timers.set(self._expire, IDLE_S)
 
@@ -92,7 +96,7 @@ class InstanceView:
         self._node.timers.cancel(self._expire)
         self._node.driver.unsubscribe(self._node.subjects.news(self.name))
         self._node.driver.listed(self.name, None)
-        del self._node.instances[self.name]
+        self._node.remove_view(self.name)
 
     @property
     def in_use(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from random import Random
 from typing import ClassVar, Literal
@@ -16,13 +16,18 @@ from kvbus.protocol.instance_view import InstanceView
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.room import Room
+from kvbus.protocol.states import FINAL, POLL, State
+from kvbus.protocol.summary import FencingRoom, NodeSummary, PairingSummary
 from kvbus.protocol.timers import Timers
 
 Phase = Literal["started", "serving", "draining", "stopped"]
 
 
 class Node(ABC):
-    """One rank. Its driver works in turns: set `timers.now`, deliver events, call `end_turn`.
+    """All the protocol state of one rank: its names, its pairings and its open rooms.
+
+    Its driver works in turns: set `timers.now`, deliver events, call `end_turn`. Rooms and
+    pairings read its tables, and change them only through its methods.
 
     Dicts stand in for sets throughout, so that a seeded run always takes the same order.
     """
@@ -40,14 +45,17 @@ class Node(ABC):
         self.subjects = Subjects(config.cluster)
         self.name = rank_name(self.ROLE, config.instance, config.pool.position)
         self.counters: Counter[str] = Counter()
-        self.pairings: dict[int, Pairing] = {}
-        self.unflushed: dict[Pairing, None] = {}
+        self.pairings: dict[int, Pairing] = {}  # the live ones, by id
         self.instances: dict[str, InstanceView] = {}
-        self.open_rooms: dict[Room, None] = {}  # opened by the caller, and not yet final
+        self.open_rooms: OrderedDict[Room, State] = OrderedDict()  # the caller's, until final
         self.draining = False
         self.stopped = False
-        self.holds: set[str] = set()  # why an operator wants no new rooms; unlike a drain, they end
         self.chunk_delay_s = 0.0
+        self._holds: frozenset[str] = frozenset()  # why an operator wants no new rooms for now
+        self._unflushed: dict[Pairing, None] = {}
+        self._room_counts: Counter[State] = Counter()
+        self._pairing_summaries: dict[int, PairingSummary] = {}
+        self._summarized: tuple[PairingSummary, ...] | None = None  # those, until one changes
         self._names: dict[str, None] = {}
         self._seat = self.subjects.seat(self.ROLE, config.instance, config.pool.position)
         self._pulse_s = config.peer_timeout_s / BEATS_PER_TIMEOUT
@@ -108,14 +116,24 @@ class Node(ABC):
 
     def end_turn(self) -> None:
         self.timers.fire()
-        while self.unflushed:
-            batch, self.unflushed = self.unflushed, {}
+        while self._unflushed:
+            batch, self._unflushed = self._unflushed, {}
             for pairing in batch:
                 pairing.flush()
 
     def drain(self) -> None:
         """Take no new rooms, and let a successor have the name."""
         self.draining = True
+
+    def set_hold(self, reason: str, held: bool) -> None:
+        """Refuse the caller's new rooms for this reason. Unlike a drain, a hold can be lifted."""
+        self._holds = self._holds | {reason} if held else self._holds - {reason}
+
+    def slow_down(self, chunk_delay_s: float) -> None:
+        self.chunk_delay_s = chunk_delay_s
+
+    def reconfigure(self, config: Config) -> None:
+        self.config = config
 
     def flush(self) -> None:
         """Forget what is cheap to learn again."""
@@ -145,6 +163,21 @@ class Node(ABC):
 
     # ---- What the driver may read ----
 
+    def summary(self) -> NodeSummary:
+        if self._summarized is None:
+            self._summarized = tuple(self._pairing_summaries.values())
+        oldest = next(iter(self.open_rooms), None)
+        return NodeSummary(
+            dict(self._room_counts),
+            (oldest.id, oldest.stats.opened_at or self.timers.now) if oldest else None,
+            self._fencing_rooms(),
+            self._summarized,
+            dict(self.counters),
+            self.refusal or self.hold,
+            self._holds,
+            self.hears_itself,
+        )
+
     @property
     def flushed(self) -> bool:
         """Every peer has acknowledged all that it was told."""
@@ -159,7 +192,7 @@ class Node(ABC):
         """Why this rank takes no new rooms."""
         if self.draining:
             return TransferError(ErrorCode.CLOSED, f"{self.name} is shutting down")
-        for name in self._contested():
+        for name in self._contested() if self._rivals else ():
             reason = f"{self.name} and another live process both answer to {name!r}; stop one"
             return TransferError(ErrorCode.NAME_CONFLICT, reason)
         return None
@@ -167,11 +200,39 @@ class Node(ABC):
     @property
     def hold(self) -> TransferError | None:
         """Why the caller may open no room. Peers hear of it room by room."""
-        if holds := sorted(self.holds.copy()):
-            return TransferError(ErrorCode.CLOSED, f"{self.name} {' and '.join(holds)}")
+        if self._holds:
+            reasons = " and ".join(sorted(self._holds))
+            return TransferError(ErrorCode.CLOSED, f"{self.name} {reasons}")
         return None
 
     # ---- For pairings and rooms ----
+
+    def count(self, counter: str, times: int = 1) -> None:
+        self.counters[counter] += times
+
+    def track_room(self, room: Room) -> None:
+        """Note that the caller has opened a room, or that such a room has a new state."""
+        if before := self.open_rooms.get(room):
+            self._room_counts[before] -= 1
+        if POLL[room.state] in FINAL:
+            self.open_rooms.pop(room, None)
+        else:
+            self.open_rooms[room] = room.state
+            self._room_counts[room.state] += 1
+
+    def track_pairing(self, pairing: Pairing) -> None:
+        """Note that a pairing is new, or has a new state."""
+        self._summarized = None
+        if pairing.alive:
+            self.pairings[pairing.id] = pairing
+            summary = PairingSummary(pairing.name, pairing.plan, pairing.aux_path)
+            self._pairing_summaries[pairing.id] = summary
+        elif self.pairings.get(pairing.id) is pairing:
+            del self.pairings[pairing.id], self._pairing_summaries[pairing.id]
+
+    def flush_later(self, pairing: Pairing) -> None:
+        """Send its queued messages at the end of this turn, so that they share a datagram."""
+        self._unflushed[pairing] = None
 
     def draw_id(self) -> int:
         return self.random.getrandbits(64) or 1
@@ -189,7 +250,7 @@ class Node(ABC):
         )
 
     def view(self, name: str) -> InstanceView | None:
-        """The view for `name`, or None if there are too many."""
+        """The view of the instance that answers to `name`, or None if there are too many."""
         if name in self.instances:
             return self.instances[name]
         if len(self.instances) >= limits.LOOKED_UP_NAMES:
@@ -197,7 +258,11 @@ class Node(ABC):
             if idle is None:
                 return None
             idle.close()
-        return self._new_view(name)
+        view = self.instances[name] = self._new_view(name)
+        return view
+
+    def remove_view(self, name: str) -> None:
+        del self.instances[name]
 
     def hold_failure(self, forget: Callable[[], None]) -> None:
         """Keep a failure that the other side has yet to hear, within bounds of time and number."""
@@ -221,15 +286,20 @@ class Node(ABC):
     @abstractmethod
     def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None: ...
 
+    def _fencing_rooms(self) -> tuple[FencingRoom, ...]:
+        return ()
+
     def _new_view(self, name: str) -> InstanceView:
         return InstanceView(self, name)
 
     def _disown(self, sender: int, about: wire.Frame | wire.Reset, writing: bool = False) -> None:
+        """Tell the sender that this rank does not know the pairing."""
         error = TransferError(ErrorCode.PEER_LOST, f"{self.name} had dropped the pairing")
         reset = wire.Reset(about.pairing, about.epoch, wire.Failure.of(error), writing)
         self.driver.publish(self.subjects.inbox(sender), reset)
 
     def _pulse(self) -> None:
+        """Send a Pulse to this rank's own seat. Peers' silence is judged at each echo."""
         self.driver.publish(self._seat, wire.Pulse(self.draining))
         for name in self._contested():
             self._assert_name(name)
@@ -237,7 +307,7 @@ class Node(ABC):
 
     def _contested(self) -> list[str]:
         recently = self.timers.now - self.config.peer_timeout_s / 2
-        return [name for name, at in self._rivals.copy().items() if at >= recently]
+        return [name for name, at in self._rivals.items() if at >= recently]
 
     def _assert_name(self, name: str) -> None:
         """Reaches the ranks of any other prefill instance that has the same alias."""

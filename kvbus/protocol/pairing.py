@@ -12,6 +12,7 @@ from kvbus.layout.spec import Position
 from kvbus.messages import codec
 from kvbus.messages.wire import Failure, Frame, Message, Plan, Registration, Reset
 from kvbus.protocol.channel import Channel, Datagram
+from kvbus.protocol.states import PAIRING, PairingEvent, PairingState
 
 if TYPE_CHECKING:
     from kvbus.protocol.node import Node
@@ -30,6 +31,13 @@ def rank_name(role: str, instance: str, position: Position) -> str:
 
 
 class Pairing(ABC):
+    """One rank's end of its relationship with one rank of the other role.
+
+    It carries their messages in order over a `Channel`, and owns the link that carries their pages.
+    `states.PAIRING` has its transitions. Both ends name it by two random numbers, `id` from decode
+    and `epoch` from prefill, so no message of an earlier pairing is taken for one of this.
+    """
+
     sections: Sections  # set once there are routes
     end_error: TransferError  # set once it is not alive
 
@@ -38,7 +46,7 @@ class Pairing(ABC):
         self.id = pairing_id
         self.epoch = epoch
         self.name = name
-        self.alive = True
+        self.state = PairingState.REGISTERING
         self.heard_at = node.timers.now
         self.channel = Channel(node.config.datagram_bytes)
         self.theirs: Registration | None = None
@@ -51,8 +59,17 @@ class Pairing(ABC):
         self._beat_s = node.config.peer_timeout_s / BEATS_PER_TIMEOUT
         self._repeat_s = FIRST_REPEAT_S
         self._link_error: TransferError | None = None
-        node.pairings[pairing_id] = self
+        node.track_pairing(self)
         self._timers.set(self._heartbeat, self._beat_s)
+
+    @property
+    def alive(self) -> bool:
+        return self.state < PairingState.FENCING
+
+    @property
+    def usable(self) -> bool:
+        """Alive, with no broken link."""
+        return self.state < PairingState.BREAKING
 
     @property
     def transport(self) -> str | None:
@@ -76,7 +93,7 @@ class Pairing(ABC):
     def send(self, message: Message) -> None:
         if self.alive:
             self.channel.send(message)
-            self._node.unflushed[self] = None
+            self._node.flush_later(self)
 
     def flush(self) -> None:
         if self.channel.overflowing:
@@ -88,6 +105,7 @@ class Pairing(ABC):
             self._timers.ensure(self._repeat, self._repeat_s)
 
     def receive(self, frame: Frame) -> None:
+        self.epoch = self.epoch or frame.epoch
         self.heard_at = self._timers.now
         self._heard_beat(frame.beat)
         if self.channel.acknowledge(frame.ack):
@@ -95,7 +113,7 @@ class Pairing(ABC):
             self._timers.cancel(self._repeat)
             if not self.channel.idle:
                 self._timers.set(self._repeat, self._repeat_s)
-                self._node.unflushed[self] = None
+                self._node.flush_later(self)
         if frame.seq:
             self._timers.ensure(self._acknowledge, ACK_DELAY_S)
             try:
@@ -113,8 +131,8 @@ class Pairing(ABC):
         """Fail this pairing's rooms, and let go of all that it holds."""
         if not self.alive:
             return
-        self.alive, self.end_error = False, error
-        del self._node.pairings[self.id]
+        self.end_error = error
+        self._step(PairingEvent.END)
         for timer in (self._heartbeat, self._repeat, self._acknowledge, self._give_up_on_link):
             self._timers.cancel(timer)
         self._node.driver.unpaired(self.name, error)
@@ -127,8 +145,9 @@ class Pairing(ABC):
         self.end(self._link_error or self._lost(silence))
 
     def link_broken(self, error: BaseException) -> None:
-        if not self.alive or self._link_error:
+        if not self.usable:
             return
+        self._step(PairingEvent.LINK_BROKE)
         if hung_up := isinstance(error, ConnectionError):
             self._link_error = self._lost(f"it died or hung up ({describe(error)})")
         else:
@@ -138,7 +157,7 @@ class Pairing(ABC):
         self._timers.set(self._give_up_on_link, LINK_GRACE_S if hung_up else 0.0)
 
     def violation(self, what: str) -> TransferError:
-        self._node.counters["rejected_messages"] += 1
+        self._node.count("rejected_messages")
         return TransferError(ErrorCode.PROTOCOL, f"{self.name} sent {self._node.name} {what}")
 
     @abstractmethod
@@ -150,17 +169,22 @@ class Pairing(ABC):
 
     @abstractmethod
     def _ended(self, error: TransferError) -> bool:
-        """Clean up. Return whether one-sided writes may still land."""
+        """Clean up. Return whether one-sided writes may still land, and else step on to CLOSED."""
+
+    def _step(self, event: PairingEvent) -> None:
+        self.state = PAIRING[self.state][event]
+        self._node.track_pairing(self)
 
     def _registered(self, registration: Registration) -> None:
         self.theirs = registration
+        self._step(PairingEvent.REGISTERED)
         self._beat_s = min(self._beat_s, registration.peer_timeout_s / BEATS_PER_TIMEOUT)
         self._timers.set(self._heartbeat, self._beat_s)
 
     def _deliver(self, batch: bytes) -> None:
         for raw in codec.decode_batch(batch):
             if (message := codec.decode_message(raw)) is None:
-                self._node.counters["rejected_messages"] += 1
+                self._node.count("rejected_messages")
             elif self.alive:
                 self._handle(message)
 
@@ -177,7 +201,7 @@ class Pairing(ABC):
         self._timers.set(self._heartbeat, self._beat_s)
 
     def _repeat(self) -> None:
-        self._node.counters["repeated_messages"] += len(self.channel.unacked)
+        self._node.count("repeated_messages", len(self.channel.unacked))
         for datagram in self.channel.unacked:
             self._transmit(datagram)
         self._repeat_s = min(2 * self._repeat_s, max(self._beat_s, FIRST_REPEAT_S))

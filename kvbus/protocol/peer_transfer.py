@@ -1,4 +1,4 @@
-"""A sender's dealings with one of its receivers."""
+"""A sender's share of a room for one of its receivers."""
 
 from __future__ import annotations
 
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 
 
 class PeerTransfer:
+    """Turns a room's chunks into moves for one decode rank, and vouches for them when all are out.
+
+    To vouch is to send a Status without a failure, and a receiver needs one to succeed. It is sent
+    only after the last byte has been read, and only if the room is still live. An abort is queued
+    before its pages are given back, so bytes read after that are never vouched for.
+    """
+
     def __init__(self, room: SenderRoom, peer: DecodePeer, opening: Open) -> None:
         self.room = room
         self.peer = peer
@@ -27,13 +34,13 @@ class PeerTransfer:
         self.ticket = opening.ticket
         self.info: TransferInfo | None = None
         self.confirmed = False
-        self.checksum = 0
-        self.aux: bytes | None = None
+        self._checksum = 0
+        self._aux: bytes | None = None
         self._target: Lists = {}
         self._shipped_bytes = self._sent_bytes = 0
         self._final: tuple[int, dict[str, int]] | None = None
         self._failure: Failure | None = None
-        peer.transfers[self.ticket] = self
+        peer.add_transfer(self)
 
     @property
     def pending_bytes(self) -> int:
@@ -97,8 +104,13 @@ class PeerTransfer:
         self._final = num_tokens, _counts(chunk) if chunk.state else {}
         self.count_sent(0)
 
+    def summed(self, checksum: int) -> None:
+        self._checksum += checksum
+
+    def aux_read(self, data: bytes) -> None:
+        self._aux = data
+
     def count_sent(self, nbytes: int) -> None:
-        """Vouch for the room only when its last byte has been read, with no abort before that."""
         self._sent_bytes += nbytes
         if self._final and not self.pending_bytes:
             num_tokens, state_counts = self._final
@@ -107,26 +119,29 @@ class PeerTransfer:
                 num_tokens=num_tokens,
                 state_counts=state_counts,
                 nbytes=self._sent_bytes,
-                aux=self.aux,
-                checksum=self.peer.seal(self.checksum),
+                aux=self._aux,
+                checksum=self.peer.seal(self._checksum),
             )
             self.peer.send(status)
 
     def fail(self, error: TransferError) -> None:
         self._failure = Failure.of(error)
         link = self.peer.link
-        cancelled = link is None or not self.pending_bytes or link.cancel(self.ticket)
-        if cancelled or not self.peer.one_sided:
+        stopped = link is None or not self.pending_bytes or link.cancel(self.ticket)
+        if stopped or not self.peer.one_sided:
             self.cancelled()
         else:
             self.peer.send(Status(self.ticket, self._failure, writing=True))
 
     def cancelled(self) -> None:
+        """No write of the failed room is left, so the receiver may free its pages."""
         self.peer.send(Status(self.ticket, self._failure))
-        self.close()
+        self.peer.remove_transfer(self)
 
-    def close(self) -> None:
-        self.peer.transfers.pop(self.ticket, None)
+    def confirm(self) -> None:
+        """The receiver has it all."""
+        self.confirmed = True
+        self.peer.remove_transfer(self)
 
     def _read_lists(self, info: TransferInfo) -> Lists:
         """A one-sided sender turns these into addresses, so they must fit the peer's pool."""

@@ -21,6 +21,8 @@ Lists = Mapping[str, Pages]
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """The manager's settings that the protocol needs."""
+
     cluster: str
     instance: str
     pool: PoolSpec
@@ -73,6 +75,8 @@ class Handshake(NamedTuple):
 
 
 class LinkEvents(Protocol):
+    """What either end of a link reports to its pairing. Rooms go by their tickets."""
+
     def progressed(self, ticket: int) -> None:
         """The peer is moving bytes."""
 
@@ -83,19 +87,24 @@ class LinkEvents(Protocol):
 
 
 class SendEvents(LinkEvents, Protocol):
+    """What prefill's end of a link reports."""
+
     def sent(self, ticket: int, nbytes: int, started: float, ended: float) -> None:
         """These bytes are no longer read. If one-sided, they have landed."""
 
     def aux_read(self, ticket: int, data: bytes) -> None:
         """Aux that is to travel in the Status. `sent` follows."""
 
-    def cancelled(self, ticket: int) -> None: ...
+    def cancelled(self, ticket: int) -> None:
+        """The write that was out when the room was cancelled has ended."""
 
     def link_closed(self) -> None:
         """No write of this link can still land."""
 
 
 class ReceiveEvents(LinkEvents, Protocol):
+    """What decode's end of a link reports."""
+
     def link_opened(self, choice: Plan) -> None:
         """`choice` is a plan without its routes."""
 
@@ -108,6 +117,8 @@ class ReceiveEvents(LinkEvents, Protocol):
 
 
 class SendLink(Protocol):
+    """Prefill's end of a link, as its pairing drives it. No call blocks."""
+
     def ship(
         self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists, priority: int
     ) -> None:
@@ -121,6 +132,8 @@ class SendLink(Protocol):
 
 
 class ReceiveLink(Protocol):
+    """Decode's end of a link, as its pairing drives it. No call blocks."""
+
     def expect(self, ticket: int, lists: Lists, tokens: range) -> None: ...
 
     def put_aux(self, ticket: int, data: bytes) -> None:
@@ -136,6 +149,8 @@ class ReceiveLink(Protocol):
 
 
 class Driver(Protocol):
+    """The bus and the transports, as a node uses them. `LiveDriver` is the real one."""
+
     def publish(self, subject: str, body: Body) -> None: ...
     def subscribe(self, subject: str) -> None: ...
     def unsubscribe(self, subject: str) -> None: ...

@@ -18,12 +18,15 @@ from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.room import Request, Room, Watcher
 from kvbus.protocol.sender import SenderRoom
+from kvbus.protocol.states import PairingState
 
 # How long a Locate is remembered. Decode repeats it sooner than this.
 SEEKER_S = 2.0
 
 
 class PrefillNode(Node):
+    """The node of a prefill rank. It only answers: decode ranks start all pairings."""
+
     ROLE = "prefill"
 
     def __init__(
@@ -38,7 +41,7 @@ class PrefillNode(Node):
 
     def open(self, request: Request, watcher: Watcher) -> SenderRoom:
         unclaimed = (room for room in self.rooms.get(request.room, ()) if room.request is None)
-        room = next(unclaimed, None) or SenderRoom(self, request.room)
+        room = next(unclaimed, None) or self._new_room(request.room)
         unasked = not room.transfers
         room.claim(request, watcher)
         if self.draining and unasked:  # refused: let its receivers come and hear why
@@ -54,8 +57,21 @@ class PrefillNode(Node):
             if refusal := self.refusal or _conflict(uses, group):
                 peer.send(wire.Status(opening.ticket, wire.Failure.of(refusal)))
                 return
-            room = SenderRoom(self, opening.room)
+            room = self._new_room(opening.room)
         room.join(peer, group, opening)
+
+    def remove_room(self, room: SenderRoom) -> None:
+        uses = self.rooms[room.id]
+        uses.remove(room)
+        if not uses:
+            del self.rooms[room.id]
+
+    def track_writes(self, peer: DecodePeer) -> None:
+        """Note whether an ended pairing may still be writing, which its peer will ask."""
+        if peer.state is PairingState.FENCING:
+            self.still_writing.add(peer.epoch)
+        else:
+            self.still_writing.discard(peer.epoch)
 
     def group(self, registration: wire.Registration) -> DecodeGroup:
         key = group_key(registration)
@@ -87,6 +103,10 @@ class PrefillNode(Node):
     def leaving(self) -> wire.Leaving:
         claimed = (key for key, uses in self.rooms.items() if any(use.request for use in uses))
         return wire.Leaving(tuple(claimed))
+
+    def _new_room(self, room_id: int) -> SenderRoom:
+        self.rooms.setdefault(room_id, []).append(room := SenderRoom(self, room_id))
+        return room
 
     def _tell_peers(self, message: wire.Message) -> None:
         for pairing in self.pairings.values():

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class PrefillGroup:
-    """A lost member keeps its seat until it is replaced, so rooms that don't need it go on."""
+    """Pairs with each rank of a prefill DP group, plans the routes, and binds rooms to senders.
+
+    A lost member keeps its seat until it is replaced, so rooms that don't need it go on.
+    """
 
     def __init__(self, node: DecodeNode, instance: PrefillInstance, position: Position) -> None:
         self.position = position
@@ -42,6 +45,9 @@ class PrefillGroup:
     def add(self, room: ReceiverRoom) -> None:
         self.waiting[room.ticket] = room
         self._bind(room)
+
+    def remove(self, room: ReceiverRoom) -> None:
+        self.waiting.pop(room.ticket, None)
 
     def bind_waiting(self) -> None:
         for room in list(self.waiting.values()):
@@ -109,7 +115,7 @@ class PrefillGroup:
         for peer in self._peers():
             share = shares[peer.position.seat]
             if peer.share == share:
-                peer.share = share  # from here on, identity tells that it is current
+                peer.renew(share)
             elif peer.usable and peer is self._members.get(peer.position.seat):
                 if peer.share is None:
                     peer.assign(share)

@@ -20,6 +20,11 @@ _BYTES_PER_LOCATED_ROOM = 32
 
 
 class PrefillInstance(InstanceView):
+    """Holds each room that names this instance until the room is bound to all of its senders.
+
+    A room is *placed* once its DP group is known, and that `PrefillGroup` then binds it.
+    """
+
     _node: DecodeNode
 
     def __init__(self, node: DecodeNode, name: str) -> None:
@@ -44,12 +49,12 @@ class PrefillInstance(InstanceView):
         del self.unbound[room.ticket]
         if self._unplaced.pop(room.ticket, None) is None:
             for group in self._groups.values():
-                group.waiting.pop(room.ticket, None)
+                group.remove(room)
 
     def located(self, located: Located) -> None:
         for ticket in located.tickets:
             if (room := self._unplaced.get(ticket)) and room.dp is None:
-                room.dp = located.dp
+                room.located(located.dp)
                 self._place(room)
 
     def lost(self, group: PrefillGroup, incarnation: int) -> None:

@@ -23,6 +23,7 @@ from kvbus.protocol.instance_view import RankInfo
 from kvbus.protocol.pairing import Pairing, rank_name
 from kvbus.protocol.ports import Handshake, ReceiveLink
 from kvbus.protocol.receiver import ReceiverRoom
+from kvbus.protocol.states import PairingEvent, PairingState
 
 if TYPE_CHECKING:
     from kvbus.protocol.decode import DecodeNode
@@ -44,6 +45,16 @@ class Share(NamedTuple):
 
 
 class PrefillPeer(Pairing):
+    """A prefill rank, as the decode rank that is paired with it sees it.
+
+    It holds the fence. A one-sided write can't be recalled, so when the pairing ends, the rooms
+    whose pages the peer knows stay held until it says that no write is left. If it is silent, they
+    stay held until its lease must have run out, and then for `fence_timeout`. The lease runs for at
+    most `peer_timeout` from the last frame that this end heard, because only frames that it heard
+    can have been echoed. So the fence is safe unless a write lands later than `fence_timeout` after
+    its lease was checked.
+    """
+
     _node: DecodeNode
 
     def __init__(self, node: DecodeNode, group: PrefillGroup, rank: RankInfo) -> None:
@@ -59,10 +70,6 @@ class PrefillPeer(Pairing):
         self.send(self.ours)
 
     @property
-    def usable(self) -> bool:
-        return self.alive and self._link_error is None
-
-    @property
     def idle(self) -> bool:
         return not self.rooms and self.channel.idle and not self._group.waiting
 
@@ -72,13 +79,23 @@ class PrefillPeer(Pairing):
 
     def take(self, room: int) -> bool:
         """Whether it will serve this room. A draining rank serves each that it listed, once."""
-        if not self.usable or self.plan is None:
+        if self.state is not PairingState.PAIRED:
             return False
         if self.last_rooms is None:
             return True
         listed = room in self.last_rooms
         self.last_rooms.discard(room)
         return listed
+
+    def add_room(self, room: ReceiverRoom) -> None:
+        self.rooms[room.ticket] = room
+
+    def remove_room(self, room: ReceiverRoom) -> None:
+        del self.rooms[room.ticket]
+
+    def renew(self, share: Share) -> None:
+        """Take an equal share of a newer plan, so that identity tells that it is current."""
+        self.share = share
 
     def assign(self, share: Share) -> None:
         assert self.theirs is not None
@@ -150,7 +167,9 @@ class PrefillPeer(Pairing):
             self._group.fail_waiting(self, reset.failure.error())
         if not reset.writing:
             self._release()
-        elif self.id in self._node.fences:  # the timer is for a silent sender, and this one spoke
+        elif (
+            self.state is PairingState.FENCING
+        ):  # the timer is for a silent sender, and this one spoke
             self._start_fence(self._timers.now)
 
     def _handle(self, message: Message) -> None:
@@ -158,13 +177,17 @@ class PrefillPeer(Pairing):
             case Status(ticket):
                 if room := self.rooms.get(ticket):
                     room.heard(self, message)
-            case Registration() if self.theirs is None and message.pool.position == self.position:
+            case Registration() if self._awaits(message):
                 self._registered(message)
                 self._group.replan()
             case Leaving(rooms):
                 self._on_leaving(rooms)
             case _:
                 raise self.violation(f"an unexpected {type(message).__name__}")
+
+    def _awaits(self, registration: Registration) -> bool:
+        registering = self.state is PairingState.REGISTERING
+        return registering and registration.pool.position == self.position
 
     def _on_leaving(self, rooms: tuple[int, ...]) -> None:
         if self.last_rooms is None:
@@ -178,11 +201,13 @@ class PrefillPeer(Pairing):
         self._beat = max(self._beat, beat)
 
     def _show_life(self) -> None:
+        """Bytes on the link count as a heartbeat."""
         if self.alive:
             self.heard_at = self._timers.now
 
     def _settle(self, plan: Plan) -> None:
         self.plan = plan
+        self._step(PairingEvent.PLANNED)
         self.send(plan)
         if not plan.refusal:
             self._node.driver.paired(self.name, plan)
@@ -212,7 +237,7 @@ class PrefillPeer(Pairing):
         if not any(room.exposed_to(self) for room in self.rooms.values()):
             self._release()
             return False
-        self._node.fences[self.id] = self
+        self._node.add_fence(self)
         self._timers.set(self._ask_if_still_writing, self._beat_s)
         self._start_fence(self.heard_at)
         return True
@@ -228,7 +253,10 @@ class PrefillPeer(Pairing):
         self._timers.set(self._ask_if_still_writing, self._beat_s)
 
     def _release(self) -> None:
-        self._node.fences.pop(self.id, None)
+        """No write of the peer can land any more."""
+        if self.state is PairingState.FENCING:
+            self._step(PairingEvent.FENCED)
+        self._node.remove_fence(self)
         self._timers.cancel(self._ask_if_still_writing)
         self._timers.cancel(self._release)
         if self.link:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class _Source:
+    """What a room has had from one of its senders, and whether that one can still write to it."""
+
     landed_bytes: int = 0
     promised_bytes: int | None = None  # set when the sender vouches for the room
     checksum: int = 0
@@ -31,6 +33,14 @@ class _Source:
 
 
 class ReceiverRoom(Room):
+    """The decode side of a room: it finds its senders, gives them its pages, and counts the bytes.
+
+    It becomes final only when nothing can write to those pages. Two things can. One is a link
+    thread of this rank: `revoke` admits no new one, and one that is inside reports when it has
+    left. The other is a one-sided sender, from the moment that it is told the pages until its
+    Status says that no write is left, or its pairing's fence is over.
+    """
+
     TABLE = RECEIVER
     _node: DecodeNode
 
@@ -70,6 +80,9 @@ class ReceiverRoom(Room):
             if self.state is State.WAITING:
                 self._invite_when_ready()
 
+    def located(self, dp: int) -> None:
+        self.dp = dp
+
     def open_at(self, peer: PrefillPeer) -> None:
         """Tell one of its senders. A room that has failed goes there only to say why."""
         self.opened_at[peer.position.seat] = peer
@@ -78,7 +91,7 @@ class ReceiverRoom(Room):
             peer.send(Status(self.ticket, Failure.of(self.error)))
             return
         self._sources[peer] = _Source()
-        peer.rooms[self.ticket] = self
+        peer.add_room(self)
         if peer.refusal:
             self.fail(peer.refusal)
 
@@ -145,7 +158,7 @@ class ReceiverRoom(Room):
         return exposed or (bool(self._sources) and not links_stopped)
 
     def released(self, peer: PrefillPeer) -> None:
-        """A lost one-sided peer has drained, or its fence has run out."""
+        """A lost one-sided peer has no write left, or its fence has run out."""
         self._sources[peer].exposed = False
         self._advance()
 
@@ -253,7 +266,6 @@ class ReceiverRoom(Room):
         if self.state in (State.SEALING, State.FENCING) and not any(
             source.writer_inside or source.exposed for source in sources
         ):
-            self._node.fencing_rooms.pop(self, None)
             self._step(Event.FENCED)
             if self.error is None:
                 self._tell(Status(self.ticket, wire_s=self.stats.wire_s))
@@ -265,7 +277,6 @@ class ReceiverRoom(Room):
         if self.instance:
             self._node.hold_failure(self.forget)
         if self.state is State.FENCING:
-            self._node.fencing_rooms[self] = self._node.timers.now
             self._revoke()
             self._advance()
         else:
@@ -282,7 +293,7 @@ class ReceiverRoom(Room):
 
     def _leave_peers(self) -> None:
         for peer in self._sources:
-            del peer.rooms[self.ticket]
+            peer.remove_room(self)
         self._sources, self._target = {}, None
 
 

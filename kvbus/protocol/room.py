@@ -1,4 +1,4 @@
-"""What senders and receivers share: a state, an error, a deadline and a stats."""
+"""What senders and receivers share: a state, an error, a deadline and figures."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class RoomStats:
 
 @functools.lru_cache(maxsize=256)
 def join_names(*names: str | None) -> str | None:
-    """For a stats: the paths that a room's pairings use, such as "shm+tcp"."""
+    """For a room's stats: the paths that a room's pairings use, such as "shm+tcp"."""
     return "+".join(sorted(set(filter(None, names)))) or None
 
 
@@ -75,6 +75,11 @@ class Watcher(Protocol):
 
 
 class Room(ABC):
+    """One rank's side of one hand-off. `TABLE` has its transitions.
+
+    Once the caller has opened it, each change of state is published to its `Watcher`.
+    """
+
     TABLE: ClassVar[Table]
 
     def __init__(self, node: Node, room_id: int) -> None:
@@ -116,10 +121,10 @@ class Room(ABC):
         """Stop the data, and tell the other side."""
 
     def _watch(self, request: Request, watcher: Watcher) -> None:
-        watcher.stats.asked_at, watcher.stats.steps = self.stats.asked_at, self.stats.steps
+        earlier = self.stats  # of the time in which only decode knew the room
         self.request, self._watcher, self.stats = request, watcher, watcher.stats
+        self.stats.asked_at, self.stats.steps = earlier.asked_at, earlier.steps
         self.stats.opened_at = self._node.timers.now
-        self._node.open_rooms[self] = None
         self.progress()
         self._publish()
         if self.live:
@@ -139,11 +144,11 @@ class Room(ABC):
     def _publish(self) -> None:
         if self._watcher is None:
             return
+        self._node.track_room(self)
         poll, watcher = POLL[self.state], self._watcher
         if poll in FINAL:
             self.stats.ended_at = self._node.timers.now
             self._node.timers.cancel(self._check_deadline)
-            del self._node.open_rooms[self]
             self._watcher = None
         watcher.update(poll, self.error)
 

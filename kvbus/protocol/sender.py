@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 
 
 class SenderRoom(Room):
+    """The prefill side of a room: it gathers its receivers, and then ships each chunk to each.
+
+    It exists from the first word of either side. The caller's `sender()` claims it, and each
+    receiver's Open joins it. After a failure it stays until all of those have heard why.
+    """
+
     TABLE = SENDER
     _node: PrefillNode
 
@@ -31,10 +37,9 @@ class SenderRoom(Room):
         self._declared: tuple[int | None, Lists] | None = None
         self._chunks: list[Chunk] = []
         self._covered = 0
-        self._confirmed = 0  # transfers
+        self._confirmed = 0  # how many receivers have
         self._slowed_since: float | None = None
         self._forgotten = False
-        node.rooms.setdefault(room_id, []).append(self)
 
     @property
     def has_input(self) -> bool:
@@ -70,7 +75,7 @@ class SenderRoom(Room):
         if self.group is not group:
             self._leave_group()
             self.group = group
-            group.rooms[self] = None
+            group.add_room(self)
         self.stats.asked_at = self.stats.asked_at or self._node.timers.now
         transfer = self.transfers[peer.seat] = PeerTransfer(self, peer, opening)
         if self.error:
@@ -86,8 +91,7 @@ class SenderRoom(Room):
             # Receivers time the wire better: a sender's writes end in a socket buffer.
             self.stats.wire_s = max(status.wire_s, self.stats.wire_s if self._confirmed else 0.0)
             self._confirmed += 1
-            transfer.confirmed = True
-            transfer.close()
+            transfer.confirm()
             self.progress()
             if self._confirmed == len(self.transfers):
                 self._step(Event.COMPLETE)
@@ -117,10 +121,7 @@ class SenderRoom(Room):
     def forget(self) -> None:
         self._forgotten = True
         self.transfers = {}  # they refer back to it, and a cycle would wait for the collector
-        uses = self._node.rooms[self.id]
-        uses.remove(self)
-        if not uses:
-            del self._node.rooms[self.id]
+        self._node.remove_room(self)
         self._leave_group()
         self._node.release_failure(self.forget)
 
@@ -257,7 +258,7 @@ class SenderRoom(Room):
 
     def _leave_group(self) -> None:
         if self.group:
-            self.group.rooms.pop(self, None)
+            self.group.remove_room(self)
 
     def _who_is_missing(self) -> str:
         group = self.group

@@ -1,4 +1,4 @@
-"""Every transition of a room. The diagrams in docs/protocol.md are drawn from these tables."""
+"""Every transition of rooms and pairings. docs/protocol.md's diagrams are drawn from these."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ FINAL = frozenset({KVPoll.Failed, KVPoll.Success})
 
 
 class State(enum.IntEnum):
+    """A room's state inside the protocol. `POLL` says how each looks to the caller."""
+
     GATHERING = enum.auto()  # the other side's ranks are not all known yet
     WAITING = enum.auto()  # for the caller's pages
     MOVING = enum.auto()
@@ -31,6 +33,8 @@ class State(enum.IntEnum):
 
 
 class Event(enum.IntEnum):
+    """What moves a room from one state to the next."""
+
     GATHERED = enum.auto()
     INPUT = enum.auto()
     LAST_CHUNK = enum.auto()
@@ -65,4 +69,47 @@ POLL: Mapping[State, KVPoll] = {
     State.FENCING: KVPoll.Transferring,
     State.SUCCEEDED: KVPoll.Success,
     State.FAILED: KVPoll.Failed,
+}
+
+
+class PairingState(enum.IntEnum):
+    """The state of one end of a pairing."""
+
+    REGISTERING = enum.auto()  # the peer's Registration has yet to come
+    PLANNING = enum.auto()  # decode works out the routes and probes the transports; prefill waits
+    PAIRED = enum.auto()  # there is a Plan, which may be a refusal
+    BREAKING = enum.auto()  # the link broke, and the peer has a moment to say why over the bus
+    FENCING = enum.auto()  # it has ended, and a one-sided write may still land
+    CLOSED = enum.auto()
+
+
+class PairingEvent(enum.IntEnum):
+    """What moves a pairing from one state to the next."""
+
+    REGISTERED = enum.auto()
+    PLANNED = enum.auto()
+    LINK_BROKE = enum.auto()
+    END = enum.auto()
+    FENCED = enum.auto()
+
+
+PAIRING: Mapping[PairingState, Mapping[PairingEvent, PairingState]] = {
+    PairingState.REGISTERING: {
+        PairingEvent.REGISTERED: PairingState.PLANNING,
+        PairingEvent.END: PairingState.FENCING,
+    },
+    PairingState.PLANNING: {
+        PairingEvent.PLANNED: PairingState.PAIRED,
+        PairingEvent.LINK_BROKE: PairingState.BREAKING,
+        PairingEvent.END: PairingState.FENCING,
+    },
+    PairingState.PAIRED: {
+        PairingEvent.LINK_BROKE: PairingState.BREAKING,
+        PairingEvent.END: PairingState.FENCING,
+    },
+    PairingState.BREAKING: {
+        PairingEvent.PLANNED: PairingState.BREAKING,  # aux's link can break before the probe ends
+        PairingEvent.END: PairingState.FENCING,
+    },
+    PairingState.FENCING: {PairingEvent.FENCED: PairingState.CLOSED},
 }

@@ -11,6 +11,8 @@ Callback = Callable[[], None]
 
 
 class Timers:
+    """A heap of deadlines. A cancelled one stays in it until it is reached or swept out."""
+
     def __init__(self, now: float) -> None:
         self.now = now
         self._heap: list[tuple[float, int]] = []

@@ -287,7 +287,7 @@ def test_a_dead_actor_fails_its_rooms_on_both_sides_with_the_cause(fleet, dying)
     prefill.send(1, 40, 2, 1)
     prefill.reach(1, "Transferring")
     host = prefill if dying == "prefill" else decode
-    host.managers[0]._actor.post(lambda: 1 / 0)
+    host.managers[0]._actor.mailbox.post(lambda: 1 / 0)
     fails(1, "internal", ["ZeroDivisionError"], prefill, decode)
     assert "ZeroDivisionError" in host.health().reason
     host.open(2, "p0" if host is decode else None)

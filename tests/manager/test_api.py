@@ -467,7 +467,7 @@ def test_unclaimed_failures_are_capped_and_expire(fleet, monkeypatch):
         for room in range(100):
             manager.sender(room).clear()
         done = threading.Event()
-        manager._actor.post(done.set)
+        manager._actor.mailbox.post(done.set)
         assert done.wait(60)
         until(lambda: len(manager._actor.node.rooms) == left)  # noqa: B023
 

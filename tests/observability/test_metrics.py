@@ -110,7 +110,7 @@ def test_a_departed_ranks_gauges_go_at_once_and_its_counters_later(fleet, site):
 
 def test_a_rank_that_stops_on_a_bug_shows_as_down(fleet, site):
     service = site.serve("metrics").wait_until_ready()
-    fleet.start("prefill", "p0", **OFTEN).managers[0]._actor.post(lambda: 1 / 0)
+    fleet.start("prefill", "p0", **OFTEN).managers[0]._actor.mailbox.post(lambda: 1 / 0)
     until(lambda: [sample.value for sample in service.scrape().find("kvbus_rank_up")] == [0])
 
 
@@ -167,7 +167,7 @@ def test_a_rank_serves_its_own_metrics_at_the_port_plus_its_index(fleet):
 
 
 def test_odd_reports_never_spoil_a_scrape(fleet):
-    report = fleet.start("prefill", "p0").managers[0]._actor.vitals.report()
+    report = fleet.start("prefill", "p0").managers[0]._actor.reporter.report()
     odd = [
         messages.Series("kvbus_of_a_later_release", (), 1),
         messages.Series("kvbus_peers", ("too", "many"), 1),

@@ -33,7 +33,7 @@ class Process(RoomTable):
         incarnation = world.random.getrandbits(64)
         kind = PrefillNode if role == "prefill" else DecodeNode
         self.node = kind(config, incarnation, self, random.Random(incarnation), self.clock)
-        super().__init__(self.node.name, pool)
+        super().__init__(self.node.name, pool, self.post)
         world.processes[incarnation] = self
         self.post(self.node.start)
 
@@ -109,9 +109,6 @@ class Process(RoomTable):
         self.later(drain_s, self.post, stop)
 
     # ---- As a room table ----
-
-    def tell(self, status, method, *args):
-        self.post(lambda: getattr(status.room, method)(*args))
 
     def _finished(self, status):
         super()._finished(status)

@@ -130,7 +130,9 @@ class Host:
 
     def slots_taken(self):
         """Of ipc's staging, which only prefill has."""
-        staging = getattr(self.managers[0]._actor.driver.transports._open["ipc"], "_staging", None)
+        staging = getattr(
+            self.managers[0]._actor._driver._shared.transports._open["ipc"], "_staging", None
+        )
         return sum(staging._taken) if staging else 0
 
     def shift_clocks(self, seconds):

@@ -137,7 +137,7 @@ def test_a_late_write_into_staging_cannot_reach_another_room(fleet):
     direct.at_gate.clear()
     room = begin(lost, decode, 100, chunk_pages=100)
     assert direct.at_gate.wait(60)
-    staging = decode.managers[0]._actor.driver.transports._open["direct"]._state.staging
+    staging = decode.managers[0]._actor._driver._shared.transports._open["direct"]._state.staging
     (pairing,) = decode.managers[0]._actor.node.pairings.values()
     pairing.link._inlets[0].interrupt()
     decode.await_error(room)
@@ -243,7 +243,7 @@ def test_by_default_what_takes_the_pools_memory_comes_first(
     if off_loopback:
         monkeypatch.setattr(transports, "_is_loopback", lambda host: False)
     shapes = grid(form="wrapped", device=device)
-    offers, *_ = fleet.start("prefill", "p0", shapes).managers[0]._actor.driver.offers()
+    offers, *_ = fleet.start("prefill", "p0", shapes).managers[0]._actor._driver.offers()
     assert [offer.transport for offer in offers] == order
 
 

@@ -90,7 +90,7 @@ def test_a_senders_priority_reaches_the_link(fleet, valve):
         sender.init()
         sender.send(pages)
         until(lambda: senders[-1].poll() is kvbus.KVPoll.Transferring)
-    prefill._actor.ask(int)  # it has queued the last room
+    prefill._actor.ask(id)  # it has queued the last room
     valve.open()
     assert all(receiver.wait(PATIENCE_S) is kvbus.KVPoll.Success for receiver in receivers)
     began = {receiver.room: receiver._status.stats.wire_from for receiver in receivers}
