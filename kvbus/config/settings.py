@@ -48,6 +48,8 @@ class BusSettings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(BusSettings):
+    """Every option of a `KVManager`."""
+
     aliases: tuple[str, ...] = option((), parse.names, "More names to answer to.")
     transports: tuple[str, ...] = option(
         (),

@@ -233,7 +233,14 @@ class Actor:
             rank, self.name, names, transports.any_one_sided, transports.unusable
         )
         self._driver = LiveDriver(
-            self._facts, pool, bus, transports, self.mailbox, self._troubles, self.die
+            self._facts,
+            pool,
+            bus,
+            transports,
+            self.mailbox,
+            self._troubles,
+            self._publish,
+            self.die,
         )
         config = startup.config(rank.instance, pool, settings)
         self.node = self._kind(

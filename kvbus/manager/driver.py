@@ -38,11 +38,13 @@ class LiveDriver:
         transports: Transports,
         mailbox: Mailbox,
         troubles: Troubles,
+        show_state: Callable[[], None],
         die: Callable[[BaseException], None],
     ) -> None:
         self.instances: Mapping[str, InstanceInfo] = {}
         self.subscribe = bus.subscribe
         self.unsubscribe = bus.unsubscribe
+        self.show_state = show_state
         self.offers = transports.offers
         self._name = rank.name
         self._incarnation = rank.id.incarnation

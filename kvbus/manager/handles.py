@@ -89,7 +89,7 @@ class _Handle(Generic[R]):
     def poll(self) -> KVPoll:
         """The room's state. Once it is Success or Failed, its pages and aux slot may be reused."""
         if self._status.poll not in FINAL:
-            self._table.give_way()
+            self._table.lend_gil()
         return self._status.poll
 
     def wait(self, timeout: float | None = None) -> KVPoll:
@@ -223,7 +223,7 @@ class KVSender(_Handle[SenderRoom]):
             raise UsageError(f"room {self.room} has already ended")
         chunk = self._chunker.cut(pages, start, layers, state, ready, last)
         self._post(lambda room: room.send(chunk))
-        self._table.give_way(after_input=True)
+        self._table.lend_gil(after_input=True)
 
     def _fail(self, error: TransferError) -> None:
         # Post the failure before publishing Failed. The caller may then overwrite the pages, and
@@ -270,4 +270,4 @@ class KVReceiver(_Handle[ReceiverRoom]):
         )
         self._initialized = True
         self._post(lambda room: room.init(target))
-        self._table.give_way(after_input=True)
+        self._table.lend_gil(after_input=True)

@@ -65,7 +65,7 @@ class Inbound:
 
     def close(self, error: TransferError | None = None) -> None:
         if error and error.code == ErrorCode.TRANSPORT and self._transport:
-            self._shared.transports.blame(self._transport, self._handshake)
+            self._shared.transports.rest(self._transport, self._handshake)
         with self._lock:
             self._closed.set()
             if self._aux_jobs is not None:

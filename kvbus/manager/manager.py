@@ -128,7 +128,7 @@ class _LiveRoomTable(RoomTable):
         if self._end_error:
             status.update(KVPoll.Failed, self._end_error)
 
-    def give_way(self, *, after_input: bool = False) -> None:
+    def lend_gil(self, *, after_input: bool = False) -> None:
         (self._gil.on_input if after_input else self._gil.on_poll)()
 
     def _finished(self, status: RoomStatus[Any]) -> None:

@@ -40,7 +40,7 @@ class RoomTable:
         self._handles: dict[RoomStatus[Any], weakref.ref[KVSender | KVReceiver]] = {}
         self._completed: OrderedDict[RoomStatus[Any], None] = OrderedDict()
 
-    def give_way(self, *, after_input: bool = False) -> None:
+    def lend_gil(self, *, after_input: bool = False) -> None:
         """Lend the GIL to kvbus's threads, if there are any and the caller never does."""
 
     def open(self, kind: type[Handle], room: int) -> tuple[Handle, RoomStatus[Any]]:
@@ -71,7 +71,7 @@ class RoomTable:
     def completed(self) -> list[KVSender | KVReceiver]:
         handles: list[KVSender | KVReceiver] = []
         if self.unfinished:
-            self.give_way()
+            self.lend_gil()
         while True:
             try:
                 status, _ = self._completed.popitem(last=False)

@@ -120,7 +120,7 @@ class Transports:
                     failed.append(name)
         raise KVBusError(in_words(passed_over))
 
-    def blame(self, name: str, handshake: Handshake) -> None:
+    def rest(self, name: str, handshake: Handshake) -> None:
         """Prefer other transports to this peer for a while, and for longer each time.
 
         A probe is a few bytes of staging, so it can pass where real pages don't.

@@ -135,6 +135,9 @@ class Process(RoomTable):
     def accept(self, handshake, plan, events):
         return Outlet(self, handshake, plan, events)
 
+    def show_state(self):
+        pass
+
     def listed(self, name, info):
         pass
 

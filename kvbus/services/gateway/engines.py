@@ -153,8 +153,8 @@ class VLLM(_Engine):
         output.room = None
         dropped = ("stream_options", "max_completion_tokens", "min_tokens")
         body = {name: value for name, value in call.body.items() if name not in dropped}
-        wish = {"do_remote_decode": True, "do_remote_prefill": False}
-        body |= {"stream": False, "max_tokens": 1, "kv_transfer_params": wish}
+        asked = {"do_remote_decode": True, "do_remote_prefill": False}
+        body |= {"stream": False, "max_tokens": 1, "kv_transfer_params": asked}
         with pair.decode.busy():
             with pair.prefill.busy():
                 prefilled = await self._json(pair.prefill, call.path, body)
