@@ -9,6 +9,8 @@ RANK_LABELS = ("role", "name", "rank", "incarnation")
 
 
 class Metric(NamedTuple):
+    """One metric: its name, its type, and the labels that it has beside a rank's own."""
+
     name: str
     kind: Literal["counter", "gauge", "histogram"]
     meaning: str

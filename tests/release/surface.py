@@ -65,7 +65,7 @@ def _owner(subject):
 
 def main(commit=None):
     from kvbus.tools.local import nats_binary
-from kvbus.tools.local.nats_server import NatsServer
+    from kvbus.tools.local.nats_server import NatsServer
 
     with NatsServer(nats_binary.find(print)) as server:
         facts = facts_of(trees.released(commit) if commit else trees.TODAY, server.url)
