@@ -1,6 +1,8 @@
 """A result is never ok while a rank that heard the order has failed or is late."""
 
 import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from kvbus.control.pending_command import PendingCommand
 from kvbus.messages import fleet as fleet_messages
 from kvbus.messages.fleet import Part
 from kvbus.tools.local.nats_server import NatsServer
+from tests.release import trees
 from tests.support.engine_commands import handle
 from tests.support.fleet import Fleet
 from tests.support.host import PATIENCE_S, until
@@ -47,6 +50,19 @@ def test_a_frozen_role_is_named(fleet, operator):
     result = until(lambda: (r := operator.send("both", control.Flush(), 1)).replies and r)
     decode.signal(signal.SIGCONT)
     assert (result.ok, result.silent) == (False, ("decode 'both'",))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("commit", trees.RELEASED)
+def test_released_ranks_take_commands_and_both_roles_count(fleet, operator, commit):
+    tree, script = trees.released(commit), Path(__file__).with_name("released_ranks.py")
+    process = trees.python_in(tree, script, fleet.options["nats"], fleet.options["cluster"])
+    with subprocess.Popen(**process, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ranks:
+        assert ranks.stdout.readline().startswith(str(tree))
+        assert operator.send("both", control.Resume(), PATIENCE_S).ok
+        for _ in range(20):
+            result = operator.send("both", control.Flush(), PATIENCE_S)
+            assert (result.ok, [reply.ok for reply in result.replies]) == (False, [True, False])
 
 
 @pytest.mark.parametrize("stray", [Part(7, 0, 0, 2, b"half"), Part(7, 0, 0, 1, b"junk")], ids=repr)
