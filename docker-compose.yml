@@ -130,6 +130,7 @@ services:
       KVBUS_NATS_USER: metrics
       KVBUS_NATS_PASSWORD: *metrics-password
       KVBUS_HTTP_PORT: 9400
+      KVBUS_SUM_RANKS: ${KVBUS_SUM_RANKS:-false}
     ports: ["127.0.0.1:${METRICS_PORT:-9400}:9400"]
     depends_on:
       nats: { condition: service_healthy }

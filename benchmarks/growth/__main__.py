@@ -7,12 +7,12 @@ import asyncio
 import sys
 from collections.abc import Iterator
 
-from benchmarks.growth import capacity, census, scaling, server_cost
+from benchmarks.growth import capacity, census, scaling, scrape, server_cost
 from kvbus import KVBusError
 from kvbus.tools.local.nats_binary import find
 from kvbus.tools.local.nats_server import NatsServer
 
-_PARTS = (*scaling.AXES, "bus")
+_PARTS = (*scaling.AXES, "bus", "scrape")
 
 
 def main() -> None:
@@ -35,6 +35,8 @@ def _paragraphs(options: argparse.Namespace, nats: NatsServer) -> Iterator[str]:
         few, many = census.take(census.FEWEST_RANKS), census.take(options.ranks)
         yield capacity.counts(few, many)
         yield from capacity.paragraphs(many, asyncio.run(server_cost.measure(nats)))
+    if "scrape" in options.only:
+        yield from scrape.paragraphs(options.repeats)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -17,20 +18,48 @@ from kvbus.messages.fleet import RankId, Report, Series
 from kvbus.observability.catalog import METRICS, RANK_LABELS, Metric
 
 Source = Callable[[], Report]
+Key = tuple[str, tuple[str, ...]]  # a series' metric, and its own labels
+Row = tuple[Sequence[str], Iterable[Series]]  # labels, and the series that share them
+
+UPPER_BOUNDS = {
+    name: [*map(floatToGoString, (*metric.bounds, float("inf")))]
+    for name, metric in METRICS.items()
+}
 
 
-def families(reports: Iterable[Report]) -> Iterator[Family]:
-    found = {name: _family(metric) for name, metric in METRICS.items()}
-    for report in reports:
-        rank = _labels(report.rank)
-        # A newer rank may report what this release does not know, and a broken one a twin.
-        for series in {(s.metric, s.labels): s for s in report.series if _fits(s)}.values():
-            family, labels = found[series.metric], [*rank, *series.labels]
+class Table(NamedTuple):
+    """Metrics whose series all begin with the same label names. Its rows can be read once."""
+
+    metrics: Container[str]  # the rows hold no others that the catalog knows
+    label_names: Sequence[str]
+    rows: Iterable[Row]
+
+
+def by_rank(reports: Iterable[Report], metrics: Container[str] = METRICS) -> Table:
+    rows = (
+        (_labels(report.rank), [series for series in report.series if series.metric in metrics])
+        for report in reports
+    )
+    return Table(metrics, RANK_LABELS, rows)
+
+
+def families(table: Table) -> Iterator[Family]:
+    """The table as a registry takes it."""
+    names = [name for name in METRICS if name in table.metrics]
+    found = {name: _family(METRICS[name], table.label_names) for name in names}
+    for shared, members in table.rows:
+        for series in known_series(members).values():
+            family, labels = found[series.metric], [*shared, *series.labels]
             if isinstance(family, HistogramMetricFamily):
                 family.add_metric(labels, _buckets(series), series.value)
             else:
                 family.add_metric(labels, series.value)
     return iter(found.values())
+
+
+def known_series(reported: Iterable[Series]) -> dict[Key, Series]:
+    """A newer rank may report what this release does not know, and a broken one a twin."""
+    return {(series.metric, series.labels): series for series in reported if _fits(series)}
 
 
 class _Ranks(Collector):
@@ -40,7 +69,7 @@ class _Ranks(Collector):
         self.sources: set[Source] = set()
 
     def collect(self) -> Iterator[Family]:
-        return families(source() for source in self.sources.copy())
+        return families(by_rank(source() for source in self.sources.copy()))
 
 
 _collectors: weakref.WeakKeyDictionary[CollectorRegistry, _Ranks] = weakref.WeakKeyDictionary()
@@ -61,8 +90,10 @@ def leave(source: Source) -> None:
             ranks.sources.discard(source)
 
 
-def _family(metric: Metric) -> CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily:
-    labels = [*RANK_LABELS, *metric.labels]
+def _family(
+    metric: Metric, shared_labels: Sequence[str]
+) -> CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily:
+    labels = [*shared_labels, *metric.labels]
     if metric.kind == "histogram":
         return HistogramMetricFamily(metric.name, metric.meaning, labels=labels)
     kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
@@ -82,5 +113,4 @@ def _fits(series: Series) -> bool:
 
 
 def _buckets(series: Series) -> list[tuple[str, float]]:
-    bounds = map(floatToGoString, (*METRICS[series.metric].bounds, float("inf")))
-    return list(zip(bounds, accumulate(series.buckets), strict=True))
+    return list(zip(UPPER_BOUNDS[series.metric], accumulate(series.buckets), strict=True))

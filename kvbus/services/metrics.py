@@ -13,11 +13,12 @@ from kvbus.services.serving.settings import MetricsSettings
 
 
 class MetricsService(Service):
+    """Hears every rank's reports on the bus, and serves them to Prometheus."""
+
     def __init__(self, settings: MetricsSettings) -> None:
         super().__init__(settings)
         self._bus_client = BusClient(settings.access(), settings.cluster, "metrics")
-        self._cluster = Cluster(settings.series_expiry)
-        self.registry.register(self._cluster)
+        self._cluster = Cluster(settings.series_expiry, sum_ranks=settings.sum_ranks)
         meaning = "1 while the metrics service can hear NATS."
         connected = Gauge("kvbus_metrics_bus_up", meaning, registry=self.registry)
         connected.set_function(lambda: self._bus_client.trouble is None)
@@ -30,6 +31,11 @@ class MetricsService(Service):
 
     def trouble(self) -> str | None:
         return self._bus_client.trouble
+
+    def render_metrics(self, accept: str) -> tuple[bytes, str]:
+        """Always in the plain text format, which every scraper takes."""
+        own, content_type = super().render_metrics("text/plain")
+        return self._cluster.text() + own, content_type
 
     async def _forget_departed(self) -> None:
         while True:

@@ -26,12 +26,16 @@ class Refusal(KVBusError):
 
 
 class Sampling(msgspec.Struct, frozen=True):
+    """How the next token is drawn. A temperature of 0 takes the likeliest."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     seed: Id = 0
 
 
 class Turn(msgspec.Struct, frozen=True):
+    """One message of a chat."""
+
     role: str
     content: str
 
@@ -79,6 +83,8 @@ class Token(msgspec.Struct, frozen=True, tag="Piece"):
 
 
 class Refused(msgspec.Struct, frozen=True, tag=True):
+    """A worker's last line when a job fails: a `Refusal` on the wire."""
+
     status: int
     code: str
     message: str

@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from kvbus.errors import KVBusError, describe
+from kvbus.services.serving import scrapes
 from kvbus.services.serving.ports import http_url
 from kvbus.services.serving.settings import ServiceSettings
 
@@ -27,6 +28,11 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Service(ABC):
+    """The base of each `kvbus serve` service: probes, /metrics, and a drain on a signal.
+
+    `run` calls `start` once HTTP is up, and `drain` after the first SIGTERM or SIGINT.
+    """
+
     def __init__(self, settings: ServiceSettings) -> None:
         self.app = web.Application(client_max_size=BODY_BYTES)
         self.registry = CollectorRegistry()
@@ -48,6 +54,11 @@ class Service(ABC):
 
     async def drain(self, deadline: float) -> None:  # noqa: B027
         """Let running requests end. The service already says that it is not ready."""
+
+    def render_metrics(self, accept: str) -> tuple[bytes, str]:
+        """The body of /metrics and its content type. It runs on a thread of its own."""
+        encode, content_type = choose_encoder(accept)
+        return encode(self.registry), content_type
 
     @property
     def why_not_ready(self) -> str | None:
@@ -109,9 +120,10 @@ class Service(ABC):
         return _verdict(self.why_not_ready)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        body = await asyncio.to_thread(encode, self.registry)
-        return web.Response(body=body, headers={"Content-Type": content_type})
+        body, headers = await asyncio.to_thread(
+            scrapes.answer, self.render_metrics, request.headers
+        )
+        return web.Response(body=body, headers=headers)
 
 
 def shows_key(request: web.Request, key: str) -> bool:

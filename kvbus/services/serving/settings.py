@@ -38,6 +38,8 @@ def _http_urls(what: str, value: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings(Options):
+    """What every service takes: its HTTP address, its grace period and its log."""
+
     http_host: str = option("127.0.0.1", parse.text, "The address to serve HTTP on.")
     http_port: int = _http_port(0)
     grace_period: float = option(
@@ -53,6 +55,8 @@ class ServiceSettings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(ServiceSettings, Settings):
+    """A prefill or decode worker's options, with all those of its manager."""
+
     name: str | None = option(None, limits.name, "The instance's name. Default: a random one.")
     model: str = option(MODEL, parse.text, "A Hugging Face hub name, a folder, or `synthetic`.")
     device: str = option(
@@ -71,6 +75,8 @@ class WorkerSettings(ServiceSettings, Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(ServiceSettings, BusSettings):
+    """The gateway's options: whom it serves, and which servers it fronts."""
+
     http_port: int = _http_port(8000)
     api_key: str | None = option(None, parse.text, "The key that clients must show.", secret=True)
     max_requests: int = option(1024, parse.count(1), "Requests served at once.")
@@ -96,9 +102,14 @@ class GatewaySettings(ServiceSettings, BusSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class MetricsSettings(ServiceSettings, BusSettings):
+    """The metrics service's options."""
+
     http_port: int = _http_port(9400)
     series_expiry: float = option(
         120.0, parse.seconds, "Seconds that a departed rank's counters stay, to be scraped."
+    )
+    sum_ranks: bool = option(
+        False, parse.switch, "Serve each instance's sums in place of its ranks' series."
     )
 
 
