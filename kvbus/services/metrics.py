@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from prometheus_client import Gauge
+from prometheus_client.exposition import choose_encoder
 
 from kvbus.messages.bus_client import BusClient
 from kvbus.observability.cluster import Cluster
@@ -19,9 +20,10 @@ class MetricsService(Service):
         super().__init__(settings)
         self._bus_client = BusClient(settings.access(), settings.cluster, "metrics")
         self._cluster = Cluster(settings.series_expiry, sum_ranks=settings.sum_ranks)
+        self.registry.register(self._cluster)
         meaning = "1 while the metrics service can hear NATS."
-        connected = Gauge("kvbus_metrics_bus_up", meaning, registry=self.registry)
-        connected.set_function(lambda: self._bus_client.trouble is None)
+        self._connected = Gauge("kvbus_metrics_bus_up", meaning, registry=self.registry)
+        self._connected.set_function(lambda: self._bus_client.trouble is None)
 
     async def start(self) -> None:
         bus_client = await self.stack.enter_async_context(self._bus_client)
@@ -33,9 +35,9 @@ class MetricsService(Service):
         return self._bus_client.trouble
 
     def render_metrics(self, accept: str) -> tuple[bytes, str]:
-        """Always in the plain text format, which every scraper takes."""
-        own, content_type = super().render_metrics("text/plain")
-        return self._cluster.text() + own, content_type
+        """What the registry holds, by the cluster's faster writer, and so always as plain text."""
+        encode, content_type = choose_encoder("text/plain")
+        return self._cluster.text() + encode(self._connected), content_type
 
     async def _forget_departed(self) -> None:
         while True:
