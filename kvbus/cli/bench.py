@@ -52,7 +52,8 @@ def bench(
     ] = devices.HOST,
     repeats: Annotated[int, _count("Timed rooms for each transport.")] = 9,
     chaos: Annotated[
-        bool, typer.Option("--chaos", help="Soak under kills, stops, aborts and bus restarts.")
+        bool,
+        typer.Option("--chaos", help="Soak under kills, stops, aborts, GIL holds and bus outages."),
     ] = False,
     rooms: Annotated[int, _count("Rooms in the soak.")] = 10_000,
     seed: Annotated[int | None, typer.Option(help="For the soak's choices.")] = None,

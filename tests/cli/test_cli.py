@@ -23,6 +23,7 @@ from tests.support.command import Command, kvbus, refused
 from tests.support.host import until
 
 SMALL = ["--tokens", "100", "--layers", "2", "--repeats", "2"]
+ONE_OF_EACH_FAULT = {"kill": 1, "stop": 1, "bus_restart": 1, "bus_outage": 1, "gil_hold": 1}
 
 
 @pytest.fixture
@@ -60,8 +61,10 @@ def test_bench_takes_tp_sizes_and_a_bus_and_draws_progress_on_a_terminal(nats):
 @pytest.mark.long
 def test_the_soak_survives_each_kind_of_fault():
     report = json.loads(kvbus("bench", "--chaos", "--rooms", "4000", "--seed", "1", "--json"))
-    assert report["faults"] == {"kill": 1, "stop": 1, "bus_restart": 1}
+    assert report["faults"] == ONE_OF_EACH_FAULT
     assert report["outcomes"]["success"] > 1000 > report["outcomes"]["aborted"] > 0
+    for fault in ("bus_outage", "gil_hold"):  # each outlasts `peer_timeout`, so peers must notice
+        assert any(reason.startswith("peer_lost") for reason in report["reasons"][fault])
     assert report["problems"] == []
 
 
@@ -82,7 +85,7 @@ def test_the_soak_survives_each_kind_of_fault_on_ipc(interpreter):
     report = json.loads(
         kvbus("bench", "--chaos", "--rooms", "120", "--seed", "1", *where, "--json")
     )
-    assert report["faults"] == {"kill": 1, "stop": 1, "bus_restart": 1}
+    assert report["faults"] == ONE_OF_EACH_FAULT
     assert report["transports"] == {"ipc": report["outcomes"]["success"]}
     assert report["outcomes"]["success"] > 40 > report["outcomes"]["aborted"] > 0
     assert report["problems"] == []

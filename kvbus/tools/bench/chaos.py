@@ -6,22 +6,29 @@ One prefill and one decode process are paused but never killed, so that a leak h
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import random
 import signal
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvbus.services.devices import HOST
+from kvbus.tools.bench.relay import Relay
 from kvbus.tools.bench.soaker import Job
 from kvbus.tools.local.child import Child
 from kvbus.tools.local.nats_server import NatsServer
 
-FAULTS = ("kill", "stop", "bus_restart")
+FAULTS = ("bus_outage", "kill", "gil_hold", "bus_restart", "stop")
+# Rounds take these turns. The one after the faults may still feel them.
+_TURNS = ("calm", "fault", "fault", "after")
+# In peer timeouts: longer than a rank's peers will wait, and shorter. Faults alternate, and
+# since the number of kinds is odd, so does each kind.
+_LENGTHS = ((1.25, 2.0), (0.05, 1.0))
 _ABORT_SHARE = 0.05
 _ROUND = 60  # in peer timeouts
 
@@ -38,6 +45,15 @@ class Load:
     pool_tokens: dict[str, int]
     peer_timeout_s: float
     pace: float  # stretches the waits before a fault or an abort, so that they meet rooms in flight
+
+
+class Fault(NamedTuple):
+    """One round's fault. It is drawn before the round's rooms, so that they can open during it."""
+
+    kind: str
+    rank: str  # whom it strikes, unless that is the server
+    after_s: float
+    lasts_s: float
 
 
 _FULL = Load(400, 200, 4096, {"prefill": 65536, "decode": 8192}, 2.0, 1.0)
@@ -78,6 +94,7 @@ class Soak:
         self._children: dict[str, Child] = {}
         self._outcomes: Counter[str] = Counter()
         self._faults: Counter[str] = Counter()
+        self._reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._usage: dict[str, list[dict[str, int]]] = {name: [] for name in _SURVIVORS}
         self._problems: list[str] = []
 
@@ -85,15 +102,16 @@ class Soak:
         started, offered = time.monotonic(), 0
         with contextlib.ExitStack() as stack:
             self._server = stack.enter_context(NatsServer(self._binary))
+            self._relays = {name: stack.enter_context(Relay(self._server.port)) for name in _RANKS}
             stack.callback(self._stop_all)
             self._start(*_RANKS)
-            rounds = 0
+            turns, kinds = itertools.cycle(_TURNS), itertools.cycle(FAULTS)
             while offered < rooms and not self._problems:
-                # Calm, then a fault, then a round that may still feel it.
-                fault = FAULTS[rounds // 3 % len(FAULTS)] if rounds % 3 == 1 else None
+                turn = next(turns)
+                fault = self._draw_fault(next(kinds)) if turn == "fault" else None
                 count = min(self._load.rooms, rooms - offered)
-                self._round(count, fault, calm=rounds % 3 == 0)
-                rounds, offered = rounds + 1, offered + count
+                self._round(count, fault, calm=turn == "calm")
+                offered += count
                 advance(count)
         usage = {name: self._trend(name) for name in _SURVIVORS if self._usage[name]}
         return {
@@ -103,16 +121,18 @@ class Soak:
             "faults": dict(self._faults),
             "outcomes": dict(self._outcomes.most_common()),
             "transports": dict(self._carried.most_common()),
+            "reasons": {when: dict(seen.most_common()) for when, seen in self._reasons.items()},
             "usage": usage,
             "problems": self._problems,
         }
 
     def _start(self, *names: str) -> None:
         timeout_s = self._load.peer_timeout_s
+        login_and_host = self._server.url.rpartition(":")[0]
         for name in names:
             role = _RANKS[name]["role"]
             options = {
-                "nats": self._server.url,
+                "nats": f"{login_and_host}:{self._relays[name].port}",
                 "transports": self._transports or (["tcp"] if name == "d1" else None),
                 "aux_over_shm": name != "d1",
                 "peer_timeout": timeout_s,
@@ -130,16 +150,24 @@ class Soak:
         for child in self._children.values():
             child.stop()
 
-    def _round(self, count: int, fault: str | None, *, calm: bool) -> None:
-        for name, jobs in self._draw_jobs(count).items():
-            self._children[name].begin("run", jobs)
-        restarted = self._inject(fault) if fault else None
+    def _round(self, count: int, fault: Fault | None, *, calm: bool) -> None:
+        spread_s = fault.after_s + fault.lasts_s if fault else 0.0
+        for name, jobs in self._draw_jobs(count, spread_s).items():
+            if fault and (fault.kind, fault.rank) == ("gil_hold", name):
+                self._children[name].begin("run_and_hold_gil", jobs, fault.after_s, fault.lasts_s)
+            else:
+                self._children[name].begin("run", jobs)
+        if fault:
+            self._inject(fault)
+        restarted = fault.rank if fault and fault.kind == "kill" else None
         round_s = _ROUND * self._load.peer_timeout_s
         for name, child in self._children.items():
             outcomes = Counter({} if name == restarted else child.result(round_s))
             if _RANKS[name]["role"] == "decode":
                 self._outcomes += outcomes
                 self._carried.update(child.call("transports"))
+            if reasons := child.call("reasons"):
+                self._reasons[fault.kind if fault else "no_fault"].update(reasons)
             for outcome, times in outcomes.items():
                 unprovoked = calm and outcome not in ("success", "aborted")
                 if unprovoked or outcome in ("corrupt", "hung", "internal", "protocol"):
@@ -148,40 +176,49 @@ class Soak:
             for name in _SURVIVORS:
                 self._usage[name].append(self._children[name].call("usage"))
 
-    def _draw_jobs(self, count: int) -> dict[str, list[Job]]:
+    def _draw_fault(self, kind: str) -> Fault:
+        rng, load = self._random, self._load
+        ranks = [name for name in _RANKS if kind != "kill" or name not in _SURVIVORS]
+        length = rng.uniform(*_LENGTHS[self._faults.total() % len(_LENGTHS)])
+        self._faults[kind] += 1
+        lasts_s = 0.0 if kind == "kill" else length * load.peer_timeout_s
+        return Fault(kind, rng.choice(ranks), load.pace * rng.uniform(0.01, 0.1), lasts_s)
+
+    def _draw_jobs(self, count: int, spread_s: float) -> dict[str, list[Job]]:
+        """Half open at once, so that a fault meets rooms in flight, and half over `spread_s`."""
         rng, jobs = self._random, {name: list[Job]() for name in _RANKS}
         load = self._load
-        for _ in range(count):
+        for number in range(count):
             pair = rng.choice(("p0", "p1")), rng.choice(("d0", "d1"))
             tokens = rng.randint(1, load.most_tokens if rng.random() < 0.03 else load.usual_tokens)
             aborter = rng.choice(pair) if rng.random() < _ABORT_SHARE else None
-            job = Job(rng.getrandbits(64), pair[0], tokens, None)
+            open_after_s = spread_s * max(0.0, 2 * number / count - 1)
+            job = Job(rng.getrandbits(64), pair[0], tokens, None, open_after_s)
             for name in pair:
                 after_s = load.pace * rng.expovariate(1 / 0.005) if name == aborter else None
                 jobs[name].append(job._replace(abort_after_s=after_s))
         return jobs
 
-    def _inject(self, fault: str) -> str | None:
-        """Returns the rank that was killed and restarted, if any."""
-        rng, timeout_s = self._random, self._load.peer_timeout_s
-        self._faults[fault] += 1
-        time.sleep(self._load.pace * rng.uniform(0.01, 0.1))
-        if fault == "kill":
-            name = rng.choice([name for name in _RANKS if name not in _SURVIVORS])
-            self._children[name].signal(signal.SIGKILL)
-            self._children[name].stop()
-            self._start(name)
-            return name
-        if fault == "stop":  # sometimes for longer than its peers will wait
-            child = self._children[rng.choice(list(_RANKS))]
-            child.signal(signal.SIGSTOP)
-            time.sleep(rng.uniform(0.1, 1.75 * timeout_s))
-            child.signal(signal.SIGCONT)
-        else:
-            self._server.stop()
-            time.sleep(rng.uniform(0.0, timeout_s))
-            self._server.start()
-        return None
+    def _inject(self, fault: Fault) -> None:
+        """All but a hold of the GIL, which only the rank itself can make."""
+        child, relay = self._children[fault.rank], self._relays[fault.rank]
+        time.sleep(fault.after_s)
+        match fault.kind:
+            case "kill":
+                child.signal(signal.SIGKILL)
+                child.stop()
+                self._start(fault.rank)
+            case "stop":
+                child.signal(signal.SIGSTOP)
+                time.sleep(fault.lasts_s)
+                child.signal(signal.SIGCONT)
+            case "bus_restart":
+                self._server.stop()
+                time.sleep(fault.lasts_s)
+                self._server.start()
+            case "bus_outage":
+                with self._random.choice((relay.stalled, relay.refusing))():
+                    time.sleep(fault.lasts_s)
 
     def _trend(self, name: str) -> dict[str, list[int]]:
         """The most in the run's first half, and the least in its last quarter."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
+import threading
 import time
 from collections import Counter, deque
 from pathlib import Path
@@ -19,15 +21,18 @@ SLOTS = 512
 
 # In peer timeouts: far beyond every timeout of the soak, and any pause in it.
 _HUNG = 15
+# Room ids, ports and durations, without which equal reasons can be counted together.
+_NUMBER = re.compile(r"(?<![\w.])\d+(\.\d+)*")
 
 
 class Job(NamedTuple):
-    """One room for a soaker to open, and when to abort it, if at all."""
+    """One room for a soaker to open, when to open it, and when to abort it, if at all."""
 
     room: int
     prefill: str
     num_tokens: int
     abort_after_s: float | None
+    open_after_s: float = 0.0  # from the start of the run
 
 
 class _Active(NamedTuple):
@@ -64,14 +69,18 @@ class Soaker:
         self._active: dict[kvbus.KVSender | kvbus.KVReceiver, _Active] = {}
         self._outcomes: Counter[str] = Counter()
         self._transports: Counter[str] = Counter()
+        self._reasons: Counter[str] = Counter()
         self._hung_s = _HUNG * Settings.resolve(options).peer_timeout
 
     def run(self, jobs: list[list[Any]]) -> dict[str, int]:
         """Take each job to its end, and count how they ended."""
         waiting, self._outcomes = deque(Job(*job) for job in jobs), Counter()
         self._transports.clear()
+        self._reasons.clear()
+        started = time.monotonic()
         while waiting or self._active:
-            admitted = bool(waiting) and self._admit(waiting[0])
+            due = bool(waiting) and time.monotonic() - started >= waiting[0].open_after_s
+            admitted = due and self._admit(waiting[0])
             if admitted:
                 waiting.popleft()
             self._abort_due()
@@ -84,6 +93,22 @@ class Soaker:
         if self._manager.role == "decode" and not self._active and not self._memory.is_clean():
             self._outcomes["corrupt"] += 1
         return dict(self._outcomes)
+
+    def run_and_hold_gil(
+        self, jobs: list[list[Any]], after_s: float, hold_s: float
+    ) -> dict[str, int]:
+        """Like `run`, while another thread makes one long C call that keeps the GIL."""
+        # Unlike CDLL, PyDLL does not release the GIL around a call.
+        holder = threading.Timer(after_s, ctypes.PyDLL(None).usleep, [int(hold_s * 1e6)])
+        holder.start()
+        try:
+            return self.run(jobs)
+        finally:
+            holder.join()
+
+    def reasons(self) -> dict[str, int]:
+        """Why the last run's rooms failed, but for those that the soak aborted."""
+        return dict(self._reasons)
 
     def transports(self) -> dict[str, int]:
         """How many rooms of the last run arrived on each."""
@@ -139,6 +164,8 @@ class Soaker:
             outcome = "corrupt"
         if received:
             self._transports[str(handle.stats.transport)] += 1
+        if handle.error and outcome != "aborted":
+            self._reasons[f"{outcome}: {_NUMBER.sub('N', handle.error.message)}"] += 1
         self._outcomes[outcome] += 1
         self._memory.wipe(pages, slot)
         self._pages.free(pages)
