@@ -144,6 +144,12 @@ def test_sglangs_waiting_timeout_ends_a_request_with_no_progress(lab, monkeypatc
     assert_failed("after 1 s", *request.handles)
 
 
+@pytest.mark.parametrize("limit", ["BOOTSTRAP", "WAITING"])
+def test_either_timeout_limits_the_wait_in_decodes_queue(lab, monkeypatch, limit):
+    monkeypatch.setenv(f"SGLANG_DISAGGREGATION_{limit}_TIMEOUT", "1")
+    assert_failed("after 1 s", *Request(lab.start("prefill"), lab.start("decode")).handles)
+
+
 def test_moris_transfer_timeout_ends_a_slow_transfer(lab, monkeypatch):
     monkeypatch.setenv("SGLANG_MORI_TRANSFER_TIMEOUT_MS", "50")
     request = Request(lab.start("prefill"), lab.start("decode"))

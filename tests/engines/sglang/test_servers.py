@@ -29,6 +29,22 @@ def test_a_chunked_prompt_gives_the_text_of_plain_transformers(pair):
     assert "kvbus serves as decode" in pair.decode.log()
 
 
+@pytest.mark.short
+def test_sglangs_own_metrics_survive_the_plugin(pair):
+    """The HTTP process counts these, and loses them if prometheus_client is imported too early."""
+    names = ("num_requests_total", "prompt_tokens_total", "generation_tokens_total")
+    before = [pair.decode.metric(name) for name in names]
+    counts = pair.generate(prompts.SHORT[0], 4)["meta_info"]
+    added = [1, counts["prompt_tokens"], counts["completion_tokens"]]
+    assert [pair.decode.metric(name) - n for name, n in zip(names, before, strict=True)] == added
+
+
+def test_sglangs_own_metrics_survive_on_a_server_that_does_not_use_kvbus(single):
+    before = single.metric("num_requests_total")
+    single.complete(prompts.SHORT[0], 4)
+    assert single.metric("num_requests_total") == before + 1
+
+
 class TestPair(PairCases):
     pass
 

@@ -25,10 +25,10 @@ def test_other_backends_are_as_they_were():
     assert utils.get_kv_class(mooncake, utils.KVClassType.KVARGS).__name__ == "KVArgs"
 
 
-def test_loading_the_entry_point_imports_neither_the_backend_nor_torch():
+def test_loading_the_entry_point_imports_nothing_that_sglang_sets_up():
     code = "import sys, kvbus.integrations.sglang; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "kvbus.integrations.sglang.backend"}.intersection(modules)
+    assert not {"torch", "prometheus_client", "kvbus.integrations.sglang.backend"} & {*modules}
 
 
 @pytest.mark.parametrize(
