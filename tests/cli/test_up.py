@@ -99,7 +99,7 @@ def freeze(process):
         (signal.SIGINT, "prefill", 0),
         (signal.SIGHUP, "decode", 0),
         (signal.SIGKILL, "gateway", -signal.SIGKILL),
-        (signal.SIGKILL, "-c", -signal.SIGKILL),  # the bus, which comes first
+        (signal.SIGKILL, "-p", -signal.SIGKILL),  # a flag that only the bus has
     ],
 )
 def test_a_signal_while_a_child_starts_ends_its_own_children_and_no_other(
