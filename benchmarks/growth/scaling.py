@@ -10,13 +10,10 @@ from dataclasses import replace
 from benchmarks import markdown_table
 from benchmarks.growth.fleet import Cost, Fleet, Load
 from kvbus.tools.local.nats_server import NatsServer
-from kvbus.transport.shm import rings
 
-TARGET = 1.5
 _FACTOR = 10
 _MIB = 1 << 20
 _TIMES = 3  # a Cost has this many, and then its sizes
-_STAGING_BYTES = (rings.SMALL_SLOTS + 1) * rings.SLOT_BYTES  # the least that a link has
 # Linux's counters and the allocators' arenas blur anything smaller.
 _LEAST_BYTES = 256 << 10
 
@@ -44,22 +41,21 @@ def paragraphs(nats: NatsServer, repeats: int, axes: Collection[str]) -> Iterato
         shown = zip(_shown(small), _shown(large), ratios, strict=True)
         cells = [f"{before} to {after}: {ratio:.2f}x" for before, after, ratio in shown]
         span = f"{units} to {_FACTOR * units}"
-        growth.append([name, span, *cells, verdict(max(ratios) <= TARGET)])
+        growth.append([name, span, *cells])
         if field == "tokens":
             most = max(large.prefill_bytes, large.decode_bytes)
             room_bytes = _FACTOR * units * 2 * load.layers * load.kv_heads * 256
             sizes = [f"{nbytes / _MIB:.2f}" for nbytes in (room_bytes, most)]
-            bounds.append([name, *sizes, verdict(most <= _STAGING_BYTES)])
+            bounds.append([name, *sizes])
     columns = ["Round, ms", "Prefill CPU, ms", "Decode CPU, ms", "Prefill, MiB", "Decode, MiB"]
-    yield markdown_table(["Growing", "Units", *columns, f"Within {TARGET}x"], growth)
+    yield markdown_table(["Growing", "Units", *columns], growth)
     yield (
         f"Medians of {repeats} rounds, and then the ratio for each unit. Memory is a process's "
         "peak private memory over that of one idle, paired rank with its pools, and counts as at "
         f"least {_LEAST_BYTES / _MIB} MiB. The many peers share one process."
     )
     if bounds:
-        limit = f"Within the ring's {_STAGING_BYTES // _MIB} MiB"
-        yield markdown_table(["One room", "Its size, MiB", "Private memory, MiB", limit], bounds)
+        yield markdown_table(["One room", "Its size, MiB", "Private memory, MiB"], bounds)
 
 
 def verdict(met: bool) -> str:

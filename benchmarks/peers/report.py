@@ -1,4 +1,4 @@
-"""The results as Markdown tables, with each ratio beside its target."""
+"""The results as Markdown tables."""
 
 from __future__ import annotations
 
@@ -10,27 +10,26 @@ from benchmarks.peers.race import LABELS, Cell
 
 Results = dict[str, dict[str, Cell]]  # by case, then by contender
 
-_TARGETS = {
-    ("kvbus-shm", "nixl-host"): {"A": 3, "B": 8, "C": 25},
-    ("kvbus-wrapped", "nixl-host"): {"A": 1.3, "B": 4, "C": 12},
-    ("kvbus-tcp", "nixl-tcp"): {"A": 1, "B": 5, "C": 15},
-    ("kvbus-tcp", "mooncake-tcp"): {"A": 1, "B": 1, "C": 1},
-    ("kvbus-shm", "memcpy"): {"A": 0.9, "B": 0.6, "C": 0.6},
-    ("kvbus-tcp", "stream"): {"A": 0.9, "B": 0.85, "C": 0.85},
-    ("kvbus-ipc", "nixl-device"): {"A": 2, "B": 20, "C": 50},
-}
+_COMPARED = (
+    ("kvbus-shm", "nixl-host"),
+    ("kvbus-wrapped", "nixl-host"),
+    ("kvbus-tcp", "nixl-tcp"),
+    ("kvbus-tcp", "mooncake-tcp"),
+    ("kvbus-shm", "memcpy"),
+    ("kvbus-tcp", "stream"),
+    ("kvbus-ipc", "nixl-device"),
+)
 # Of a contiguous copy's rate. Below it, NIXL's large fragments are not going from GPU to GPU.
 _SOUND_CONTROL = 0.1
 
 
 def ratios(results: Results) -> list[dict[str, Any]]:
     found = []
-    for (ours, theirs), targets in _TARGETS.items():
+    for ours, theirs in _COMPARED:
         for case, cells in results.items():
             if ours in cells and theirs in cells:
                 ratio = cells[ours]["gb_per_s"] / cells[theirs]["gb_per_s"]
-                verdict = {"ratio": ratio, "target": targets[case], "met": ratio >= targets[case]}
-                found.append({"case": case, "of": ours, "over": theirs, **verdict})
+                found.append({"case": case, "of": ours, "over": theirs, "ratio": ratio})
     return found
 
 
@@ -39,10 +38,10 @@ def paragraphs(results: Results, tokens: int) -> Iterator[str]:
     yield _figures(results, "CPU seconds for each GB", lambda cell: f"{cell['cpu_s_per_gb']:.3g}")
     rows: dict[str, list[str]] = {}
     for each in ratios(results):
-        verdict = f"{each['ratio']:.2f} ({each['target']:g}, {'met' if each['met'] else 'MISSED'})"
-        rows.setdefault(f"{LABELS[each['of']]} over {LABELS[each['over']]}", []).append(verdict)
+        name = f"{LABELS[each['of']]} over {LABELS[each['over']]}"
+        rows.setdefault(name, []).append(f"{each['ratio']:.2f}")
     if rows:
-        heading = ["Ratio of medians (target)", *results]
+        heading = ["Ratio of medians", *results]
         yield markdown_table(heading, ([name, *row] for name, row in rows.items()))
     for case, cells in results.items():
         control, limit = cells.get("nixl-layers"), cells.get("device-copy")

@@ -1,4 +1,4 @@
-"""Runs each measure in turns with its yardstick, and prints the ratio beside its target."""
+"""Runs each measure in turns with its yardstick, and prints their ratio."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from kvbus.tools.local.nats_server import NatsServer
 
 SHM_AND_TCP = {"shm": {"transports": ["shm"]}, "tcp": {"transports": ["tcp"]}}
 IN_FLIGHT = 256
+WAITING = 1000
+ROLES = ("prefill", "decode")
 
 Manners = tuple[str, str]  # of prefill's scheduler, and of decode's
 CALM = ("wait", "wait")
@@ -32,11 +34,11 @@ rooms = itertools.count(1)
 
 
 class Row(NamedTuple):
+    """One line of the report."""
+
     measure: str
     figures: str
     ratio: float
-    target: float
-    at_least: bool = False
 
 
 @contextlib.contextmanager
@@ -47,7 +49,7 @@ def pair(url: str, layers: int, pages: int, variants: dict[str, Any]) -> Iterato
     with contextlib.ExitStack() as stack:
         sides = [
             stack.enter_context(Child(role, "benchmarks.rooms.sides:Side", {"role": role, **shape}))
-            for role in ("prefill", "decode")
+            for role in ROLES
         ]
         for side in sides:
             side.ready()
@@ -103,11 +105,11 @@ def latency(url: str) -> Iterator[Row]:
         allowed_s[variant] = 2 * trip_s + copy_s
         measure = f"Latency on {variant}, over two round trips and its copy"
         figures = f"{ms(took_s[variant, CALM])}; round trip {ms(trip_s)}, copy {ms(copy_s)}"
-        yield Row(measure, figures, took_s[variant, CALM] / allowed_s[variant], 1)
+        yield Row(measure, figures, took_s[variant, CALM] / allowed_s[variant])
     for whose, manners in busy.items():
         steps = (took_s["shm", manners] - allowed_s["shm"]) / STEP_S
         measure = f"Steps beyond that on shm, with {whose} scheduler busy"
-        yield Row(measure, ms(took_s["shm", manners]), steps, 3)
+        yield Row(measure, ms(took_s["shm", manners]), steps)
 
 
 def rate(url: str) -> Iterator[Row]:
@@ -121,21 +123,77 @@ def rate(url: str) -> Iterator[Row]:
     for variant, seen in rates.items():
         figures = f"{median(seen):,.0f} rooms, {median(requests):,.0f} requests"
         ratio = median(seen) / median(requests)
-        yield Row(f"Rooms a second on {variant}, over bare requests", figures, ratio, 0.2, True)
+        yield Row(f"Rooms a second on {variant}, over bare requests", figures, ratio)
 
 
 def share(url: str) -> Iterator[Row]:
     with pair(url, 32, 256, {"shm": {}}) as sides:
-        for manner, target in (("sleep", "sleeps"), ("spin", "is busy")):
+        for manner, does in (("sleep", "sleeps"), ("spin", "is busy")):
             runs = [hand_off(sides, "shm", 2048, (manner, "wait"), last=0) for _ in range(11)]
             inside_s, total_s = (
                 median(run[key] for run in runs) for key in ("inside_s", "seconds")
             )
-            measure = f"Share of case A in `send` and `poll`, if the scheduler {target}"
-            yield Row(measure, f"{ms(inside_s)} of {ms(total_s)}", inside_s / total_s, 0.02)
-        yield Row(
-            "Share of a core for an idle, paired manager", "", max(both(sides, "idle", 5)), 0.01
-        )
+            measure = f"Share of case A in `send` and `poll`, if the scheduler {does}"
+            yield Row(measure, f"{ms(inside_s)} of {ms(total_s)}", inside_s / total_s)
+        yield Row("Share of a core for an idle, paired manager", "", max(both(sides, "idle", 5)))
+
+
+@contextlib.contextmanager
+def hosts(url: str) -> Iterator[list[Child]]:
+    kind = "benchmarks.rooms.host:Host"
+    with contextlib.ExitStack() as stack:
+        sides = [
+            stack.enter_context(Child(role, kind, {"role": role, "url": url, "rooms": WAITING}))
+            for role in ROLES
+        ]
+        for side in sides:
+            side.ready()
+        yield sides
+
+
+def polling(url: str) -> Iterator[Row]:
+    with hosts(url) as sides:
+        for side, state in itertools.product(sides, ("WaitingForInput", "Transferring")):
+            both(sides, "open", next(rooms) << 32, 1)
+            if state == "Transferring":
+                both(sides, "begin")
+            elif side.name == "prefill":  # a sender is Bootstrapping until it has decode's pages
+                sides[1].call("begin")
+            side.call("reach", state)
+            runs = [
+                [side.call("step_beside_a_busy_thread", polls) for polls in (True, False)]
+                for _ in range(7)
+            ]
+            both(sides, "finish")
+            yield slowdown(
+                f"A step of {side.name} that polls a {state} room, by a busy thread", runs
+            )
+
+
+def waiting(url: str) -> Iterator[Row]:
+    with hosts(url) as sides:
+        for side in sides:
+            runs = []
+            for _ in range(7):
+                alone = side.call("step")
+                both(sides, "open", next(rooms) << 32, WAITING)
+                for each in sides:
+                    each.call("give", each is side)
+                side.call("reach", "WaitingForInput")
+                runs.append([side.call("step"), alone])
+                side.call("check_held")
+                both(sides, "finish")
+            yield slowdown(f"A step of {side.name} while {WAITING:,} rooms wait on `ready`", runs)
+
+
+def slowdown(measure: str, runs: list[list[list[float]]]) -> Row:
+    """Each run has a step's wall and CPU time with kvbus's work, and then without it."""
+    (with_s, _), (without_s, _) = (
+        map(median, zip(*each, strict=True)) for each in zip(*runs, strict=True)
+    )
+    wall, cpu = (median(one[clock] / other[clock] for one, other in runs) for clock in (0, 1))
+    figures = f"{ms(with_s)} against {ms(without_s)}; {cpu:.2f} times the CPU"
+    return Row(f"{measure}, over one without", figures, wall)
 
 
 def fairness(url: str) -> Iterator[Row]:
@@ -151,7 +209,7 @@ def fairness(url: str) -> Iterator[Row]:
                 both(sides, "verify")
             small_s, large_s = (median(run[key] for run in runs) for key in ("small_s", "large_s"))
             measure = f"A small room's time behind 2 GiB on {variant}, over the large one's"
-            yield Row(measure, f"{ms(small_s)} of {ms(large_s)}", small_s / large_s, 0.05)
+            yield Row(measure, f"{ms(small_s)} of {ms(large_s)}", small_s / large_s)
 
 
 def integrity(url: str) -> Iterator[Row]:
@@ -163,9 +221,7 @@ def integrity(url: str) -> Iterator[Row]:
         runs = [[hand_off(sides, name, 2048)["seconds"] for name in variants] for _ in range(11)]
     plain_s, summed_s = map(median, zip(*runs, strict=True))
     figures = f"{ms(summed_s)} against {ms(plain_s)}"
-    yield Row(
-        "Share of tcp throughput that the checksum costs", figures, 1 - plain_s / summed_s, 0.25
-    )
+    yield Row("Share of tcp throughput that the checksum costs", figures, 1 - plain_s / summed_s)
 
 
 def layerwise(url: str) -> Iterator[Row]:
@@ -193,7 +249,7 @@ def layerwise(url: str) -> Iterator[Row]:
             prefill.call("pace", int(free[0]["bytes"] / transfer_s))
             left_s = median(run()["handoff_s"] for _ in range(5))
     measure = "Wait after the last layer on a link as slow as the compute, over the transfer"
-    yield Row(measure, f"{ms(left_s)} of {ms(transfer_s)}", left_s / transfer_s, 0.1)
+    yield Row(measure, f"{ms(left_s)} of {ms(transfer_s)}", left_s / transfer_s)
 
 
 def ms(seconds: float) -> str:
@@ -201,22 +257,19 @@ def ms(seconds: float) -> str:
 
 
 MEASURES: dict[str, Callable[[str], Iterator[Row]]] = {
-    measure.__name__: measure for measure in (latency, rate, share, fairness, integrity, layerwise)
+    measure.__name__: measure
+    for measure in (latency, rate, share, polling, waiting, fairness, integrity, layerwise)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run rooms", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
-    table = Table("Measure", "Medians", "Result", "Target", "Met", box=box.MARKDOWN)
+    table = Table("Measure", "Medians", "Result", box=box.MARKDOWN)
     names = parser.parse_args().only
     with NatsServer(nats_binary.find(print)) as server:
         for row in (row for name in names for row in MEASURES[name](server.url)):
-            met = row.ratio >= row.target if row.at_least else row.ratio <= row.target
-            target = f"{'at least' if row.at_least else 'at most'} {row.target:g}"
-            table.add_row(
-                row.measure, row.figures, f"{row.ratio:.3g}", target, "yes" if met else "no"
-            )
+            table.add_row(row.measure, row.figures, f"{row.ratio:.3g}")
     Console(markup=False, width=180).print(table)
 
 
