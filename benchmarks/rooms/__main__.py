@@ -171,19 +171,23 @@ def polling(url: str) -> Iterator[Row]:
 
 
 def waiting(url: str) -> Iterator[Row]:
+    kinds = {True: "that calls `completed`", False: "that never calls kvbus"}
     with hosts(url) as sides:
         for side in sides:
-            runs = []
+            runs = {polls: [] for polls in kinds}
             for _ in range(7):
-                alone = side.call("step")
+                alone = {polls: side.call("step", polls) for polls in kinds}
                 both(sides, "open", next(rooms) << 32, WAITING)
                 for each in sides:
                     each.call("give", each is side)
                 side.call("reach", "WaitingForInput")
-                runs.append([side.call("step"), alone])
+                for polls in kinds:
+                    runs[polls].append([side.call("step", polls), alone[polls]])
                 side.call("check_held")
                 both(sides, "finish")
-            yield slowdown(f"A step of {side.name} while {WAITING:,} rooms wait on `ready`", runs)
+            for polls, kind in kinds.items():
+                measure = f"A step of {side.name} {kind}, with {WAITING:,} rooms awaiting `ready`"
+                yield slowdown(measure, runs[polls])
 
 
 def slowdown(measure: str, runs: list[list[list[float]]]) -> Row:

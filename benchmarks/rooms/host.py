@@ -81,8 +81,8 @@ class Host:
             handle.clear()
         self._handles, self._events = [], []
 
-    def step(self) -> tuple[float, float]:
-        return _time_steps(lambda: None)
+    def step(self, polls: bool) -> tuple[float, float]:
+        return _time_steps(self._manager.completed if polls else lambda: None)
 
     def step_beside_a_busy_thread(self, polls: bool) -> tuple[float, float]:
         def spin() -> None:
