@@ -12,7 +12,7 @@ from kvbus import KVBusError
 from kvbus.tools.local.nats_binary import find
 from kvbus.tools.local.nats_server import NatsServer
 
-_PARTS = (*scaling.AXES, "bus", "scrape")
+_PARTS = (*scaling.AXES, "bus", "mesh", "scrape")
 
 
 def main() -> None:
@@ -20,9 +20,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--ranks", type=int, default=1024, help="of the large simulated cluster")
+    parser.add_argument("--mesh-ranks", type=int, default=128, help="of the large full mesh")
     options = parser.parse_args()
-    if options.repeats < 1 or options.ranks < 1 or options.ranks % census.FEWEST_RANKS:
-        parser.error(f"--repeats must be positive, and --ranks a multiple of {census.FEWEST_RANKS}")
+    if options.repeats < 1:
+        parser.error("--repeats must be positive")
+    if any(
+        ranks < 1 or ranks % census.FEWEST_RANKS for ranks in (options.ranks, options.mesh_ranks)
+    ):
+        parser.error(f"--ranks and --mesh-ranks must be multiples of {census.FEWEST_RANKS}")
     with NatsServer(find(lambda news: print(news, file=sys.stderr))) as nats:
         for paragraph in _paragraphs(options, nats):
             print(paragraph, end="\n\n", flush=True)
@@ -35,6 +40,10 @@ def _paragraphs(options: argparse.Namespace, nats: NatsServer) -> Iterator[str]:
         few, many = census.take(census.FEWEST_RANKS), census.take(options.ranks)
         yield capacity.counts(few, many)
         yield from capacity.paragraphs(many, asyncio.run(server_cost.measure(nats)))
+    if "mesh" in options.only:
+        yield capacity.idle_meshes(
+            *map(census.idle_mesh, (census.FEWEST_RANKS, options.mesh_ranks))
+        )
     if "scrape" in options.only:
         yield from scrape.paragraphs(options.repeats)
 

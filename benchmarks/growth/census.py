@@ -1,128 +1,78 @@
-"""Counts what the production nodes put on the bus, in the simulator's world with no faults."""
+"""Counts what the production nodes put on the bus, for each room and when they are idle."""
 
 from __future__ import annotations
 
-from collections import Counter
+import gc
+import math
 from dataclasses import dataclass
 
-import kvbus
-from kvbus.config.settings import Settings
-from kvbus.messages import codec, wire
-from kvbus.protocol.ports import Config
-from tests.sim.callers import Job, Part, ReceiverPart, SenderPart
-from tests.sim.process import Process
-from tests.sim.world import Violation, World
+from benchmarks.growth.simulated import TP, WAVE_S, Cluster
 
-TP = 4
 PREFILLS_OF_A_DECODE = 2
 FEWEST_RANKS = 2 * TP * PREFILLS_OF_A_DECODE
-_TOKENS = 4
-_ROOM_GAP_S = 0.5  # so that rooms share no message, which is the most that they can cost
+QUIET_S = 10.0  # after a room, by when its pairings have gone quiet
 _WINDOW_S = 2.0
+_FEWEST_ROOMS = 32  # to average over, since timing decides whether an acknowledgement travels alone
 
 
 @dataclass(frozen=True)
 class Census:
-    """Messages are counted once for each rank that hears them, so that a broadcast would show."""
+    """Messages on the bus, when each decode instance uses `PREFILLS_OF_A_DECODE` prefills."""
 
     ranks: int
     pairings: int
-    for_each_room: float
+    for_each_room: float  # beside the heartbeats of pairings in use
+    for_a_lone_room: float  # with the heartbeats from when it wakes its pairings until they rest
     to_make_a_pairing: float
-    each_second_for_a_pairing: float
-    each_second_for_a_rank: float  # beside those of its pairings
+    each_second_in_use: float  # for two instances that keep exchanging rooms
+    each_second_for_a_rank: float  # when all is quiet
 
 
-class _CountingWorld(World):
-    def __init__(self) -> None:
-        super().__init__(seed=0)
-        self._heard: Counter[str] = Counter()
+@dataclass(frozen=True)
+class IdleMesh:
+    """What a rank sends and receives each second, once every decode has used every prefill."""
 
-    def publish(self, sender: Process, subject: str, data: bytes) -> None:
-        kind = "pairing" if isinstance(codec.decode_packet(data).body, wire.Frame) else "other"
-        self._heard[kind] += max(1, len(self.subscribers.get(subject, ())))
-        super().publish(sender, subject, data)
-
-    def count(self, seconds: float) -> Counter[str]:
-        self._heard = Counter()
-        self.run(seconds)
-        return self._heard
-
-
-class _Cluster:
-    def __init__(self, ranks: int) -> None:
-        self.world = _CountingWorld()
-        self._jobs: list[Job] = []
-        layout = kvbus.KVLayout.attention(
-            layers=1, kv_heads=TP, head_dim=4, dtype="uint8", page_size=_TOKENS
-        )
-        places = [kvbus.Rank(tp=tp, tp_size=TP) for tp in range(TP)]
-        # The simulator reads only a pool's spec, so instances can share these.
-        pools = [
-            kvbus.KVPool.allocate(layout, p, pages=8, aux_slots=8, aux_bytes=8) for p in places
-        ]
-        self._prefills, self._decodes = (
-            [[self._rank(role, n, pool) for pool in pools] for n in range(ranks // (2 * TP))]
-            for role in ("prefill", "decode")
-        )
-
-    @property
-    def pairings(self) -> int:
-        return sum(len(rank.node.pairings) for ranks in self._decodes for rank in ranks)
-
-    def busy_window(self) -> tuple[int, int]:
-        """Returns the number of messages, and of rooms."""
-        turns = int(_WINDOW_S / _ROOM_GAP_S) - 1
-        for turn in range(turns):
-            for decode in range(len(self._decodes)):
-                prefill = (decode + turn % PREFILLS_OF_A_DECODE) % len(self._prefills)
-                self.world.after(turn * _ROOM_GAP_S, self._submit, prefill, decode)
-        heard = self.world.count(_WINDOW_S).total()
-        for part in (part for job in self._jobs for part in job.parts):
-            if not part.cleared or part.handle.error:
-                raise Violation(f"{part} did not succeed in a world with no faults")
-        return heard, turns * len(self._decodes)
-
-    def _rank(self, role: str, number: int, pool: kvbus.KVPool) -> Process:
-        defaults = Settings()
-        config = Config(
-            cluster="census",
-            instance=f"{role}-{number}",
-            pool=pool.spec,
-            bootstrap_timeout_s=defaults.bootstrap_timeout,
-            waiting_timeout_s=defaults.waiting_timeout,
-            peer_timeout_s=defaults.peer_timeout,
-            fence_timeout_s=defaults.fence_timeout,
-            datagram_bytes=1 << 16,
-        )
-        return Process(self.world, role, config, pool, False)
-
-    def _submit(self, prefill: int, decode: int) -> None:
-        route = f"prefill-{prefill}", 0, f"decode-{decode}", 0
-        room = self.world.random.getrandbits(63)
-        job = Job(len(self._jobs) + 1, room, route, None, _TOKENS, 0)
-        self._jobs.append(job)
-        sides: dict[type[Part], list[Process]] = {
-            SenderPart: self._prefills[prefill],
-            ReceiverPart: self._decodes[decode],
-        }
-        for kind, ranks in sides.items():
-            for rank in ranks:
-                kind(job, rank, False, lambda job: None)
+    ranks: int
+    pairings: int
+    mean: float
+    most: float  # of any one rank
 
 
 def take(ranks: int) -> Census:
-    """Half of the ranks are prefill. A room's cost is what a busy window has over an idle one."""
-    cluster = _Cluster(ranks)
-    cluster.world.run(_WINDOW_S)
-    first, _ = cluster.busy_window()
-    busy, rooms = cluster.busy_window()
-    idle, pairings = cluster.world.count(_WINDOW_S), cluster.pairings
+    """Half of the ranks are prefill. A room's cost is what a busy time has over an idle one."""
+    cluster, offsets = Cluster(ranks), range(PREFILLS_OF_A_DECODE)
+    rooms, waves_s = len(offsets) * cluster.instances, len(offsets) * WAVE_S
+    first, lone = (cluster.count(QUIET_S, offsets).carried for _ in range(2))
+    quiet = cluster.count(_WINDOW_S).carried / _WINDOW_S
+    cluster.count(_WINDOW_S - waves_s, offsets)  # wakes the pairings
+    turns = math.ceil(_FEWEST_ROOMS / rooms)
+    busy = between_rooms = 0.0
+    for _ in range(turns):
+        busy += cluster.count(_WINDOW_S - waves_s, offsets).carried / turns
+        between_rooms += cluster.count(_WINDOW_S).carried / turns
     return Census(
         ranks=ranks,
-        pairings=pairings,
-        for_each_room=(busy - idle.total()) / rooms,
-        to_make_a_pairing=(first - busy) / pairings,
-        each_second_for_a_pairing=idle["pairing"] / pairings / _WINDOW_S,
-        each_second_for_a_rank=idle["other"] / ranks / _WINDOW_S,
+        pairings=cluster.pairings,
+        for_each_room=(busy - between_rooms) / rooms,
+        for_a_lone_room=(lone - quiet * (waves_s + QUIET_S)) / rooms,
+        to_make_a_pairing=(first - lone) / cluster.pairings,
+        each_second_in_use=(between_rooms / _WINDOW_S - quiet) / rooms,
+        each_second_for_a_rank=quiet / ranks,
     )
+
+
+def idle_mesh(ranks: int) -> IdleMesh:
+    """Counts for `QUIET_S`, from `QUIET_S` after the last room."""
+    cluster = Cluster(ranks)
+    try:
+        for offset in range(cluster.instances):
+            cluster.count(0.0, [offset])
+            gc.collect()
+            gc.freeze()  # or each full collection would walk all the pairings so far
+        cluster.count(QUIET_S - WAVE_S)  # a wave's rooms end early in its time
+        traffic = cluster.count(QUIET_S)
+    finally:
+        gc.unfreeze()
+    by_rank = traffic.sent + traffic.received
+    mean, most = by_rank.total() / ranks, max(by_rank.values())
+    return IdleMesh(ranks, cluster.pairings, mean / QUIET_S, most / QUIET_S)

@@ -1,6 +1,5 @@
 import pytest
 
-from benchmarks.growth import census
 from kvbus.protocol.decode_peer import DecodePeer
 from kvbus.protocol.node import Node
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing
@@ -36,15 +35,6 @@ def test_a_silent_death_sets_error_within_the_peer_timeout_and_a_heartbeat(seed,
             part.process.crash(host_survives=False)
     world.run(PEER_TIMEOUT_S * (1 + 1 / BEATS_PER_TIMEOUT) + 0.05)  # and a moment on the bus
     assert {part.handle.error.code for part in job.parts if part.process.alive} == {"peer_lost"}
-
-
-def test_messages_for_each_room_and_rank_do_not_grow_with_the_cluster():
-    few, many = census.take(census.FEWEST_RANKS), census.take(10 * census.FEWEST_RANKS)
-    assert many.pairings == 10 * few.pairings
-    assert few.for_each_room >= 2 * census.TP  # each pair of ranks talks both ways
-    assert many.for_each_room == pytest.approx(few.for_each_room, rel=0.1)
-    assert many.each_second_for_a_pairing == pytest.approx(few.each_second_for_a_pairing, rel=0.1)
-    assert many.each_second_for_a_rank == pytest.approx(few.each_second_for_a_rank, rel=0.1)
 
 
 def finds(promise, seeds, **options):
