@@ -12,7 +12,9 @@ _UNFINISHED_MESSAGES = 2 * limits.RANKS_PER_INSTANCE
 
 
 def cut(sender: int, flight: int, message: bytes, max_payload: int) -> list[Part]:
-    size = min(_LARGEST_PART_BYTES, max_payload // 2)  # the other half is for `answered`
+    # Half of the limit is left for `answered`. Sizes are powers of two, so that a repeat which is
+    # cut for another server's limit has another count, and is not joined with the older parts.
+    size = min(_LARGEST_PART_BYTES, 1 << (max_payload.bit_length() - 2))
     starts = range(0, len(message), size)
     return [
         Part(sender, flight, index, len(starts), message[start : start + size])
@@ -28,7 +30,7 @@ class Joiner:
     """
 
     def __init__(self) -> None:
-        self._unfinished: dict[tuple[int, int], dict[int, bytes]] = {}
+        self._unfinished: dict[tuple[int, int, int], dict[int, bytes]] = {}
         self._bytes = 0
 
     def add(self, part: Part) -> bytes | None:
@@ -37,7 +39,7 @@ class Joiner:
             raise Malformed("an impossible part")
         if part.count == 1:
             return part.data
-        key = part.sender, part.flight
+        key = part.sender, part.flight, part.count
         received = self._unfinished.setdefault(key, {})
         self._bytes += len(part.data) - len(received.get(part.index, b""))
         received[part.index] = part.data
@@ -48,5 +50,5 @@ class Joiner:
             self._drop(next(iter(self._unfinished)))
         return None
 
-    def _drop(self, key: tuple[int, int]) -> None:
+    def _drop(self, key: tuple[int, int, int]) -> None:
         self._bytes -= sum(map(len, self._unfinished.pop(key).values()))
