@@ -17,10 +17,15 @@ from kvbus.layout.spec import Count, Name, PoolSpec, Position, Size
 
 VERSION = 1
 
+# What a rank can do beyond the first release. Its Registration lists them.
+QUIET = "quiet"  # it answers heartbeats on an idle pairing, and does not expect any
+FEATURES = (QUIET,)
+
 Role = Literal["prefill", "decode"]
 Id = Annotated[int, msgspec.Meta(ge=0)]  # any unsigned 64-bit number
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2 * limits.TOKENS_PER_ROOM)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Features = Annotated[tuple[Name, ...], msgspec.Meta(max_length=64)]
 Reasons = Annotated[dict[Name, Name], msgspec.Meta(max_length=64)]
 
 
@@ -65,6 +70,8 @@ class Registration(_Message, frozen=True):
     aux_offer: Offer | None = None
     checksum: bool = False  # either side may ask for it
     unusable: Reasons = {}  # default paths that the rank could not start, and why
+    features: Features = ()
+    needs: Features = ()  # a peer that lacks one of these refuses the pairing, and names it
 
 
 class Plan(_Message, frozen=True):
@@ -97,6 +104,10 @@ class Open(_Message, frozen=True):
     room: Id
     tag: Name | None = None
     weights_version: Name | None = None
+    queued: bool = False  # its request waits in a queue: no timeout runs until its TransferInfo
+    # Earlier sendings that were never acknowledged: each one's pairing, and its number among that
+    # pairing's Opens. If prefill did get one of them, it ignores this.
+    repeats: Annotated[tuple[tuple[Id, Count], ...], msgspec.Meta(max_length=64)] = ()
 
 
 class TransferInfo(_Message, frozen=True):
@@ -170,6 +181,13 @@ class Located(_Message, frozen=True):
     tickets: tuple[Id, ...]
 
 
+class Missing(_Message, frozen=True):
+    """A room waits for a decode rank to pair. One that thinks it has should check."""
+
+    instance: Name
+    position: Position
+
+
 class Claim(_Message, frozen=True):
     """A starting rank asks whether its seat is taken. The holder answers with a Pulse."""
 
@@ -190,6 +208,7 @@ class Frame(_Message, frozen=True):
     data: bytes = b""
     more: bool = False  # the batch goes on in the next datagram
     beat: Count = 0  # prefill's latest heartbeat number, or the latest that decode has heard
+    awake: bool = False  # a heartbeat that a quiet peer must answer
 
     def __repr__(self) -> str:
         return f"Frame({self.pairing:x}, seq={self.seq}, ack={self.ack})"
@@ -205,7 +224,7 @@ class Reset(_Message, frozen=True):
     writing: bool = False
 
 
-Body = Lookup | Presence | Locate | Located | Claim | Pulse | Frame | Reset
+Body = Lookup | Presence | Locate | Located | Missing | Claim | Pulse | Frame | Reset
 
 
 class Packet(msgspec.Struct, frozen=True):

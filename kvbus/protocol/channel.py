@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ class Channel:
         self._queued_bytes = 0
         self._unsent = memoryview(b"")  # the rest of the batch being split
         self._last_seq = 0
+        self.sent = self.delivered = 0  # messages: how many were queued, and how many acknowledged
+        self._batch_ends: deque[tuple[int, int]] = deque()  # each one's last datagram and message
         self.unacked: deque[Datagram] = deque()
         self._unacked_bytes = 0
 
@@ -59,6 +62,7 @@ class Channel:
     def send(self, message: Message) -> None:
         self._queued.append(codec.encode_message(message))
         self._queued_bytes += len(self._queued[-1])
+        self.sent += 1
 
     def take_datagrams(self) -> list[Datagram]:
         """New datagrams, as far as the window allows."""
@@ -81,6 +85,8 @@ class Channel:
         before = len(self.unacked)
         while self.unacked and self.unacked[0].seq <= ack:
             self._unacked_bytes -= len(self.unacked.popleft().data)
+        while self._batch_ends and self._batch_ends[0][0] <= ack:
+            self.delivered = self._batch_ends.popleft()[1]
         return len(self.unacked) < before
 
     def receive(self, datagram: Datagram) -> list[bytes]:
@@ -107,4 +113,7 @@ class Channel:
             batch.append(self._queued.popleft())
             size += len(batch[-1])
         self._queued_bytes -= size
-        return memoryview(codec.encode_batch(batch))
+        encoded = memoryview(codec.encode_batch(batch))
+        last_seq = self._last_seq + math.ceil(len(encoded) / self._datagram_bytes)
+        self._batch_ends.append((last_seq, self.sent - len(self._queued)))
+        return encoded

@@ -36,6 +36,7 @@ class DecodeGroup:
 
     def __init__(self, registration: Registration, layers: int) -> None:
         self.key = group_key(registration)
+        self.instance = registration.instance
         self.name = f"decode {registration.instance!r}"
         self.position = registration.pool.position
         self.peers: dict[DecodePeer, None] = {}
@@ -50,6 +51,9 @@ class DecodeGroup:
         return [seat for seat in self.position.seats if seat not in self._entries]
 
     def add(self, peer: DecodePeer, registration: Registration, plan: Plan) -> None:
+        for other in self.peers:
+            if other.seat == peer.seat:
+                other.wake()  # it has probably died
         self.peers[peer] = None
         self._entries[peer.seat] = _Entry(plan, registration.pool.layer_range)
         self._review()
@@ -67,6 +71,14 @@ class DecodeGroup:
 
     def add_room(self, room: SenderRoom) -> None:
         self.rooms[room] = None
+        for peer in self.peers:
+            if peer.quiet and peer.takes_part:
+                peer.wake()
+
+    def waits_for(self, peer: DecodePeer) -> bool:
+        """Whether a room that another rank has opened waits for this one to open it too."""
+        live = (room for room in self.rooms if room.live)
+        return peer.takes_part and any(peer.seat not in room.transfers for room in live)
 
     def remove_room(self, room: SenderRoom) -> None:
         self.rooms.pop(room, None)

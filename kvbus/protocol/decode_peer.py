@@ -117,9 +117,12 @@ class DecodePeer(Pairing):
     def takes_part(self) -> bool:
         return self.plan is not None and (self.plan.routes is not None or bool(self.plan.refusal))
 
+    def _is_needed(self) -> bool:
+        return bool(self.transfers or (self._group and self._group.waits_for(self)))
+
     def _on_registration(self, registration: Registration) -> None:
-        self._registered(registration)
         self.name = rank_name("decode", registration.instance, registration.pool.position)
+        self._registered(registration)
         self.seat = registration.pool.position.seat
         self.send(self.ours)
         if self._node.draining:
@@ -141,6 +144,9 @@ class DecodePeer(Pairing):
         self._group.add(self, theirs, plan)
 
     def _on_open(self, group: DecodeGroup, opening: Open) -> None:
+        self.opens += 1
+        if opening.repeats and self._node.has_heard(self.peer, opening):
+            return
         if len(self.transfers) < limits.OPEN_ROOMS:
             self._node.join(self, group, opening)
             return
@@ -149,11 +155,11 @@ class DecodePeer(Pairing):
 
     # ---- The lease ----
 
-    def _heartbeat(self) -> None:
+    def _send_beat(self, *, awake: bool) -> None:
         self._beat += 1
         self._beat_times[self._beat] = self._timers.now
         self._beat_times.pop(self._beat - 4 * BEATS_PER_TIMEOUT, None)
-        super()._heartbeat()
+        super()._send_beat(awake=awake)
 
     def _heard_beat(self, beat: int) -> None:
         if self._beat_times.get(beat, self._lease_from) > self._lease_from:

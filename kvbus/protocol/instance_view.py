@@ -103,6 +103,10 @@ class InstanceView:
         return False
 
     @property
+    def _worth_keeping(self) -> bool:
+        return False
+
+    @property
     def _missing_someone(self) -> bool:
         return False
 
@@ -123,7 +127,7 @@ class InstanceView:
             self._ask_s = min(2 * self._ask_s, LAST_ASK_S)
 
     def _expire(self) -> None:
-        if self.in_use:
+        if self._worth_keeping:
             self._node.timers.set(self._expire, IDLE_S)
         else:
             self.close()

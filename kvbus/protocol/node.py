@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
@@ -15,12 +15,25 @@ from kvbus.messages.subjects import Subjects
 from kvbus.protocol.instance_view import InstanceView
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
 from kvbus.protocol.ports import Config, Driver
+from kvbus.protocol.ready_poller import ReadyPoller
 from kvbus.protocol.room import Room
 from kvbus.protocol.states import FINAL, POLL, State
 from kvbus.protocol.summary import FencingRoom, NodeSummary, PairingSummary
 from kvbus.protocol.timers import Timers
 
 Phase = Literal["started", "serving", "draining", "stopped"]
+
+# A quiet peer may learn of a restart from this announcement alone, so it is repeated.
+_ANNOUNCEMENTS = 3
+
+
+class EndedPairing(NamedTuple):
+    """What a peer may still ask about a pairing that has ended."""
+
+    peer: int
+    failure: wire.Failure
+    opens: int
+    at: float
 
 
 class Node(ABC):
@@ -42,6 +55,7 @@ class Node(ABC):
         self.driver = driver
         self.random = random
         self.timers = Timers(now)
+        self.poller = ReadyPoller(self.timers)
         self.subjects = Subjects(config.cluster)
         self.name = rank_name(self.ROLE, config.instance, config.pool.position)
         self.counters: Counter[str] = Counter()
@@ -52,6 +66,9 @@ class Node(ABC):
         self.stopped = False
         self.chunk_delay_s = 0.0
         self._holds: frozenset[str] = frozenset()  # why an operator wants no new rooms for now
+        self._ended: OrderedDict[int, EndedPairing] = OrderedDict()  # by id, oldest first
+        self._announcements = _ANNOUNCEMENTS
+        self._absence_s = 0.0  # the last gap in this rank's own echoes
         self._unflushed: dict[Pairing, None] = {}
         self._room_counts: Counter[State] = Counter()
         self._pairing_summaries: dict[int, PairingSummary] = {}
@@ -109,10 +126,12 @@ class Node(ABC):
                 self._on_presence(sender, body)
             case wire.Locate() | wire.Located():
                 self._on_location(sender, body)
+            case wire.Missing():
+                self._on_missing(body)
 
     def reconnected(self) -> None:
         self.counters["bus_reconnects"] += 1
-        self._listening_since = self.timers.now
+        self._listen_anew()
 
     def end_turn(self) -> None:
         self.timers.fire()
@@ -188,6 +207,13 @@ class Node(ABC):
         return self.timers.now - self._echo_at <= self.config.peer_timeout_s / 2
 
     @property
+    def absence_s(self) -> float:
+        """For how long this rank has been, or was until just now, unable to speak on the bus."""
+        if not self.hears_itself:
+            return self.timers.now - self._echo_at
+        return self._absence_s if self.timers.now - self._listening_since < self._pulse_s else 0.0
+
+    @property
     def refusal(self) -> TransferError | None:
         """Why this rank takes no new rooms."""
         if self.draining:
@@ -229,6 +255,11 @@ class Node(ABC):
             self._pairing_summaries[pairing.id] = summary
         elif self.pairings.get(pairing.id) is pairing:
             del self.pairings[pairing.id], self._pairing_summaries[pairing.id]
+            failure = wire.Failure.of(pairing.end_error)
+            ended = EndedPairing(pairing.peer, failure, pairing.opens, self.timers.now)
+            self._ended.setdefault(pairing.id, ended)
+            if len(self._ended) > limits.PEERS:
+                self._ended.popitem(last=False)
 
     def flush_later(self, pairing: Pairing) -> None:
         """Send its queued messages at the end of this turn, so that they share a datagram."""
@@ -247,6 +278,7 @@ class Node(ABC):
             offers.aux,
             config.checksum,
             offers.unusable,
+            config.features,
         )
 
     def view(self, name: str) -> InstanceView | None:
@@ -293,9 +325,11 @@ class Node(ABC):
         return InstanceView(self, name)
 
     def _disown(self, sender: int, about: wire.Frame | wire.Reset, writing: bool = False) -> None:
-        """Tell the sender that this rank does not know the pairing."""
-        error = TransferError(ErrorCode.PEER_LOST, f"{self.name} had dropped the pairing")
-        reset = wire.Reset(about.pairing, about.epoch, wire.Failure.of(error), writing)
+        """Tell the sender that the pairing is over, and why if that is still known."""
+        failure = wire.Failure(ErrorCode.PEER_LOST.value, f"{self.name} had dropped the pairing")
+        if (ended := self._ended.get(about.pairing)) and ended.peer == sender:
+            failure = ended.failure
+        reset = wire.Reset(about.pairing, about.epoch, failure, writing)
         self.driver.publish(self.subjects.inbox(sender), reset)
 
     def _pulse(self) -> None:
@@ -303,7 +337,16 @@ class Node(ABC):
         self.driver.publish(self._seat, wire.Pulse(self.draining))
         for name in self._contested():
             self._assert_name(name)
+        expired = self.timers.now - self.config.bootstrap_timeout_s
+        while self._ended and next(iter(self._ended.values())).at < expired:
+            self._ended.popitem(last=False)
         self.timers.set(self._pulse, self._pulse_s)
+
+    def _on_missing(self, missing: wire.Missing) -> None:
+        asker = missing.instance, missing.position
+        for pairing in list(self.pairings.values()):
+            if (theirs := pairing.theirs) and (theirs.instance, theirs.pool.position) == asker:
+                pairing.wake()
 
     def _contested(self) -> list[str]:
         recently = self.timers.now - self.config.peer_timeout_s / 2
@@ -330,11 +373,23 @@ class Node(ABC):
             return
         # After a gap in our own echoes, the bus or this process was at fault, not the peers.
         if not self.hears_itself:
-            self._listening_since = now
+            self._listen_anew()
         self._echo_at = now
-        for pairing in list(self.pairings.values()):
-            if now - max(pairing.heard_at, self._listening_since) >= self.config.peer_timeout_s:
+        if self._announcements and not self.draining:
+            self._announcements -= 1
+            for name in self._names:
+                self.driver.publish(self.subjects.news(name), self._presence(name, "started"))
+        for pairing in [pairing for pairing in self.pairings.values() if not pairing.quiet]:
+            since = max(pairing.heard_at, pairing.awake_since, self._listening_since)
+            if now - since >= self.config.peer_timeout_s:
                 pairing.fell_silent()
+
+    def _listen_anew(self) -> None:
+        """A peer may have gone, or ended a quiet pairing, while this rank could not hear of it."""
+        self._absence_s = 0.0 if self.hears_itself else self.timers.now - self._echo_at
+        self._listening_since = self.timers.now
+        for pairing in list(self.pairings.values()):
+            pairing.wake()
 
     def _presence(self, name: str, phase: Phase) -> wire.Presence:
         if self.draining and phase != "stopped":

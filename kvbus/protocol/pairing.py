@@ -10,7 +10,7 @@ from kvbus.errors import ErrorCode, TransferError, describe
 from kvbus.layout.moves import Sections
 from kvbus.layout.spec import Position
 from kvbus.messages import codec
-from kvbus.messages.wire import Failure, Frame, Message, Plan, Registration, Reset
+from kvbus.messages.wire import QUIET, Failure, Frame, Message, Plan, Registration, Reset
 from kvbus.protocol.channel import Channel, Datagram
 from kvbus.protocol.states import PAIRING, PairingEvent, PairingState
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 BEATS_PER_TIMEOUT = 5
 ACK_DELAY_S = 0.02
 FIRST_REPEAT_S = 0.2
+QUIET_AFTER_S = 5.0
 
 # A peer that ends a pairing says why over the bus, which may be slower than its socket closing.
 LINK_GRACE_S = 0.25
@@ -36,6 +37,10 @@ class Pairing(ABC):
     It carries their messages in order over a `Channel`, and owns the link that carries their pages.
     `states.PAIRING` has its transitions. Both ends name it by two random numbers, `id` from decode
     and `epoch` from prefill, so no message of an earlier pairing is taken for one of this.
+
+    An end is *awake* while it needs its peer: it then sends heartbeats, and ends the pairing if the
+    peer falls silent. Soon after its last room it goes quiet, and only answers the other end's
+    heartbeats. Each end decides that alone, so no lost message can leave the two at odds.
     """
 
     sections: Sections  # set once there are routes
@@ -47,7 +52,8 @@ class Pairing(ABC):
         self.epoch = epoch
         self.name = name
         self.state = PairingState.REGISTERING
-        self.heard_at = node.timers.now
+        self.heard_at = self.awake_since = self._used_at = node.timers.now
+        self.opens = 0  # how many Opens it has carried
         self.channel = Channel(node.config.datagram_bytes)
         self.theirs: Registration | None = None
         self.ours = node.registration()
@@ -72,6 +78,10 @@ class Pairing(ABC):
         return self.state < PairingState.BREAKING
 
     @property
+    def quiet(self) -> bool:
+        return self.state is PairingState.QUIET
+
+    @property
     def transport(self) -> str | None:
         return self.plan.transport if self.plan else None
 
@@ -92,8 +102,23 @@ class Pairing(ABC):
 
     def send(self, message: Message) -> None:
         if self.alive:
+            self._use()
             self.channel.send(message)
             self._node.flush_later(self)
+
+    def both_have(self, feature: str) -> bool:
+        theirs = self.theirs.features if self.theirs else ()
+        return feature in self.ours.features and feature in theirs
+
+    def wake(self) -> None:
+        """Check on the peer. Unless a room needs the pairing, an answer makes it quiet again."""
+        if self.state is PairingState.QUIET:
+            self._step(PairingEvent.NEEDED)
+            self.awake_since = self._timers.now
+            self._timers.cancel(self.wake)
+            self._send_beat(awake=True)
+            self._timers.set(self._heartbeat, self._beat_s)
+            self._woke()
 
     def flush(self) -> None:
         if self.channel.overflowing:
@@ -106,8 +131,11 @@ class Pairing(ABC):
 
     def receive(self, frame: Frame) -> None:
         self.epoch = self.epoch or frame.epoch
-        self.heard_at = self._timers.now
+        silence_s, self.heard_at = self._timers.now - self.heard_at, self._timers.now
         self._heard_beat(frame.beat)
+        # A peer that has just woken is answered at once too, since its lease waits for that.
+        if frame.awake and (self.quiet or silence_s > 1.5 * self._beat_s):
+            self._send_beat(awake=False)
         if self.channel.acknowledge(frame.ack):
             self._repeat_s = FIRST_REPEAT_S
             self._timers.cancel(self._repeat)
@@ -131,10 +159,11 @@ class Pairing(ABC):
         """Fail this pairing's rooms, and let go of all that it holds."""
         if not self.alive:
             return
-        self.end_error = error
+        self.end_error = error.with_traceback(None)
         self._step(PairingEvent.END)
         for timer in (self._heartbeat, self._repeat, self._acknowledge, self._give_up_on_link):
             self._timers.cancel(timer)
+        self._timers.cancel(self.wake)
         self._node.driver.unpaired(self.name, error)
         writing = self._ended(error)
         if tell:
@@ -149,7 +178,7 @@ class Pairing(ABC):
             return
         self._step(PairingEvent.LINK_BROKE)
         if hung_up := isinstance(error, ConnectionError):
-            self._link_error = self._lost(f"it died or hung up ({describe(error)})")
+            self._link_error = self._lost(self._why_hung_up(error))
         else:
             code = error.code if isinstance(error, TransferError) else ErrorCode.TRANSPORT
             link = f"the link between {self._node.name} and {self.name}"
@@ -159,6 +188,13 @@ class Pairing(ABC):
     def violation(self, what: str) -> TransferError:
         self._node.count("rejected_messages")
         return TransferError(ErrorCode.PROTOCOL, f"{self.name} sent {self._node.name} {what}")
+
+    @abstractmethod
+    def _is_needed(self) -> bool:
+        """Whether a room depends on this peer."""
+
+    def _woke(self) -> None:  # noqa: B027
+        """It is no longer quiet."""
 
     @abstractmethod
     def _handle(self, message: Message) -> None:
@@ -176,29 +212,50 @@ class Pairing(ABC):
         self._node.track_pairing(self)
 
     def _registered(self, registration: Registration) -> None:
+        if lacking := [name for name in registration.needs if name not in self.ours.features]:
+            reason = f"{self.name} needs {', '.join(lacking)}, which {self._node.name} lacks"
+            raise TransferError(ErrorCode.INCOMPATIBLE, f"{reason}; upgrade its kvbus")
         self.theirs = registration
         self._step(PairingEvent.REGISTERED)
         self._beat_s = min(self._beat_s, registration.peer_timeout_s / BEATS_PER_TIMEOUT)
         self._timers.set(self._heartbeat, self._beat_s)
 
+    def _use(self) -> None:
+        self._used_at = self._timers.now
+        if self.state is PairingState.QUIET:
+            self.wake()
+
     def _deliver(self, batch: bytes) -> None:
+        self._use()
         for raw in codec.decode_batch(batch):
             if (message := codec.decode_message(raw)) is None:
                 self._node.count("rejected_messages")
             elif self.alive:
                 self._handle(message)
 
-    def _transmit(self, datagram: Datagram) -> None:
+    def _transmit(self, datagram: Datagram, *, awake: bool = False) -> None:
         self._timers.cancel(self._acknowledge)
-        frame = Frame(self.id, self.epoch, self.channel.received, *datagram, self._beat)
+        frame = Frame(self.id, self.epoch, self.channel.received, *datagram, self._beat, awake)
         self._node.driver.publish(self._inbox, frame)
 
     def _acknowledge(self) -> None:
         self._transmit(Datagram(0, b"", False))
 
+    def _send_beat(self, *, awake: bool) -> None:
+        self._transmit(Datagram(0, b"", False), awake=awake and self.both_have(QUIET))
+
     def _heartbeat(self) -> None:
-        self._acknowledge()
-        self._timers.set(self._heartbeat, self._beat_s)
+        now = self._timers.now
+        if self.state is not PairingState.PAIRED or not self.channel.idle or self._is_needed():
+            self._used_at = now
+        answered = self.heard_at >= self.awake_since
+        if now - self._used_at >= QUIET_AFTER_S and answered and self.both_have(QUIET):
+            self._step(PairingEvent.IDLE)
+            # Decode ends an idle pairing long before this. If it has not, it may be dead.
+            self._timers.set(self.wake, 2 * self._node.config.idle_timeout_s)
+        else:
+            self._send_beat(awake=True)
+            self._timers.set(self._heartbeat, self._beat_s)
 
     def _repeat(self) -> None:
         self._node.count("repeated_messages", len(self.channel.unacked))
@@ -210,6 +267,13 @@ class Pairing(ABC):
     def _reset(self, error: TransferError, writing: bool) -> None:
         reset = Reset(self.id, self.epoch, Failure.of(error), writing)
         self._node.driver.publish(self._inbox, reset)
+
+    def _why_hung_up(self, error: BaseException) -> str:
+        """A peer also hangs up on a rank that has fallen silent, and then it is not at fault."""
+        if absence_s := self._node.absence_s:
+            absent = f"{self._node.name} had been cut off from NATS, or stalled"
+            return f"it hung up after {absent}, for {absence_s:.1f} s"
+        return f"it died or hung up ({describe(error)})"
 
     def _lost(self, why: str) -> TransferError:
         return TransferError(ErrorCode.PEER_LOST, f"{self._node.name} lost {self.name}: {why}")

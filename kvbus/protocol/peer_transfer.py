@@ -52,6 +52,8 @@ class PeerTransfer:
         if self.peer.one_sided:
             self._target = self._read_lists(info)
         self.info = info
+        if self.opening.queued:
+            self.room.progress()
 
     def check_labels(self, request: Request) -> None:
         for field in ("tag", "weights_version"):
@@ -108,7 +110,7 @@ class PeerTransfer:
         self._checksum += checksum
 
     def aux_read(self, data: bytes) -> None:
-        self._aux = data
+        self._aux = (self._aux or b"") + data
 
     def count_sent(self, nbytes: int) -> None:
         self._sent_bytes += nbytes

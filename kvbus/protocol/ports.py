@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from kvbus.errors import TransferError
 from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.spec import PoolSpec
-from kvbus.messages.wire import Body, Offer, Plan, Registration
+from kvbus.messages.wire import FEATURES, Body, Offer, Plan, Registration
 
 Lists = Mapping[str, Pages]
 
@@ -34,6 +34,8 @@ class Config:
     dp_follows_room: bool = True
     failure_probability: float = 0.0
     checksum: bool = False
+    idle_timeout_s: float = 300.0
+    features: tuple[str, ...] = FEATURES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,7 @@ class SendEvents(LinkEvents, Protocol):
         """These bytes are no longer read. If one-sided, they have landed."""
 
     def aux_read(self, ticket: int, data: bytes) -> None:
-        """Aux that is to travel in the Status. `sent` follows."""
+        """The next part of the aux that is to travel in the Status. `sent` follows."""
 
     def cancelled(self, ticket: int) -> None:
         """The write that was out when the room was cancelled has ended."""
@@ -158,7 +160,7 @@ class Driver(Protocol):
     def offers(self) -> Offers: ...
 
     def connect(self, handshake: Handshake, events: ReceiveEvents) -> ReceiveLink:
-        """Probe the transports. `link_opened` or `link_refused` will follow."""
+        """Probe the transports. `link_opened` or `link_refused` will follow, unless it raises."""
 
     def accept(self, handshake: Handshake, plan: Plan, events: SendEvents) -> SendLink: ...
 

@@ -60,6 +60,24 @@ class PrefillNode(Node):
             room = self._new_room(opening.room)
         room.join(peer, group, opening)
 
+    def has_heard(self, sender: int, opening: wire.Open) -> bool:
+        """Whether a repeated Open had come before, on a pairing that its sender has ended since."""
+        for pairing_id, number in opening.repeats:
+            if (earlier := self.pairings.get(pairing_id)) and earlier.peer == sender:
+                reason = f"{self.name} lost {earlier.name}: it had dropped the pairing"
+                earlier.end(TransferError(ErrorCode.PEER_LOST, reason), tell=False)
+            if (ended := self._ended.get(pairing_id)) and ended.opens >= number:
+                return True
+        return False
+
+    def cancel(self, room_id: int, error: TransferError, *, early: bool) -> bool:
+        """Fail a room unless a receiver has opened it. With `early`, also if no sender has yet."""
+        uses = self.rooms.get(room_id) or ([self._new_room(room_id)] if early else [])
+        unasked = [use for use in uses if use.live and not use.transfers]
+        for use in unasked:
+            use.fail(error)
+        return bool(unasked)
+
     def remove_room(self, room: SenderRoom) -> None:
         uses = self.rooms[room.id]
         uses.remove(room)
@@ -107,6 +125,16 @@ class PrefillNode(Node):
     def _new_room(self, room_id: int) -> SenderRoom:
         self.rooms.setdefault(room_id, []).append(room := SenderRoom(self, room_id))
         return room
+
+    def _pulse(self) -> None:
+        super()._pulse()
+        # A decode rank with nothing to get from this one sends it no Open. So if its pairing has
+        # ended unnoticed while quiet, only this tells it that a room needs its plan.
+        for group in self.groups.values():
+            waiting = group.receivers is None and any(room.live for room in group.rooms)
+            if waiting and any(peer.both_have(wire.QUIET) for peer in group.peers):
+                missing = wire.Missing(self.config.instance, self.config.pool.position)
+                self.driver.publish(self.subjects.find(group.instance), missing)
 
     def _tell_peers(self, message: wire.Message) -> None:
         for pairing in self.pairings.values():

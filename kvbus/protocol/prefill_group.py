@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.planner import plan
 from kvbus.layout.spec import Position, Seat
-from kvbus.messages.wire import Failure
+from kvbus.messages.wire import Failure, Open
 from kvbus.protocol.instance_view import RankInfo
 from kvbus.protocol.prefill_peer import PrefillPeer, Share
 from kvbus.protocol.receiver import ReceiverRoom
@@ -17,11 +19,17 @@ if TYPE_CHECKING:
     from kvbus.protocol.decode import DecodeNode
     from kvbus.protocol.prefill_instance import PrefillInstance
 
+_MOST_REPEATS = 8  # of one Open, each on a pairing that ended before it was acknowledged
+
 
 class PrefillGroup:
     """Pairs with each rank of a prefill DP group, plans the routes, and binds rooms to senders.
 
     A lost member keeps its seat until it is replaced, so rooms that don't need it go on.
+
+    A room's failure must not end with its pairing. If the pairing's Open may have been lost, the
+    sender knows nothing, and would hold its pages until its timeout. So such a room is *untold*:
+    the group pairs again, and repeats the Open with the reason.
     """
 
     def __init__(self, node: DecodeNode, instance: PrefillInstance, position: Position) -> None:
@@ -33,10 +41,19 @@ class PrefillGroup:
         self._retiring: list[PrefillPeer] = []  # draining, and already replaced
         self._shares: dict[Seat, Share] = {}
         self._dissolved = False
+        # By seat and ticket: the Open to repeat, its room, and how to give up on it.
+        self._untold: dict[tuple[Seat, int], tuple[Open, ReceiverRoom, Callable[[], None]]] = {}
+        self._used_at = node.timers.now
 
     @property
     def idle(self) -> bool:
-        return not self.waiting and not any(peer.usable for peer in self._peers())
+        return not (self.waiting or self._untold or any(peer.usable for peer in self._peers()))
+
+    @property
+    def active(self) -> bool:
+        """Whether rooms need it now, or did a moment ago."""
+        awake = any(peer.usable and not peer.quiet for peer in self._peers())
+        return bool(self.waiting or self._untold or awake)
 
     @property
     def vacant(self) -> list[Seat]:
@@ -44,6 +61,7 @@ class PrefillGroup:
 
     def add(self, room: ReceiverRoom) -> None:
         self.waiting[room.ticket] = room
+        self._used_at = self._node.timers.now
         self._bind(room)
 
     def remove(self, room: ReceiverRoom) -> None:
@@ -52,6 +70,28 @@ class PrefillGroup:
     def bind_waiting(self) -> None:
         for room in list(self.waiting.values()):
             self._bind(room)
+
+    def seek_if_vacant(self) -> None:
+        if self.vacant and not self._dissolved:
+            self._instance.seek()
+
+    def keep_untold(self, seat: Seat, opening: Open, room: ReceiverRoom) -> None:
+        if self._dissolved or self._node.stopped or len(opening.repeats) > _MOST_REPEATS:
+            return
+        forget = partial(self._forget_untold, (seat, room.ticket))
+        self._untold[seat, room.ticket] = opening, room, forget
+        self._node.hold_failure(forget)
+        if successor := self._members.get(seat):
+            self.tell_untold(successor)
+
+    def tell_untold(self, peer: PrefillPeer) -> None:
+        if not (peer.usable and peer.plan and peer.share):
+            return
+        for key in [key for key in self._untold if key[0] == peer.position.seat]:
+            opening, room, forget = self._untold[key]
+            forget()
+            if peer.share.takes_part:
+                peer.tell_failed(opening, room)
 
     def fail_waiting(self, peer: PrefillPeer, error: TransferError) -> None:
         if peer.last_rooms is None:  # rooms that a draining rank won't serve wait for its successor
@@ -66,7 +106,9 @@ class PrefillGroup:
             return
         if holder and holder.usable and phase == "draining":
             return
-        if (_serving(holder) and phase != "started") or self._node.stopped:
+        # A holder that has not registered may be one that was remembered, and has died since.
+        settled = holder and _serving(holder) and holder.theirs
+        if (settled and phase != "started") or self._node.stopped:
             return
         self.pair_with(rank)
 
@@ -78,7 +120,9 @@ class PrefillGroup:
             for room in list(self.waiting.values()):
                 room.fail(TransferError(ErrorCode.LIMIT, reason))
             return
-        self._members[seat] = PrefillPeer(self._node, self, rank)
+        known = self._instance.recall(rank.incarnation)
+        self._members[seat] = PrefillPeer(self._node, self, rank, known=known)
+        self._node.timers.ensure(self._end_if_idle, self._node.config.idle_timeout_s)
         if holder and holder.usable:
             self._retiring.append(holder)
             self._drop_unless_draining(holder)
@@ -90,10 +134,14 @@ class PrefillGroup:
         self._retiring = [other for other in self._retiring if other.usable]
         if not any(other.usable for other in self._peers()):
             self._members, self._shares = {}, {}
+            self._node.timers.cancel(self._end_if_idle)
         self._instance.lost(self, peer.peer)
 
     def dissolve(self) -> None:
         self._dissolved = True
+        self._node.timers.cancel(self._end_if_idle)
+        for key in list(self._untold):
+            self._forget_untold(key)
         for peer in self._peers():
             self._drop_unless_draining(peer)
         for room in list(self.waiting.values()):
@@ -134,6 +182,24 @@ class PrefillGroup:
 
     def _peers(self) -> list[PrefillPeer]:
         return [*self._retiring, *self._members.values()]
+
+    def _forget_untold(self, key: tuple[Seat, int]) -> None:
+        self._node.release_failure(self._untold.pop(key)[2])
+
+    def _end_if_idle(self) -> None:
+        """End all pairings together, since a plan needs each of them. The next room pairs again."""
+        timers, patience_s = self._node.timers, self._node.config.idle_timeout_s
+        peers = [peer for peer in self._peers() if peer.usable]
+        if self._untold or not all(peer.idle for peer in peers):
+            self._used_at = timers.now
+        if (left_s := self._used_at + patience_s - timers.now) > 1e-6:
+            timers.set(self._end_if_idle, left_s)
+            return
+        reason = f"{self._node.name} has had no room for it in {patience_s:g} s"
+        for peer in peers:
+            if peer.theirs and peer.last_rooms is None:
+                self._instance.remember(peer.peer)
+            peer.end(TransferError(ErrorCode.CLOSED, reason))
 
     def _bind(self, room: ReceiverRoom) -> None:
         """Open `room` at each source that can hear, so that failures cross while one is missing."""

@@ -33,6 +33,7 @@ class PrefillInstance(InstanceView):
         self._unplaced: dict[int, ReceiverRoom] = {}  # those whose DP group is not known yet
         self._to_locate: list[ReceiverRoom] = []
         self._groups: dict[int, PrefillGroup] = {}
+        self._remembered: set[int] = set()  # incarnations whose pairings ended for being idle
 
     @property
     def in_use(self) -> bool:
@@ -58,9 +59,21 @@ class PrefillInstance(InstanceView):
                 self._place(room)
 
     def lost(self, group: PrefillGroup, incarnation: int) -> None:
-        self.forget(incarnation)
+        if incarnation not in self._remembered:
+            self.forget(incarnation)
         if not group.idle:
             self.seek()
+
+    def remember(self, incarnation: int) -> None:
+        """Keep a rank in view without a pairing, so that a room names its death promptly."""
+        in_view = {rank.incarnation for rank in self.ranks.values()}
+        self._remembered = (self._remembered | {incarnation}) & in_view
+
+    def recall(self, incarnation: int) -> bool:
+        """Whether the rank was remembered. From now on its new pairing stands for it."""
+        remembered = incarnation in self._remembered
+        self._remembered.discard(incarnation)
+        return remembered
 
     def why_unbound(self, room: ReceiverRoom) -> str:
         for group in self._groups.values():
@@ -85,7 +98,11 @@ class PrefillInstance(InstanceView):
     @property
     def _missing_someone(self) -> bool:
         groups = self._groups.values()
-        return bool(self._unplaced) or any(group.vacant and not group.idle for group in groups)
+        return bool(self._unplaced) or any(group.vacant and group.active for group in groups)
+
+    @property
+    def _worth_keeping(self) -> bool:
+        return self.in_use or any(r.incarnation in self._remembered for r in self.ranks.values())
 
     def _rank_found(self, rank: RankInfo) -> None:
         if self._prefill is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -12,8 +13,10 @@ from kvbus.layout.moves import Sections
 from kvbus.layout.planner import Routes
 from kvbus.messages.wire import (
     Failure,
+    Frame,
     Leaving,
     Message,
+    Open,
     Plan,
     Registration,
     Reset,
@@ -32,6 +35,9 @@ if TYPE_CHECKING:
 # A failed probe may be a passing thing, so a pairing without a transport is soon made anew.
 REPROBE_S = 1.0
 
+# Reasons for which a peer would end the next pairing too.
+_LASTING = (ErrorCode.LIMIT, ErrorCode.PROTOCOL, ErrorCode.INCOMPATIBLE)
+
 
 class Share(NamedTuple):
     """One prefill rank's part of a plan."""
@@ -42,6 +48,15 @@ class Share(NamedTuple):
     @property
     def takes_part(self) -> bool:
         return self.routes is not None or self.refusal is not None
+
+
+class _Unacknowledged(NamedTuple):
+    """An Open that the peer may not have got."""
+
+    message: int  # its number among the channel's messages
+    number: int  # and among the pairing's Opens
+    opening: Open
+    room: ReceiverRoom
 
 
 class PrefillPeer(Pairing):
@@ -57,7 +72,10 @@ class PrefillPeer(Pairing):
 
     _node: DecodeNode
 
-    def __init__(self, node: DecodeNode, group: PrefillGroup, rank: RankInfo) -> None:
+    def __init__(
+        self, node: DecodeNode, group: PrefillGroup, rank: RankInfo, *, known: bool
+    ) -> None:
+        """`known` says that the two were paired before, until that ended for being idle."""
         self.position = rank.presence.position
         name = rank_name("prefill", rank.presence.instance, self.position)
         super().__init__(node, rank.incarnation, node.draw_id(), 0, name)
@@ -67,6 +85,8 @@ class PrefillPeer(Pairing):
         self.last_rooms: set[int] | None = None  # set once it is draining
         self._group = group
         self._rank = rank
+        self._known = known
+        self._unacknowledged: deque[_Unacknowledged] = deque()
         self.send(self.ours)
 
     @property
@@ -79,13 +99,24 @@ class PrefillPeer(Pairing):
 
     def take(self, room: int) -> bool:
         """Whether it will serve this room. A draining rank serves each that it listed, once."""
-        if self.state is not PairingState.PAIRED:
+        if self.state not in (PairingState.PAIRED, PairingState.QUIET):
             return False
         if self.last_rooms is None:
             return True
         listed = room in self.last_rooms
         self.last_rooms.discard(room)
         return listed
+
+    def open(self, opening: Open, room: ReceiverRoom) -> None:
+        self.send(opening)
+        self.opens += 1
+        self._unacknowledged.append(_Unacknowledged(self.channel.sent, self.opens, opening, room))
+
+    def tell_failed(self, opening: Open, room: ReceiverRoom) -> None:
+        """Open a room that has failed, only to say why."""
+        assert room.error is not None
+        self.open(opening, room)
+        self.send(Status(opening.ticket, Failure.of(room.error)))
 
     def add_room(self, room: ReceiverRoom) -> None:
         self.rooms[room.ticket] = room
@@ -103,7 +134,10 @@ class PrefillPeer(Pairing):
         self.sections = Sections(self.theirs.pool, self.ours.pool, share.routes or ())
         if share.routes:
             handshake = Handshake(self.ours, self.theirs, self.sections)
-            self.link = self._node.driver.connect(handshake, self)
+            try:
+                self.link = self._node.driver.connect(handshake, self)
+            except TransferError as error:
+                self._refuse(error)
         else:
             self._settle(Plan(share.routes, refusal=share.refusal))
 
@@ -124,8 +158,7 @@ class PrefillPeer(Pairing):
     def link_refused(self, reasons: str) -> None:
         if self.alive:
             reason = f"{self._node.name} has no transport that reaches {self.name}: {reasons}"
-            self._settle(Plan(refusal=Failure.of(TransferError(ErrorCode.TRANSPORT, reason))))
-            self._timers.set(self._reprobe, REPROBE_S)
+            self._refuse(TransferError(ErrorCode.TRANSPORT, reason))
             self._group.bind_waiting()
 
     def link_broken(self, error: BaseException) -> None:
@@ -155,15 +188,22 @@ class PrefillPeer(Pairing):
 
     # ---- From the peer ----
 
+    def receive(self, frame: Frame) -> None:
+        super().receive(frame)
+        while self._unacknowledged and self._unacknowledged[0].message <= self.channel.delivered:
+            self._unacknowledged.popleft()
+        if not self.alive and self.theirs is None:  # it refused the Registration, and would again
+            self._group.fail_waiting(self, self.end_error)
+
     def fell_silent(self) -> None:
-        had_paired = self.usable and self.theirs is not None
+        had_paired = self.usable and (self._known or self.theirs is not None)
         super().fell_silent()
         if had_paired:
             self._group.fail_waiting(self, self.end_error)
 
     def was_reset(self, reset: Reset) -> None:
         super().was_reset(reset)
-        if reset.failure.code in (ErrorCode.LIMIT, ErrorCode.PROTOCOL):  # it would happen again
+        if reset.failure.code in _LASTING:
             self._group.fail_waiting(self, reset.failure.error())
         if not reset.writing:
             self._release()
@@ -200,6 +240,16 @@ class PrefillPeer(Pairing):
     def _heard_beat(self, beat: int) -> None:
         self._beat = max(self._beat, beat)
 
+    def _is_needed(self) -> bool:
+        return bool(self.rooms or (self._group.waiting and self.share and self.share.takes_part))
+
+    def _woke(self) -> None:
+        self._group.seek_if_vacant()
+
+    def _refuse(self, error: TransferError) -> None:
+        self._settle(Plan(refusal=Failure.of(error)))
+        self._timers.set(self._reprobe, REPROBE_S)
+
     def _show_life(self) -> None:
         """Bytes on the link count as a heartbeat."""
         if self.alive:
@@ -211,6 +261,7 @@ class PrefillPeer(Pairing):
         self.send(plan)
         if not plan.refusal:
             self._node.driver.paired(self.name, plan)
+        self._group.tell_untold(self)
 
     def _end_when_idle(self) -> None:
         if self.rooms or not self.channel.idle:
@@ -233,6 +284,11 @@ class PrefillPeer(Pairing):
             room.fail(error)
         if self.link:
             self.link.close(error)
+        for message, number, opening, room in self._unacknowledged:
+            if message > self.channel.delivered:
+                again = replace(opening, repeats=(*opening.repeats, (self.id, number)))
+                self._group.keep_untold(self.position.seat, again, room)
+        self._unacknowledged.clear()
         self._group.lost(self)
         if not any(room.exposed_to(self) for room in self.rooms.values()):
             self._release()

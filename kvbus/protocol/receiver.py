@@ -11,7 +11,7 @@ from kvbus.layout.spec import AUX, KV, Seat
 from kvbus.messages.wire import Failure, Open, Progress, Status, TransferInfo
 from kvbus.protocol.inputs import Target
 from kvbus.protocol.ports import Lists
-from kvbus.protocol.room import READY_POLL_S, Request, Room, Watcher, join_names
+from kvbus.protocol.room import Request, Room, Watcher, join_names
 from kvbus.protocol.states import RECEIVER, Event, State
 
 if TYPE_CHECKING:
@@ -50,7 +50,9 @@ class ReceiverRoom(Room):
         self.dp = dp  # the prefill DP rank, once known
         self.instance: PrefillInstance | None = None  # holds the room until it is bound
         self.opened_at: dict[Seat, PrefillPeer] = {}
-        self._opening = Open(ticket, request.room, request.tag, request.weights_version)
+        self._opening = Open(
+            ticket, request.room, request.tag, request.weights_version, request.queued
+        )
         self._target: Target | None = None
         self._shared_at = 0.0
         self._sources: dict[PrefillPeer, _Source] = {}
@@ -72,6 +74,8 @@ class ReceiverRoom(Room):
     def init(self, target: Target) -> None:
         if self.live:
             self._target = target
+            if self._opening.queued:
+                self.progress()
             self.stats.input_at = self._node.timers.now
             self.stats.num_tokens, self.stats.prefix_tokens = (
                 target.tokens.stop,
@@ -86,10 +90,10 @@ class ReceiverRoom(Room):
     def open_at(self, peer: PrefillPeer) -> None:
         """Tell one of its senders. A room that has failed goes there only to say why."""
         self.opened_at[peer.position.seat] = peer
-        peer.send(self._opening)
         if self.error:
-            peer.send(Status(self.ticket, Failure.of(self.error)))
+            peer.tell_failed(self._opening, self)
             return
+        peer.open(self._opening, self)
         self._sources[peer] = _Source()
         peer.add_room(self)
         if peer.refusal:
@@ -183,6 +187,9 @@ class ReceiverRoom(Room):
 
     # ---- Going on ----
 
+    def _is_queued(self) -> bool:
+        return self._opening.queued and self.state is State.WAITING and self._target is None
+
     def _invite_when_ready(self) -> None:
         """No sender hears of the pages, and so no byte lands in them, before `ready` has fired."""
         assert self._target is not None
@@ -192,9 +199,10 @@ class ReceiverRoom(Room):
             self.fail(error)
             return
         if ready:
+            self._node.poller.remove(self._invite_when_ready)
             self._invite(self._target)
         else:
-            self._node.timers.set(self._invite_when_ready, READY_POLL_S)
+            self._node.poller.add(self._invite_when_ready)
 
     def _invite(self, target: Target) -> None:
         if AUX in target.lists:
@@ -272,7 +280,7 @@ class ReceiverRoom(Room):
             self._leave_peers()
 
     def _failed(self, error: TransferError) -> None:
-        self._node.timers.cancel(self._invite_when_ready)
+        self._node.poller.remove(self._invite_when_ready)
         self._tell(Status(self.ticket, Failure.of(error)))
         if self.instance:
             self._node.hold_failure(self.forget)

@@ -14,8 +14,6 @@ from kvbus.protocol.states import FINAL, POLL, Event, KVPoll, State, Table
 if TYPE_CHECKING:
     from kvbus.protocol.node import Node
 
-READY_POLL_S = 0.001
-
 
 class Request(NamedTuple):
     """A caller's opening of a room."""
@@ -25,6 +23,7 @@ class Request(NamedTuple):
     tag: str | None = None
     weights_version: str | None = None
     priority: int = 0
+    queued: bool = False
 
 
 @dataclass(slots=True)
@@ -101,7 +100,8 @@ class Room(ABC):
     def fail(self, error: TransferError) -> None:
         """Fail a live room. The first reason stands."""
         if self.live:
-            self.error = error
+            # Its own copy: one error can fail many rooms, and a raise adds frames to an exception.
+            self.error = error = TransferError(error.code, error.message)
             self._step(Event.FAIL)
             self._failed(error)
 
@@ -115,6 +115,10 @@ class Room(ABC):
     @abstractmethod
     def waits_for(self) -> str:
         """What keeps a live room from going on."""
+
+    @abstractmethod
+    def _is_queued(self) -> bool:
+        """Whether its request waits in decode's queue, where no timeout runs."""
 
     @abstractmethod
     def _failed(self, error: TransferError) -> None:
@@ -163,6 +167,8 @@ class Room(ABC):
     def _check_deadline(self) -> None:
         if not self.live:
             return
+        if self._is_queued():
+            self.progress()
         # Progress is frequent and timeouts are rare, so the timer is moved only when it fires.
         patience_s = self._patience_s()
         left_s = self._progress_at + patience_s - self._node.timers.now

@@ -12,7 +12,7 @@ from kvbus.protocol.decode_group import DecodeGroup
 from kvbus.protocol.inputs import Chunk
 from kvbus.protocol.peer_transfer import PeerTransfer
 from kvbus.protocol.ports import Lists
-from kvbus.protocol.room import READY_POLL_S, Request, Room, Watcher, join_names
+from kvbus.protocol.room import Request, Room, Watcher, join_names
 from kvbus.protocol.states import SENDER, Event, State
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class SenderRoom(Room):
         try:
             if self.state is State.GATHERING:
                 self._gather()
-            if self.state is not State.GATHERING and self._declared:
+            if self.live and self.state is not State.GATHERING and self._declared:
                 self._send_chunks(*self._declared)
         except TransferError as error:
             self.fail(error)
@@ -150,8 +150,8 @@ class SenderRoom(Room):
     def _gather(self) -> None:
         group = self.group
         if group and group.refusal:
-            raise group.refusal
-        if self.request is None or group is None:
+            self.fail(group.refusal)
+        if self.request is None or group is None or not self.live:
             return
         infos = []
         for transfer in self.transfers.values():
@@ -176,9 +176,10 @@ class SenderRoom(Room):
             self._inject_failure()
         while self._chunks:
             if self._is_slowed() or not self._is_ready(self._chunks[0].is_ready):
-                self._node.timers.ensure(self.advance, READY_POLL_S)
+                self._node.poller.add(self.advance)
                 return
             self._slowed_since = None
+            self._node.poller.remove(self.advance)
             self._dispatch(self._chunks.pop(0), declared_tokens, aux)
 
     def _agree(self, num_tokens: int | None, has_aux: bool) -> int:
@@ -188,6 +189,9 @@ class SenderRoom(Room):
         for transfer in self.transfers.values():
             transfer.check_counts(num_tokens, has_aux)
         return num_tokens
+
+    def _is_queued(self) -> bool:
+        return any(each.opening.queued and not each.info for each in self.transfers.values())
 
     def _is_slowed(self) -> bool:
         if not (delay_s := self._node.chunk_delay_s):
@@ -241,7 +245,7 @@ class SenderRoom(Room):
 
     def _failed(self, error: TransferError) -> None:
         self._chunks.clear()
-        self._node.timers.cancel(self.advance)
+        self._node.poller.remove(self.advance)
         for transfer in self.transfers.values():
             if not transfer.confirmed:
                 transfer.fail(error)

@@ -78,6 +78,7 @@ class PairingState(enum.IntEnum):
     REGISTERING = enum.auto()  # the peer's Registration has yet to come
     PLANNING = enum.auto()  # decode works out the routes and probes the transports; prefill waits
     PAIRED = enum.auto()  # there is a Plan, which may be a refusal
+    QUIET = enum.auto()  # paired and idle: it sends no heartbeats, and expects none
     BREAKING = enum.auto()  # the link broke, and the peer has a moment to say why over the bus
     FENCING = enum.auto()  # it has ended, and a one-sided write may still land
     CLOSED = enum.auto()
@@ -88,6 +89,8 @@ class PairingEvent(enum.IntEnum):
 
     REGISTERED = enum.auto()
     PLANNED = enum.auto()
+    IDLE = enum.auto()
+    NEEDED = enum.auto()
     LINK_BROKE = enum.auto()
     END = enum.auto()
     FENCED = enum.auto()
@@ -104,6 +107,12 @@ PAIRING: Mapping[PairingState, Mapping[PairingEvent, PairingState]] = {
         PairingEvent.END: PairingState.FENCING,
     },
     PairingState.PAIRED: {
+        PairingEvent.IDLE: PairingState.QUIET,
+        PairingEvent.LINK_BROKE: PairingState.BREAKING,
+        PairingEvent.END: PairingState.FENCING,
+    },
+    PairingState.QUIET: {
+        PairingEvent.NEEDED: PairingState.PAIRED,
         PairingEvent.LINK_BROKE: PairingState.BREAKING,
         PairingEvent.END: PairingState.FENCING,
     },

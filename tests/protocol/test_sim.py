@@ -3,6 +3,7 @@ import pytest
 from kvbus.protocol.decode_peer import DecodePeer
 from kvbus.protocol.node import Node
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing
+from kvbus.protocol.prefill_group import PrefillGroup
 from kvbus.protocol.prefill_peer import PrefillPeer
 from kvbus.protocol.receiver import ReceiverRoom
 from tests.sim.callers import ReceiverPart, SenderPart
@@ -82,6 +83,11 @@ def test_it_finds_crossed_channels_without_pairing_ids(monkeypatch):
     monkeypatch.setattr(Pairing, "__init__", id_of_the_two_ranks)
     monkeypatch.setattr(Node, "draw_id", lambda self: 1)
     finds("promise", range(200))
+
+
+def test_it_finds_a_failure_that_dies_with_its_pairing(monkeypatch):
+    monkeypatch.setattr(PrefillGroup, "keep_untold", lambda *_: None)
+    finds("promise 3: .* waits, though", range(1, 40), rooms=10)
 
 
 def test_it_finds_stuck_rooms_without_repeats(monkeypatch):

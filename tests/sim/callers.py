@@ -143,7 +143,10 @@ class ReceiverPart(Part):
         job, lists = self.job, self.lists
         tokens = range(job.prefix_tokens, job.num_tokens)
         self.expected = dict(self.process.memory.contents(job.number, lists, tokens))
-        self.handle.init(lists[KV], job.num_tokens, lists[AUX][0], prefix_tokens=job.prefix_tokens)
+        ready_at = self.world.now + self.world.moment(0.004)
+        ready = (lambda: self.world.now > ready_at) if self.world.chance(0.1) else None
+        arguments = lists[KV], job.num_tokens, lists[AUX][0]
+        self.handle.init(*arguments, prefix_tokens=job.prefix_tokens, ready=ready)
 
     def _check_success(self):
         if not self.had_everything:

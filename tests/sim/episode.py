@@ -1,10 +1,13 @@
 """One seed's run: a random fleet, traffic under faults, calm, and then the checks."""
 
+import itertools
 from collections import Counter
 
 import kvbus
 from kvbus.layout.memory import Memory as RawMemory
 from kvbus.layout.model import heads_of, layers_of
+from kvbus.layout.planner import plan
+from kvbus.protocol.pairing import QUIET_AFTER_S
 from kvbus.protocol.ports import Config
 from tests.sim.callers import Job, ReceiverPart, SenderPart
 from tests.sim.links import MAX_FLIGHT_S
@@ -15,6 +18,8 @@ PEER_TIMEOUT_S = 2.0
 FENCE_TIMEOUT_S = 8.0
 LONG_TIMEOUT_S = 12.0
 STORM_S = 15.0
+# After a fault, time enough to notice a silent peer, pair again and pass a failure on.
+TELLING_S = 2 * PEER_TIMEOUT_S + 1.0
 CAPACITY = 4096
 
 
@@ -35,6 +40,7 @@ class Episode:
         self._rooms = rooms
         self._strike = strike  # the chance that a sender is paused at a write
         self._reusable = []
+        self._idle_timeout_s = 300.0 if self.gentle else self.random.choice([1.0, 8.0, 20.0])
         self._shapes = {name: self._draw_shape() for name in ("p0", "p1", "d0", "d1")}
         self._seats = {}
         for name, shape in self._shapes.items():
@@ -71,10 +77,35 @@ class Episode:
             self.submit(0.0)
         self.settle()
         self._expect_success(self.jobs[stormy:])
+        for _ in range(0 if self.gentle else 2):
+            self._one_fault()
         world.run(1.0)
         for process in world.processes.values():
             _expect_drained(process)
         return self
+
+    def _one_fault(self):
+        """Open rooms during a single fault, which is over long before their timeouts."""
+        world, rng = self.world, self.random
+        world.run(rng.choice([0.0, QUIET_AFTER_S + 1.0]))
+        process = rng.choice(list(self._seats.values()))
+        seconds, first = rng.uniform(0.5, 2.5) * PEER_TIMEOUT_S, len(self.jobs)
+        for _ in range(12):
+            world.after(rng.uniform(0, seconds), self.submit, 0.25)
+        fault = rng.choice(["partition", "partition", "pause", "reset"])
+        if fault == "partition":
+            world.cut_off.add(process)
+            world.after(seconds, world.cut_off.discard, process)
+        elif fault == "pause":
+            process.pause(seconds)
+        elif world.links:
+            world.after(rng.uniform(0, seconds), rng.choice(list(world.links)).reset)
+        world.run(seconds + TELLING_S)
+        for job in self.jobs[first:]:
+            _expect_failures_told(job)
+        self.settle()
+        world.run(LONG_TIMEOUT_S + PEER_TIMEOUT_S)
+        self._reusable = []
 
     # ---- The fleet ----
 
@@ -98,6 +129,7 @@ class Episode:
             fence_timeout_s=None if self.mode == "no timer" else FENCE_TIMEOUT_S,
             datagram_bytes=self.random.choice([200, 1000, 65536]),
             dp_follows_room=shape["dp_follows_room"],
+            idle_timeout_s=self._idle_timeout_s,
         )
         role = "prefill" if name[0] == "p" else "decode"
         self._seats[seat] = Process(self.world, role, config, pool, self.mode != "revocable")
@@ -204,6 +236,17 @@ def _pool(page_size, rank):
     return kvbus.KVPool.wrap(layout, rank, kv=kv, aux=[aux])
 
 
+def _expect_failures_told(job):
+    """No rank still waits for a room that one of its own senders or receivers has failed."""
+    specs = {part: part.process.node.config.pool for part in job.parts}
+    senders = {specs[p].position.seat: p for p in job.parts if isinstance(p, SenderPart)}
+    for receiver in (part for part in job.parts if isinstance(part, ReceiverPart)):
+        for seat in plan({seat: specs[part] for seat, part in senders.items()}, specs[receiver]):
+            for knows, other in itertools.permutations((receiver, senders[seat])):
+                if knows.handle.error and not (other.handle.error or other.cleared):
+                    raise Violation(f"promise 3: {other} waits, though {knows}")
+
+
 def _expect_drained(process):
     node = process.node
     tables = {
@@ -215,6 +258,7 @@ def _expect_drained(process):
             "fencing_rooms",
             "still_writing",
             "_unclaimed",
+            "poller",
         )
     }
     tables["owned pages"] = process.memory.owners
@@ -229,7 +273,7 @@ def _expect_drained(process):
         tables[f"rooms that wait for {view.name}"] = view.unbound
     for group in getattr(node, "groups", {}).values():
         tables[f"the group of {group.name}"] = group.rooms or not group.peers
-    tables["timers"] = len(node.timers) > 2 + 2 * len(node.pairings) + 3 * len(node.instances)
+    tables["timers"] = len(node.timers) > 2 + 2 * len(node.pairings) + 5 * len(node.instances)
     for name, rows in tables.items():
         if rows:
             raise Violation(f"promise 6: on {node.name}, {name} did not drain: {rows}")

@@ -1,0 +1,54 @@
+"""Polls the rooms that wait on a caller's event, at a cost that does not grow with their number."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+
+from kvbus.protocol.timers import Callback, Timers
+
+POLL_S = 0.001
+# Each tick asks the oldest rooms, whose kernels were queued first, and a few others in turn.
+_OLDEST = 4
+_IN_TURN = 12
+
+
+class ReadyPoller:
+    """Calls each room's `retry` again and again, until the room removes it.
+
+    A room that goes on costs a tick nothing, so rooms that become ready together leave together.
+    """
+
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
+        self._by_age: OrderedDict[Callback, None] = OrderedDict()
+        self._by_turn: OrderedDict[Callback, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._by_age)
+
+    def add(self, retry: Callback) -> None:
+        self._by_age[retry] = self._by_turn[retry] = None
+        self._timers.ensure(self._tick, POLL_S)
+
+    def remove(self, retry: Callback) -> None:
+        if self._by_age:
+            self._by_age.pop(retry, None)
+            self._by_turn.pop(retry, None)
+
+    def _tick(self) -> None:
+        while self._poll(self._by_age, _OLDEST):
+            pass
+        while len(self) > _OLDEST and self._poll(self._by_turn, _IN_TURN):
+            pass
+        if self._by_age:
+            self._timers.ensure(self._tick, POLL_S)
+
+    def _poll(self, order: OrderedDict[Callback, None], count: int) -> bool:
+        """Retry the first few. True if any of them has stopped waiting."""
+        before = len(self)
+        for retry in list(itertools.islice(order, count)):
+            if retry in self._by_turn:
+                self._by_turn.move_to_end(retry)
+                retry()
+        return len(self) < before
