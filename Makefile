@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch])
+C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch] kvbus/manager/*.c)
 
 # The tests start hundreds of interpreters, and each would compile kvbus anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -59,4 +59,4 @@ $(READY): pyproject.toml setup.py $(C_SOURCES)
 	touch $@
 
 clean:
-	rm -rf .venv .rdma .gpu .engines build dist *.egg-info kvbus/transport/copy/*.so
+	rm -rf .venv .rdma .gpu .engines build dist *.egg-info kvbus/transport/copy/*.so kvbus/manager/*.so

@@ -9,4 +9,12 @@ native = Extension(
     optional=True,  # without a compiler, the NumPy loop takes over
 )
 
-setup(ext_modules=[native])
+sigterm = Extension(
+    "kvbus.manager._sigterm",
+    sources=["kvbus/manager/sigterm.c"],
+    extra_compile_args=["-std=gnu11", "-Wall", "-Wextra"],
+    libraries=["rt"],
+    optional=True,  # without it, SIGTERM waits for the main thread
+)
+
+setup(ext_modules=[native, sigterm])

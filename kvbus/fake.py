@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from typing import Any, Literal
-
-from prometheus_client import REGISTRY, CollectorRegistry
+from typing import TYPE_CHECKING, Any, Literal
 
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
@@ -25,6 +23,9 @@ from kvbus.protocol.inputs import Chunk, Target
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
 from kvbus.protocol.states import KVPoll
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 __all__ = ["KVManager", "KVReceiver", "KVSender"]
 
@@ -94,9 +95,9 @@ class _Stepping(handles._Handle[Any]):
         self._room.catch_up(awaited=True)
         return super().wait(timeout)
 
-    async def _until_final(self) -> KVPoll:
+    async def _until_final(self, timeout_s: float | None = None) -> KVPoll:
         self._room.catch_up(awaited=True)
-        return await super()._until_final()
+        return await super()._until_final(timeout_s)
 
 
 class KVSender(_Stepping, handles.KVSender):
@@ -135,7 +136,7 @@ class KVManager(BaseManager):
             ranks=frozenset({(0, 0, 0)}),
         )
 
-    def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
+    def join_registry(self, registry: CollectorRegistry | None = None) -> None:
         """It has no metrics, so that warm-up requests don't count."""
 
     def drain(self) -> None:

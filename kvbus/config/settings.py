@@ -70,6 +70,9 @@ class Settings(BusSettings):
     peer_timeout: float = option(
         5.0, parse.peer_seconds, "Seconds of silence that mean a peer is lost."
     )
+    idle_timeout: float = option(
+        300.0, parse.seconds, "Seconds without a room after which decode ends its pairings."
+    )
     fence_timeout: float | None = option(
         20.0,
         parse.seconds_or_never,
@@ -80,6 +83,9 @@ class Settings(BusSettings):
     )
     drain_on_sigterm: bool = option(
         True, parse.switch, "Close on SIGTERM, unless the program has a handler of its own."
+    )
+    lend_gil: bool = option(
+        True, parse.switch, "Let a busy caller's `poll`, `init` and `send` nap for kvbus's threads."
     )
     weights_version: str | None = option(None, limits.label, "Must match, room by room.")
     dp_follows_room: bool = option(

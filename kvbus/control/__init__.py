@@ -5,6 +5,7 @@ from kvbus.control.results import Reply, Result
 from kvbus.control.timeline import Timeline
 from kvbus.messages.commands import (
     Abort,
+    CancelRoom,
     CheckWeights,
     Command,
     Drain,
@@ -26,6 +27,7 @@ from kvbus.messages.commands import (
 
 __all__ = [
     "Abort",
+    "CancelRoom",
     "CheckWeights",
     "Client",
     "Command",

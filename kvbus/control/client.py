@@ -22,7 +22,7 @@ from kvbus.control.roll_call import OperatorClient
 from kvbus.errors import UsageError
 from kvbus.messages import arguments, fleet
 from kvbus.messages.codec import Malformed
-from kvbus.messages.commands import Command, Query, Why
+from kvbus.messages.commands import CancelRoom, Command, Query, Why
 from kvbus.messages.fleet import Order, Part
 
 T = TypeVar("T")
@@ -64,6 +64,14 @@ class Client:
         """`send` without the wait. In a coroutine, pass the future to `asyncio.wrap_future`."""
         order = arguments.order_for(command)
         return self._submit(instance, order, timeout, changes=not isinstance(command, Query))
+
+    def cancel(self, prefill: str, room: int, timeout: float = 5.0) -> Future[Result]:
+        """Free a room's pages on prefill, unless a decode rank has opened it. It does not wait.
+
+        A router calls this for a request that will not reach decode. It passes other commands.
+        """
+        order = arguments.order_for(CancelRoom(limits.integer("room", room, 0, limits.ROOM_ID)))
+        return self._submit(prefill, order, timeout, changes=False)
 
     def survey(self, query: Query, timeout: float = 1.0) -> Result:
         """Ask every rank of the cluster, and collect answers for `timeout` seconds."""

@@ -101,6 +101,7 @@ class KVPool:
         spacing = -(-math.prod(shape) * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
 
         segment = Segment.create("kvbus-pool", count * spacing + math.prod(aux_shape))
+        segment.share_with_children()  # a pool is its caller's memory
         if huge_pages:
             segment.use_huge_pages()
         kv = [np.ndarray(shape, dtype, segment.bytes, number * spacing) for number in range(count)]

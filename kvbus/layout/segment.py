@@ -12,6 +12,7 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
+from kvbus import forks
 from kvbus.errors import KVBusError, describe
 from kvbus.layout.memory import bytes_at
 
@@ -42,6 +43,14 @@ class Segment:
             raise KVBusError("the shared memory is not sealed against shrinking")
         self.bytes = _map_aligned(fd, writable)
         self.address: int = self.bytes.ctypes.data
+        forks.in_child(self, Segment._let_go)
+
+    def fileno(self) -> int:
+        return self.fd
+
+    def share_with_children(self) -> None:
+        """Let a forked child keep it, which by default none does."""
+        forks.in_child(self, lambda _: None)
 
     def use_huge_pages(self) -> None:
         """Commit a new segment now, in huge pages. Shared memory seldom gets them unasked."""
@@ -60,6 +69,12 @@ class Segment:
         """Give the pages back to the system. Every mapping stays valid, and reads zeros."""
         _checked(_libc.madvise(self.address, self.bytes.size, mmap.MADV_REMOVE))
 
+    def _let_go(self) -> None:
+        """The addresses stay reserved, since its array will unmap them when it is collected."""
+        forks.let_go(self)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        _checked(_libc.mmap(self.address, self.bytes.size, _PROT_NONE, flags, -1, 0))
+
     @classmethod
     def create(cls, label: str, size: int) -> Segment:
         try:
@@ -73,6 +88,15 @@ class Segment:
             return cls(fd, writable=True)
         except (OSError, OverflowError) as error:
             raise KVBusError(f"can't allocate {size} shared bytes: {describe(error)}") from error
+
+
+def check_can_map(nbytes: int) -> None:
+    """Raise unless this process has the address space for a segment of that size."""
+    try:
+        mmap.mmap(-1, nbytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE, _PROT_NONE).close()
+    except (OSError, OverflowError) as error:
+        reason = f"can't map the peer's {nbytes} bytes ({describe(error)}); see `ulimit -v`"
+        raise KVBusError(reason) from None
 
 
 def _map_aligned(fd: int, writable: bool) -> NDArray[np.uint8]:

@@ -8,6 +8,7 @@ import logging
 import math
 import random
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from kvbus import forks
 from kvbus.config.settings import Settings
 from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, describe
 from kvbus.layout.pool import KVPool
@@ -63,7 +65,10 @@ class Actor:
     def __init__(self, kind: type[Node], instance: str, pool: KVPool, settings: Settings) -> None:
         self.name = rank_name(kind.ROLE, instance, pool.spec.position)
         self.selector = Selector()
-        self._loop = asyncio.SelectorEventLoop(self.selector)
+        self._loop = asyncio.SelectorEventLoop(forks.private(self.selector))
+        for held in vars(self._loop).values():
+            if isinstance(held, socket.socket):  # the pair by which the loop wakes itself
+                forks.private(held)
         self.mailbox = Mailbox(self._loop, self._turn)
         # Called last, with why it stopped and whether every link thread has.
         self.on_stopped: Callable[[TransferError | None, bool], None] = lambda *_: None
@@ -177,6 +182,7 @@ class Actor:
             troubles.bus_outage,
             troubles.complaint,
             self._end_error,
+            self.node.timers.now,
         )
 
     # ---- Starting ----
@@ -223,7 +229,12 @@ class Actor:
 
         patience_s = max(settings.peer_timeout / 4, 1.0)
         replies = subjects.replies(rank.incarnation)
-        bus = Bus(access, f"kvbus {self.name}", replies, patience_s, self._listener)
+
+        def complain(text: str) -> None:
+            self.mailbox.post(self._troubles.complain, text)
+
+        bus = Bus(access, f"kvbus {self.name}", replies, patience_s, self._listener, complain)
+        forks.private(bus)
         stack.push_async_callback(bus.close)
         await bus.connect()
         await startup.claim(bus, subjects, rank, self.name)
@@ -240,7 +251,6 @@ class Actor:
             self.mailbox,
             self._troubles,
             self._publish,
-            self.die,
         )
         config = startup.config(rank.instance, pool, settings)
         self.node = self._kind(

@@ -7,9 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Literal, TypeVar
-
-from prometheus_client import REGISTRY, CollectorRegistry
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from kvbus import limits
 from kvbus.config.settings import Settings
@@ -21,6 +19,9 @@ from kvbus.messages.commands import BUILT_IN, Command, name_of
 from kvbus.protocol.pairing import rank_name
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 Self = TypeVar("Self", bound="BaseManager")
 Kind = TypeVar("Kind", bound=Command)
@@ -40,7 +41,8 @@ class LinkInfo:
 class Health:
     """A rank's condition. `reason` says why it is not ready, and `counters` only ever rise.
 
-    `alive` is false once the rank has closed, or has stopped on an internal error.
+    `alive` is false once the rank has closed, or has stopped on an internal error. It is also false
+    while the rank's thread has not run for `peer_timeout`.
     """
 
     reason: str | None
@@ -125,13 +127,19 @@ class BaseManager(ABC):
         dp_rank: int | None = None,
         timeout: float | None = None,
         tag: str | int | None = None,
+        queued: bool = False,
     ) -> KVReceiver:
         """Open a room on decode, to come from the instance that answers to `prefill`.
 
         Without `dp_rank`, the prefill DP rank is `room % dp_size`, or is found over the bus if
         that instance picks its own.
+
+        With `queued`, the request waits in this engine's queue. Once its senders are found, no
+        timeout runs on either side until `init`, so prefill holds its pages for as long as needed.
         """
-        request = self._request("decode", "receiver", room, timeout, tag)
+        request = self._request("decode", "receiver", room, timeout, tag)._replace(
+            queued=bool(queued)
+        )
         dp = None if dp_rank is None else limits.integer("dp_rank", dp_rank)
         return self._open_receiver(request, limits.name("prefill", prefill), dp)
 
@@ -162,8 +170,8 @@ class BaseManager(ABC):
         self._handle(kind, handler)
 
     @abstractmethod
-    def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
-        """Add this rank's metrics to a prometheus_client registry, until it closes."""
+    def join_registry(self, registry: CollectorRegistry | None = None) -> None:
+        """Add this rank's metrics to `registry` (or the default registry) until it closes."""
 
     @abstractmethod
     def drain(self) -> None:

@@ -21,6 +21,7 @@ from kvbus.messages.commands import Command
 from kvbus.observability import timeline
 from kvbus.observability.profile import Profile
 from kvbus.protocol.node import Node
+from kvbus.protocol.prefill import PrefillNode
 
 if TYPE_CHECKING:
     from kvbus.manager.actor import Actor
@@ -51,6 +52,7 @@ class BuiltinCommands:
             commands.Drain: self.drain,
             commands.Resume: self.resume,
             commands.Abort: self.abort,
+            commands.CancelRoom: self.cancel_room,
             commands.Flush: self.flush,
             commands.SlowDown: self.slow_down,
             commands.StartProfile: self.start_profile,
@@ -125,6 +127,11 @@ class BuiltinCommands:
     def abort(self, command: commands.Abort, deadline: float) -> object:
         count = self._actor.ask(partial(_abort_rooms, command))
         return self._engine(command, deadline) or f"aborted {count} rooms"
+
+    def cancel_room(self, command: commands.CancelRoom, deadline: float) -> str:
+        if self._actor.ask(partial(_cancel_room, command.room, self._actor.recorder)):
+            return "cancelled"
+        return "left alone: no room of that id waits here for a decode rank"
 
     def flush(self, command: commands.Flush, deadline: float) -> object:
         self._actor.recorder.forget()
@@ -205,6 +212,13 @@ def _abort_rooms(command: commands.Abort, node: Node) -> int:
         reason = f"an operator aborted room {room.id} on {node.name}{why}"
         room.fail(TransferError(ErrorCode.ABORTED, reason))
     return len(rooms)
+
+
+def _cancel_room(room: int, recorder: Recorder, node: Node) -> bool:
+    error = TransferError(ErrorCode.ABORTED, f"room {room} was cancelled before decode opened it")
+    # A router can be quicker than the engine, which opens the sender a step after it has answered.
+    early = not recorder.ended_uses(room)
+    return isinstance(node, PrefillNode) and node.cancel(room, error, early=early)
 
 
 def _timelines(room: int, recorder: Recorder, node: Node) -> list[timeline.RankTimeline]:

@@ -17,7 +17,7 @@ from kvbus.manager.troubles import Troubles
 from kvbus.messages import arguments, fleet, parts
 from kvbus.messages.bus import Bus
 from kvbus.messages.codec import Malformed
-from kvbus.messages.commands import Abort, Command, Query, name_of
+from kvbus.messages.commands import Abort, CancelRoom, Command, Query, name_of
 from kvbus.messages.fleet import Answer, Order, Part, RankId
 from kvbus.messages.subjects import Subjects
 from kvbus.serial_executor import SerialExecutor
@@ -73,9 +73,9 @@ class CommandDispatcher:
     def connect(self, kind: type[Command], handler: Handler) -> None:
         """From any thread. Each kind of query has its own queue, so a slow one delays no other.
 
-        So has Abort, which is what frees a drain that waits for a stuck room.
+        So have Abort and CancelRoom, which free a drain that waits for a stuck room.
         """
-        passes = issubclass(kind, Query) or kind is Abort
+        passes = issubclass(kind, Query) or kind in (Abort, CancelRoom)
         executor = (
             SerialExecutor(name_of(kind), limits.WAITING_COMMANDS) if passes else self._changes
         )
@@ -125,7 +125,7 @@ class CommandDispatcher:
         try:
             if time.monotonic() > deadline:
                 raise KVBusError("its time ran out behind earlier commands, so it was not run")
-            if changes:
+            if changes and not isinstance(command, CancelRoom):  # a router's, and routine
                 log.warning("%s runs an operator's %s", self._name, name)
             answer = self._outcome(True, call(entry.handler, command, deadline))
         except BaseException as error:  # asyncio's cancellation is no Exception

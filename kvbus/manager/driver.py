@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from kvbus.errors import ErrorCode, TransferError, printable
+from kvbus.errors import ErrorCode, TransferError, describe, printable
 from kvbus.layout.pool import KVPool
 from kvbus.manager.inbound import Inbound
 from kvbus.manager.link_threads import LinkContext, LinkThreads
@@ -39,7 +40,6 @@ class LiveDriver:
         mailbox: Mailbox,
         troubles: Troubles,
         show_state: Callable[[], None],
-        die: Callable[[BaseException], None],
     ) -> None:
         self.instances: Mapping[str, InstanceInfo] = {}
         self.subscribe = bus.subscribe
@@ -50,7 +50,7 @@ class LiveDriver:
         self._incarnation = rank.id.incarnation
         self._bus = bus
         self._troubles = troubles
-        self._threads = LinkThreads(rank.name, mailbox, troubles, die)
+        self._threads = LinkThreads(rank.name, mailbox, troubles)
         self._shared = LinkContext(pool, transports, mailbox, self._threads)
         self._links: weakref.WeakSet[Inbound | Outbound] = weakref.WeakSet()
 
@@ -58,11 +58,13 @@ class LiveDriver:
         self._bus.publish(subject, codec.encode_packet(self._incarnation, body))
 
     def connect(self, handshake: Handshake, events: ReceiveEvents) -> Inbound:
-        self._links.add(link := Inbound(self._shared, handshake, events))
+        with self._making_a_link():
+            self._links.add(link := Inbound(self._shared, handshake, events))
         return link
 
     def accept(self, handshake: Handshake, plan: Plan, events: SendEvents) -> Outbound:
-        self._links.add(link := Outbound(self._shared, handshake, plan, events))
+        with self._making_a_link():
+            self._links.add(link := Outbound(self._shared, handshake, plan, events))
         return link
 
     def listed(self, name: str, info: InstanceInfo | None) -> None:
@@ -90,3 +92,14 @@ class LiveDriver:
         for link in list(self._links):
             link.close()
         return self._threads.join(timeout_s)
+
+    @contextlib.contextmanager
+    def _making_a_link(self) -> Iterator[None]:
+        """A shortage, such as of threads or memory, costs only the pairing that met it."""
+        try:
+            yield
+        except TransferError:
+            raise
+        except Exception as error:
+            reason = f"{self._name} could not set up a link: {describe(error)}"
+            raise TransferError(ErrorCode.TRANSPORT, reason) from None

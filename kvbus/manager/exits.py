@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import math
 import os
 import signal
 import threading
@@ -14,6 +16,7 @@ from kvbus.manager.actor import PARTING_S, Actor
 
 # At exit there is no scheduler left to finish a room, so only those about to end are waited for.
 EXIT_DRAIN_S = 1.0
+_LONGEST_GRACE_S = 1e9
 
 _actors: weakref.WeakSet[Actor] = weakref.WeakSet()
 
@@ -24,6 +27,26 @@ def watch(actor: Actor) -> None:
     unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     if actor.snapshot.settings.drain_on_sigterm and on_main_thread and unhandled:
         signal.signal(signal.SIGTERM, _on_sigterm)
+    _bound_sigterm()
+
+
+def unwatch(actor: Actor) -> None:
+    """After the last manager has closed, SIGTERM ends the process at once again."""
+    _actors.discard(actor)
+    _bound_sigterm()
+    if not _actors and signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        with contextlib.suppress(ValueError):  # only the main thread may
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _bound_sigterm() -> None:
+    """Have the process end once a drain must be over, even if no Python code can run."""
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        drains = [actor.snapshot.settings.drain_timeout + 5 * PARTING_S for actor in list(_actors)]
+        with contextlib.suppress(ImportError, OSError):  # it was not built, or has no timer
+            from kvbus.manager import _sigterm
+
+            _sigterm.bound(math.ceil(min(max(drains, default=0), _LONGEST_GRACE_S)))
 
 
 def _close_all(at_most_s: float) -> None:
@@ -43,6 +66,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
         _close_all(float("inf"))
         os.kill(os.getpid(), signal.SIGTERM)
 
+    _bound_sigterm()  # an operator may have changed drain_timeout
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the process at once
     threading.Thread(target=drain_and_die, name="kvbus-sigterm").start()
 

@@ -8,10 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from kvbus import limits
-from kvbus.errors import ErrorCode, TransferError, UsageError
+from kvbus.errors import ErrorCode, KVBusError, TransferError, UsageError
 from kvbus.manager.room_status import R, RoomStatus
 from kvbus.protocol.inputs import Chunker
 from kvbus.protocol.receiver import ReceiverRoom
@@ -20,6 +20,10 @@ from kvbus.protocol.states import FINAL, KVPoll
 
 if TYPE_CHECKING:
     from kvbus.manager.room_table import RoomTable
+
+Self = TypeVar("Self")
+
+_LOOK_S = 0.5  # how often a wait without an end asks whether the manager has stopped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +59,12 @@ class TransferStats:
 
 
 class _Handle(Generic[R]):
-    """What senders and receivers share. `R` is the protocol's room that stands behind it."""
+    """What senders and receivers share. `R` is the protocol's room that stands behind it.
+
+    As a context manager, with `with` or `async with`: leaving the block aborts the room if it is
+    live, waits until its pages may be reused, and clears it. An interrupt or a cancellation during
+    that wait is raised only after it.
+    """
 
     def __init__(self, table: RoomTable, status: RoomStatus[R]) -> None:
         self._table = table
@@ -89,6 +98,7 @@ class _Handle(Generic[R]):
     def poll(self) -> KVPoll:
         """The room's state. Once it is Success or Failed, its pages and aux slot may be reused."""
         if self._status.poll not in FINAL:
+            self._table.check_not_forked()
             self._table.lend_gil()
         return self._status.poll
 
@@ -96,6 +106,7 @@ class _Handle(Generic[R]):
         """Wait for a final state, for at most `timeout` seconds, and return the state."""
         if self._status.poll in FINAL:
             return self._status.poll
+        self._table.check_not_forked()
         (final := threading.Lock()).acquire()
         wake = final.release
         try:
@@ -108,6 +119,34 @@ class _Handle(Generic[R]):
 
     def __await__(self) -> Generator[Any, None, KVPoll]:
         return self._until_final().__await__()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        interrupt: BaseException | None = None
+        while True:
+            try:
+                if self._may_leave():
+                    break
+                self.wait(_LOOK_S)
+            except (KeyboardInterrupt, SystemExit) as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
+
+    async def __aenter__(self: Self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        cancellation: asyncio.CancelledError | None = None
+        while not self._may_leave():
+            try:
+                await self._until_final(_LOOK_S)
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation:
+            raise cancellation
 
     def abort(self, reason: object = None) -> None:
         """Fail the room on both sides. Does nothing to one that has already failed or ended."""
@@ -129,7 +168,7 @@ class _Handle(Generic[R]):
                 self.abort("its handle was cleared")
 
     def __del__(self) -> None:
-        if not self._cleared:
+        if not (self._cleared or self._table.forked):
             if self._status.poll not in FINAL:
                 error = self._aborted("its handle was dropped")
                 self._post(lambda room: room.fail(error))
@@ -139,6 +178,18 @@ class _Handle(Generic[R]):
     def __repr__(self) -> str:
         error = f": {self.error}" if self.error else ""
         return f"<{type(self).__name__} of room {self.room}, {self._status.poll.name}{error}>"
+
+    def _may_leave(self) -> bool:
+        """Abort a live room, and clear a final one. Raises if it can never become final."""
+        if self._table.forked:  # nothing writes to a child's pages
+            return True
+        self.abort("its `with` block was left")
+        if self._status.poll in FINAL:
+            self.clear()
+            return True
+        if self._status in self._table.unfenced:
+            raise KVBusError(f"room {self.room} could not be fenced; never reuse its pages")
+        return False
 
     def _post(self, call: Callable[[R], object]) -> None:
         """Have the actor call this with the protocol's room, behind all that was posted before."""
@@ -157,17 +208,21 @@ class _Handle(Generic[R]):
         why = f": {str(reason)[: limits.REASON_CHARS]}" if reason else ""
         return TransferError(ErrorCode.ABORTED, f"{self._table.name} aborted room {self.room}{why}")
 
-    async def _until_final(self) -> KVPoll:
+    async def _until_final(self, timeout_s: float | None = None) -> KVPoll:
+        self._table.check_not_forked()
         loop, final = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the caller's loop has closed
                 loop.call_soon_threadsafe(final.set)
 
+        timer = timeout_s and loop.call_later(timeout_s, final.set)
         try:
             if self._status.add_waiter(wake):
                 await final.wait()
         finally:
+            if timer:
+                timer.cancel()
             self._status.remove_waiter(wake)
         return self._status.poll
 

@@ -32,7 +32,7 @@ def health(snapshot: Snapshot, open_rooms: int) -> Health:
     return Health(
         reason=_why_not_ready(snapshot),
         open_rooms=open_rooms,
-        alive=snapshot.end_error is None,
+        alive=not (snapshot.end_error or _stall(snapshot)),
         fencing_rooms=len(snapshot.node.fencing),
         peers=len(snapshot.node.pairings),
         links=_links(snapshot),
@@ -108,8 +108,19 @@ def _counters(snapshot: Snapshot) -> dict[str, int]:
     return {name: sum(table.get(name, 0) for table in tables) for name in catalog.HEALTH_COUNTERS}
 
 
+def _stall(snapshot: Snapshot) -> str | None:
+    """A running actor takes several turns in each `peer_timeout`, to send its Pulse."""
+    age_s = time.monotonic() - snapshot.taken_at
+    if snapshot.end_error or age_s <= snapshot.settings.peer_timeout:
+        return None
+    causes = "a `ready` function blocks, or the process was stopped or starved of the GIL"
+    return f"kvbus's thread has not run for {age_s:.1f} s: {causes}"
+
+
 def _why_not_ready(snapshot: Snapshot) -> str | None:
     node, recently = snapshot.node, time.monotonic() - snapshot.settings.peer_timeout
+    if stall := _stall(snapshot):
+        return stall
     if error := snapshot.end_error or node.refusal:
         return error.message
     if stuck := sum(room.since < recently for room in node.fencing):

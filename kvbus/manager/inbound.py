@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 from functools import partial
@@ -12,10 +13,10 @@ from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError, describe
 from kvbus.layout.spec import AUX
 from kvbus.manager.link_threads import LinkContext
-from kvbus.manager.transports import clipped, in_words
+from kvbus.manager.transports import Choice, clipped, in_words
 from kvbus.messages.wire import Plan
 from kvbus.protocol.ports import Handshake, ReceiveEvents
-from kvbus.transport import Inlet, Landings, Span, copy
+from kvbus.transport import Inlet, Landings, OutOfReach, Span, copy
 from kvbus.transport.checksums import Checksums
 
 FIRST_REPROBE_S = 2.0
@@ -51,11 +52,12 @@ class Inbound:
         self._inlets: list[Inlet] = []
         self._spent: list[Inlet] = []  # closed, and yet to hear that they are fenced
         self._fenced = False
-        self._transport: str | None = None
+        self._suspect: str | None = None  # the transport to rest if the link breaks
         self._aux_jobs: queue.SimpleQueue[tuple[int, bytes] | None] | None = None
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        shared.threads.start("in", self._run)
+        self._start = partial(shared.threads.start, events=events)
+        self._start("in", self._run)
 
     def put_aux(self, ticket: int, data: bytes) -> None:
         if self._aux_jobs is None:
@@ -64,8 +66,8 @@ class Inbound:
             self._aux_jobs.put((ticket, data))
 
     def close(self, error: TransferError | None = None) -> None:
-        if error and error.code == ErrorCode.TRANSPORT and self._transport:
-            self._shared.transports.rest(self._transport, self._handshake)
+        if error and error.code == ErrorCode.TRANSPORT and self._suspect:
+            self._shared.transports.rest(self._suspect, self._handshake)
         with self._lock:
             self._closed.set()
             if self._aux_jobs is not None:
@@ -81,11 +83,8 @@ class Inbound:
 
     def _land_aux_on_device(self, jobs: queue.SimpleQueue[tuple[int, bytes] | None]) -> None:
         """On a thread of its own, because a device can stall or fail."""
-        try:
-            while not self._closed.is_set() and (job := jobs.get()):
-                self._land_aux(*job)
-        except Exception as error:
-            self._events.link_broken(error)
+        while not self._closed.is_set() and (job := jobs.get()):
+            self._land_aux(*job)
 
     def _land_aux(self, ticket: int, data: bytes) -> None:
         def fill(target: Span | None, start: int, stop: int) -> int:
@@ -96,38 +95,52 @@ class Inbound:
         self._landings.land(ticket, self._handshake.sections.aux[0], fill)
 
     def _run(self) -> None:
-        transports = self._shared.transports
         try:
-            name, inlet, passed_over, failed = transports.connect(self._handshake)
+            with contextlib.ExitStack() as undo:
+                choice = self._shared.transports.connect(self._handshake)
+                undo.callback(choice.inlet.close)
+                plan = self._open_the_rest(choice)
+                undo.pop_all()
         except Exception as error:
             self._events.link_refused(describe(error))
             return
+        self._suspect = self._suspect or choice.name
+        self._events.link_opened(plan)
+        self._serve(choice.name, choice.inlet)
+
+    def _open_the_rest(self, choice: Choice) -> Plan:
+        """Start the threads that go with the chosen transport, and say what was chosen."""
+        transports, (name, _, passed_over, failed) = self._shared.transports, choice
         aux_over_shm = transports.may_share_aux(self._handshake)
         if aux_over_shm and name != "shm":
-            aux_inlet = transports.connect_aux(self._handshake)
-            aux_over_shm = aux_inlet is not None
-            if aux_inlet is not None:
-                self._shared.threads.start("aux-in", partial(self._serve, aux_inlet))
-        self._transport = name
-        on_device = any(
-            p.spec.index == AUX and p.memory.device != "cpu" for p in self._shared.pool.placed
-        )
-        if on_device and not aux_over_shm:
-            self._aux_jobs = queue.SimpleQueue()
-            self._shared.threads.start("aux-in", partial(self._land_aux_on_device, self._aux_jobs))
-        may_heal = [other for other in failed if transports.may_heal(other)]
-        choice = Plan(
+            try:
+                self._start_aux_inlet()
+            except Exception as error:  # aux then goes in the Status
+                aux_over_shm = False
+                if not isinstance(error, OutOfReach) and "shm" not in passed_over:
+                    passed_over["shm for aux"] = describe(error)
+        if not aux_over_shm and AUX in transports.devices.lanes():
+            with self._lock:
+                self._aux_jobs = queue.SimpleQueue()
+            self._start("aux-in", partial(self._land_aux_on_device, self._aux_jobs))
+        if failed:
+            self._start("reprobe", partial(self._reprobe, failed))
+        return Plan(
             transport=name,
             one_sided=transports.one_sided(name),
             aux_over_shm=aux_over_shm,
             passed_over=in_words(passed_over)[: limits.REASON_CHARS],
-            degraded=bool(may_heal),
+            degraded=bool(failed),
             reasons=clipped(passed_over),
         )
-        self._events.link_opened(choice)
-        if may_heal:
-            self._shared.threads.start("reprobe", partial(self._reprobe, may_heal))
-        self._serve(inlet)
+
+    def _start_aux_inlet(self) -> None:
+        inlet = self._shared.transports.connect_aux(self._handshake)
+        try:
+            self._start("aux-in", partial(self._serve, "shm", inlet))
+        except BaseException:
+            inlet.close()
+            raise
 
     def _reprobe(self, names: list[str]) -> None:
         pause_s = FIRST_REPROBE_S
@@ -137,7 +150,7 @@ class Inbound:
                 return
             pause_s = min(1.5 * pause_s, LAST_REPROBE_S)
 
-    def _serve(self, inlet: Inlet) -> None:
+    def _serve(self, transport: str, inlet: Inlet) -> None:
         with self._lock:
             self._inlets.append(inlet)
             if self._closed.is_set():
@@ -147,11 +160,15 @@ class Inbound:
             raise ConnectionAbortedError("the transport stopped serving")
         except BaseException as error:
             if not self._closed.is_set():
+                if not isinstance(error, ConnectionError):
+                    self._suspect = transport
                 self._events.link_broken(error)
         finally:
             with self._lock:
                 self._inlets.remove(inlet)
-            inlet.close()
-            self._spent.append(inlet)
-            if self._fenced:
-                self.fenced()
+            try:
+                inlet.close()
+            finally:
+                self._spent.append(inlet)
+                if self._fenced:
+                    self.fenced()

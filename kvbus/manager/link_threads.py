@@ -24,21 +24,20 @@ P = ParamSpec("P")
 class LinkThreads:
     """Starts the threads of a rank's links, and knows which still run."""
 
-    def __init__(
-        self, name: str, mailbox: Mailbox, troubles: Troubles, die: Callable[[BaseException], None]
-    ) -> None:
+    def __init__(self, name: str, mailbox: Mailbox, troubles: Troubles) -> None:
         self._name = name
         self._mailbox = mailbox
         self._troubles = troubles
-        self._die = die
         self._running: set[threading.Thread] = set()
 
-    def start(self, name: str, run: Callable[[], None]) -> None:
+    def start(self, name: str, run: Callable[[], None], events: LinkEvents) -> None:
+        """Whatever `run` raises breaks the link that `events` belongs to, and no other."""
+
         def guarded() -> None:
             try:
                 run()
             except BaseException as error:
-                self._die(error)
+                self.report_break(events, error)
             finally:
                 self._running.discard(thread)
 
@@ -46,7 +45,7 @@ class LinkThreads:
         self._running.add(thread)
         try:
             thread.start()
-        except RuntimeError:
+        except BaseException:
             self._running.discard(thread)
             raise
 

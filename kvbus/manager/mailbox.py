@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from kvbus import forks
 from kvbus.transport import copy
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Mailbox:
         self._turn = turn
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = True  # until the first turn
-        self._writer, self._reader = socket.socketpair()
+        self._writer, self._reader = map(forks.private, socket.socketpair())
         loop.add_reader(self._reader, self._on_readable)
 
     def __len__(self) -> int:

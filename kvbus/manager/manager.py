@@ -5,11 +5,9 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from prometheus_client import REGISTRY, CollectorRegistry
-
-from kvbus import limits
+from kvbus import forks, limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
 from kvbus.manager import exits, health
@@ -30,6 +28,9 @@ from kvbus.protocol.prefill import PrefillNode
 from kvbus.protocol.receiver import ReceiverRoom
 from kvbus.protocol.room import Request
 from kvbus.protocol.states import KVPoll
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 log = logging.getLogger("kvbus")
 
@@ -52,7 +53,7 @@ class KVManager(BaseManager):
         super().__init__(role, name, pool, **options)
         kind = PrefillNode if role == "prefill" else DecodeNode
         self._actor = Actor(kind, name, pool, self._settings)
-        self._table = _LiveRoomTable(self._actor, pool)
+        self._table = _LiveRoomTable(self._actor, pool, lend_gil=self._settings.lend_gil)
         self._commands = BuiltinCommands(self, self._actor)
         self._actor.start()
         exits.watch(self._actor)
@@ -76,18 +77,22 @@ class KVManager(BaseManager):
         self._table.post(self._actor.node.drain)
 
     def health(self) -> Health:
+        self._table.check_not_forked()
         return health.health(self._actor.snapshot, len(self._table.unfinished))
 
-    def join_registry(self, registry: CollectorRegistry = REGISTRY) -> None:
+    def join_registry(self, registry: CollectorRegistry | None = None) -> None:
         self._actor.reporter.join(registry)
 
     def close(self, timeout: float | None = None) -> list[int]:
+        if self._table.forked:  # so that a child can leave the parent's `with` block
+            return []
         drain_s = self._actor.snapshot.settings.drain_timeout if timeout is None else timeout
         drain_s = drain_s and limits.seconds("timeout", drain_s)
         self._closed = True
         self._commands.close()
         self._actor.stop(drain_s)
         self._actor.thread.join(drain_s + 6 * PARTING_S)
+        exits.unwatch(self._actor)
         return sorted(status.room_id for status in self._table.unfinished.copy())
 
     def _open_sender(self, request: Request) -> KVSender:
@@ -114,12 +119,13 @@ class KVManager(BaseManager):
 class _LiveRoomTable(RoomTable):
     """A room table with an actor behind it. It ends the rooms that the actor leaves behind."""
 
-    def __init__(self, actor: Actor, pool: KVPool) -> None:
+    def __init__(self, actor: Actor, pool: KVPool, *, lend_gil: bool) -> None:
         super().__init__(actor.name, pool, actor.mailbox.post)
         self._actor = actor
         self._pool = pool
         self._end_error: TransferError | None = None  # set once the actor has stopped
-        self._gil = GilYield(actor.selector)
+        self._gil = GilYield(actor.selector) if lend_gil else None
+        forks.in_child(self, _LiveRoomTable._disown)
         actor.on_stopped = self._end_the_rest
 
     def start(self, status: RoomStatus[R], open_room: Callable[[], R]) -> None:
@@ -129,7 +135,11 @@ class _LiveRoomTable(RoomTable):
             status.update(KVPoll.Failed, self._end_error)
 
     def lend_gil(self, *, after_input: bool = False) -> None:
-        (self._gil.on_input if after_input else self._gil.on_poll)()
+        if self._gil:
+            (self._gil.on_input if after_input else self._gil.on_poll)()
+
+    def _disown(self) -> None:
+        self.forked, self.post = True, lambda *_: self.check_not_forked()
 
     def _finished(self, status: RoomStatus[Any]) -> None:
         self._actor.recorder.ended(status)
@@ -143,6 +153,8 @@ class _LiveRoomTable(RoomTable):
             room = status.room
             if not (isinstance(room, ReceiverRoom) and room.may_be_written(links_stopped)):
                 status.update(KVPoll.Failed, None)
-        if held := sorted(status.room_id for status in self.unfinished.copy()):
+            else:
+                self.unfenced.add(status)
+        if held := sorted(status.room_id for status in self.unfenced):
             _never_freed.append(self._pool)
             log.error("%s could not fence rooms %s; their pages stay in use", self.name, held[:20])

@@ -89,13 +89,18 @@ class Outbound:
         self._split = self._sections.split_rows if plan.one_sided else self._sections.split
         new_worker = partial(SendWorker, checksums=checksums)
         self._pages = self._aux = new_worker(accept, _Events(shared, events), leased=plan.one_sided)
-        shared.threads.start(f"{plan.transport}-out", self._pages.run)
         if self._sections.aux and not (plan.transport == "shm" and plan.aux_over_shm):
             in_status = partial(_StatusOutlet, shared.posted(events.aux_read))
             over_shm = partial(shared.transports.accept_aux, handshake)
             accept_aux = over_shm if plan.aux_over_shm else in_status
             self._aux = new_worker(accept_aux, _AuxEvents(shared, events), leased=False)
-            shared.threads.start("aux-out", self._aux.run)
+        try:
+            shared.threads.start(f"{plan.transport}-out", self._pages.run, events)
+            if self._aux is not self._pages:
+                shared.threads.start("aux-out", self._aux.run, events)
+        except BaseException:
+            self.close()
+            raise
 
     def ship(
         self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists, priority: int

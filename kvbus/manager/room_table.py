@@ -34,6 +34,8 @@ class RoomTable:
     def __init__(self, name: str, pool: KVPool, post: Callable[..., None]) -> None:
         self.name = name
         self.post = post
+        self.unfenced: set[RoomStatus[Any]] = set()  # left by a stopped actor: never to be final
+        self.forked = False  # true in a child, where there is no actor
         self.checks = ArgumentChecks(pool.spec)
         self.unfinished: set[RoomStatus[Any]] = set()
         self._open: dict[int, RoomStatus[Any]] = {}
@@ -43,7 +45,12 @@ class RoomTable:
     def lend_gil(self, *, after_input: bool = False) -> None:
         """Lend the GIL to kvbus's threads, if there are any and the caller never does."""
 
+    def check_not_forked(self) -> None:
+        if self.forked:
+            raise UsageError(f"{self.name} belongs to the parent of this forked process")
+
     def open(self, kind: type[Handle], room: int) -> tuple[Handle, RoomStatus[Any]]:
+        self.check_not_forked()
         if len(self._open) >= limits.OPEN_ROOMS:
             raise UsageError(
                 f"{self.name} is at its limit of {limits.OPEN_ROOMS} open rooms; "
@@ -69,6 +76,7 @@ class RoomTable:
         self._completed.pop(status, None)
 
     def completed(self) -> list[KVSender | KVReceiver]:
+        self.check_not_forked()
         handles: list[KVSender | KVReceiver] = []
         if self.unfinished:
             self.lend_gil()

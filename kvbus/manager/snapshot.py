@@ -34,3 +34,4 @@ class Snapshot(NamedTuple):
     bus_outage: str | None
     complaint: Complaint | None
     end_error: TransferError | None  # set once the rank is going down
+    taken_at: float

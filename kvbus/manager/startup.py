@@ -61,6 +61,7 @@ def config(instance: str, pool: KVPool, settings: Settings) -> Config:
         dp_follows_room=settings.dp_follows_room,
         failure_probability=settings.failure_probability,
         checksum=settings.checksum,
+        idle_timeout_s=settings.idle_timeout,
     )
 
 

@@ -68,9 +68,17 @@ class Transports:
 
     def offers(self) -> Offers:
         """For a new pairing."""
-        offers = tuple(Offer(name, transport.describe()) for name, transport in self._open.items())
-        aux = Offer("shm", self._aux.describe()) if self._aux else None
-        return Offers(offers, aux, clipped(self.unusable))
+        unusable = dict(self.unusable)
+
+        def offer(name: str, transport: Transport) -> Offer | None:
+            try:
+                return Offer(name, transport.describe())
+            except Exception as error:
+                unusable[name] = describe(error)
+                return None
+
+        pages = tuple(filter(None, (offer(*each) for each in self._open.items())))
+        return Offers(pages, offer("shm", self._aux) if self._aux else None, clipped(unusable))
 
     @property
     def names(self) -> list[str]:
@@ -86,10 +94,6 @@ class Transports:
     def stays_on_device(self, name: str) -> bool:
         """Whether this transport moves the pool's pages from device to device."""
         return self.devices.pages is not None and self.devices.memory in self._open[name].memory
-
-    def may_heal(self, name: str) -> bool:
-        """Whether it depends on a fabric or a driver, whose faults can pass."""
-        return self.one_sided(name) or self.stays_on_device(name)
 
     def connect(self, handshake: Handshake) -> Choice:
         """The first transport of both ends that passes its probe."""
@@ -123,14 +127,13 @@ class Transports:
     def rest(self, name: str, handshake: Handshake) -> None:
         """Prefer other transports to this peer for a while, and for longer each time.
 
-        A probe is a few bytes of staging, so it can pass where real pages don't.
+        A probe is a few bytes, so it can pass where real pages don't.
         """
-        if self.may_heal(name):
-            now, key = time.monotonic(), _path(name, handshake)
-            self._rests = {k: r for k, r in self._rests.items() if now < r.until + _LONGEST_REST_S}
-            length_s = 2 * self._rests[key].length_s if key in self._rests else _FIRST_REST_S
-            length_s = min(length_s, _LONGEST_REST_S)
-            self._rests[key] = _Rest(now + length_s, length_s)
+        now, key = time.monotonic(), _path(name, handshake)
+        self._rests = {k: r for k, r in self._rests.items() if now < r.until + _LONGEST_REST_S}
+        length_s = 2 * self._rests[key].length_s if key in self._rests else _FIRST_REST_S
+        length_s = min(length_s, _LONGEST_REST_S)
+        self._rests[key] = _Rest(now + length_s, length_s)
 
     def reaches(self, name: str, handshake: Handshake) -> bool:
         if self._resting(name, handshake):
@@ -149,13 +152,11 @@ class Transports:
         offered = handshake.own.aux_offer and handshake.peer.aux_offer
         return bool(offered and handshake.sections.aux)
 
-    def connect_aux(self, handshake: Handshake) -> Inlet | None:
-        """None if the peer turns out to be on another host."""
+    def connect_aux(self, handshake: Handshake) -> Inlet:
         assert self._aux is not None
-        try:
-            return self._aux.connect(_aux_link(handshake))
-        except Exception:
-            return None
+        if self._resting("shm", handshake):
+            raise KVBusError("it has just failed")
+        return self._aux.connect(_aux_link(handshake))
 
     def accept_aux(self, handshake: Handshake) -> Outlet:
         assert self._aux is not None

@@ -80,6 +80,12 @@ class Abort(Command, frozen=True):
             raise UsageError("abort takes either room=ID or all=true")
 
 
+class CancelRoom(Command, frozen=True):
+    """On prefill: fail a room that no decode rank has opened, and leave any other alone."""
+
+    room: Id
+
+
 class Flush(Command, frozen=True):
     """Forget ended rooms and idle pairings, and whatever the engine caches."""
 
@@ -156,7 +162,7 @@ class GetWeight(Query, frozen=True):
 
 
 BUILT_IN: tuple[type[Command], ...] = (
-    *(Loads, Glance, Why, Get, Set, Drain, Resume, Abort, Flush, SlowDown),
-    *(StartProfile, StopProfile, ReleaseMemory, ResumeMemory),
+    *(Loads, Glance, Why, Get, Set, Drain, Resume, Abort, CancelRoom, Flush),
+    *(SlowDown, StartProfile, StopProfile, ReleaseMemory, ResumeMemory),
 )
 FOR_WORKERS: tuple[type[Command], ...] = (UpdateWeights, CheckWeights, GetWeight)

@@ -75,6 +75,6 @@ HEALTH_COUNTERS = {
         "rejected_messages": "Messages that were unreadable or out of turn.",
         "dropped_messages": "Messages dropped while NATS was away or the rank too slow.",
         "rejected_connections": "Strangers turned away from shm and tcp.",
-        "transport_fallbacks": "Pairings that had to pass over a failed RDMA or GPU transport.",
+        "transport_fallbacks": "Pairings that had to pass over a transport that failed.",
     }.items()
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hmac
 import os
 import selectors
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvbus import forks
 from kvbus.errors import KVBusError
 from kvbus.transport.contract import TransportContext
 
@@ -22,15 +24,22 @@ _MAX_PENDING = 256
 # nonce and the listener's key, so invitations that are never used cost nothing.
 _NONCE_BYTES = _PROOF_BYTES = 16
 _HELLO_BYTES = _NONCE_BYTES + _PROOF_BYTES
+# In place of the proof, from a listener that can't take the connection.
+_NO_DESCRIPTORS = b"no descriptors".ljust(_PROOF_BYTES)
 
 
 def authenticate(sock: socket.socket, invitation: bytes) -> None:
     """The peer's half of the handshake. It also proves that the listener is the one meant."""
     sock.settimeout(HANDSHAKE_S)
-    sock.sendall(invitation[:_HELLO_BYTES])
+    with contextlib.suppress(ConnectionError):  # it may have answered and hung up already
+        sock.sendall(invitation[:_HELLO_BYTES])
     answer = b""
     while len(answer) < _PROOF_BYTES and (more := sock.recv(_PROOF_BYTES - len(answer))):
         answer += more
+    if answer == _NO_DESCRIPTORS:
+        raise KVBusError("the peer is out of file descriptors; raise its `ulimit -n`")
+    if not answer:
+        raise KVBusError("the listener hung up during the handshake")
     if not hmac.compare_digest(answer, invitation[_HELLO_BYTES:]):
         raise KVBusError("something other than the peer listens there")
     sock.settimeout(None)
@@ -64,18 +73,24 @@ class AuthListener:
         self._on_peer = on_peer
         self._context = context
         self._key = os.urandom(32)
-        self._socket = listener
+        self._socket = forks.private(listener)
+        self._spare: int | None = None  # a descriptor to give up, to tell a peer that none is left
         self._pending: dict[socket.socket, _Pending] = {}
         self._admitted: dict[bytes, socket.socket] = {}
         self._lock = threading.Lock()
         self._closing = False
-        self._selector = selectors.DefaultSelector()
+        self._selector = forks.private(selectors.DefaultSelector())
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
         self._thread = threading.Thread(
             target=self._run, name=f"kvbus-{name}-listener", daemon=True
         )
-        self._thread.start()
+        self._keep_a_spare()
+        try:
+            self._thread.start()
+        except BaseException:
+            self._release()
+            raise
 
     def invite(self) -> bytes:
         """A new secret, to be sent over NATS to the peer that will connect."""
@@ -111,11 +126,16 @@ class AuthListener:
         except BaseException as error:
             self._context.on_fatal(error)
         finally:
-            with self._lock:
-                for sock in (self._socket, *self._pending, *self._admitted.values()):
-                    sock.close()
-                self._admitted.clear()
-                self._selector.close()
+            self._release()
+
+    def _release(self) -> None:
+        with self._lock:
+            for sock in (self._socket, *self._pending, *self._admitted.values()):
+                sock.close()
+            self._admitted.clear()
+            self._selector.close()
+            if self._spare is not None:
+                os.close(self._spare)
 
     def _on_readable(self, key: selectors.SelectorKey) -> None:
         sock = key.fileobj
@@ -128,15 +148,32 @@ class AuthListener:
             self._reject(self._admitted.pop(key.data))
 
     def _accept(self) -> None:
+        sock = None
         try:
-            sock, _ = self._socket.accept()
-        except OSError:
-            if not self._closing:
-                time.sleep(0.01)  # out of descriptors, most likely: don't spin
-            return
-        sock.setblocking(False)
-        self._pending[sock] = _Pending(time.monotonic() + HANDSHAKE_S)
-        self._selector.register(sock, selectors.EVENT_READ)
+            sock = forks.private(self._socket.accept()[0])
+            sock.setblocking(False)
+            self._selector.register(sock, selectors.EVENT_READ)
+        except OSError as error:
+            if sock is not None:
+                sock.close()
+            elif error.errno in (errno.EMFILE, errno.ENFILE) and self._spare is not None:
+                self._say_no_descriptors(self._spare)
+            elif not self._closing:
+                time.sleep(0.01)  # the connection is still there, so don't spin on it
+        else:
+            self._pending[sock] = _Pending(time.monotonic() + HANDSHAKE_S)
+        self._keep_a_spare()
+
+    def _keep_a_spare(self) -> None:
+        if self._spare is None:
+            with contextlib.suppress(OSError):
+                self._spare = os.open(os.devnull, os.O_RDONLY)
+
+    def _say_no_descriptors(self, spare: int) -> None:
+        self._spare = None
+        os.close(spare)
+        with contextlib.suppress(OSError), self._socket.accept()[0] as sock:
+            sock.send(_NO_DESCRIPTORS, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _read_hello(self, sock: socket.socket) -> None:
         pending = self._pending[sock]
@@ -157,13 +194,13 @@ class AuthListener:
         self._reject(sock)
 
     def _admit(self, sock: socket.socket, invitation: bytes) -> None:
-        del self._pending[sock]
         if self._on_peer:
             self._selector.unregister(sock)
             self._on_peer(invitation, sock)
         else:
-            self._admitted[invitation[:_NONCE_BYTES]] = sock
             self._selector.modify(sock, selectors.EVENT_READ, invitation[:_NONCE_BYTES])
+            self._admitted[invitation[:_NONCE_BYTES]] = sock
+        del self._pending[sock]
 
     def _expire(self) -> None:
         now = time.monotonic()
@@ -175,5 +212,6 @@ class AuthListener:
     def _reject(self, sock: socket.socket) -> None:
         if self._pending.pop(sock, None):
             self._context.on_stranger()
-        self._selector.unregister(sock)
+        with contextlib.suppress(KeyError):  # a failed change has taken it out already
+            self._selector.unregister(sock)
         sock.close()

@@ -138,6 +138,9 @@ class Outlet(LinkEnd):
         Call `progress` on evidence that the peer is taking bytes.
         """
 
+    def check_open(self) -> None:
+        """Called now and then while it is idle. Raise, without blocking, if the peer has gone."""
+
     def write_all(self, pieces: Sequence[Piece], progress: Callable[[int], None]) -> None:
         """Override it if several small pieces can share a wait. `progress` takes a ticket."""
         for piece in pieces:

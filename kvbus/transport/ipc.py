@@ -156,7 +156,7 @@ class _IpcOutlet(StreamEnd, Outlet):
                 if self._tickets:
                     self._await_oldest(progress)
                 else:
-                    self._check_interrupted()
+                    self.check_open()
             offset, size = (slots * self._staging.slot_bytes for slots in (run.start, len(run)))
             stop = min(start + size, piece.nbytes)
             pack(start, stop, offset)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import socket
 
+from kvbus import forks
 from kvbus.errors import ErrorCode, KVBusError, TransferError, describe
 from kvbus.transport.auth_listener import HANDSHAKE_S, authenticate
 from kvbus.transport.contract import OutOfReach
@@ -24,7 +25,7 @@ def listen() -> tuple[socket.socket, bytes]:
 
 def dial(name: bytes, invitation: bytes) -> socket.socket:
     """Connect and authenticate. Raises OutOfReach if nothing on this host has that name."""
-    sock = socket.socket(socket.AF_UNIX)
+    sock = forks.private(socket.socket(socket.AF_UNIX))
     try:
         sock.settimeout(HANDSHAKE_S)
         sock.connect(b"\0" + name)
@@ -35,7 +36,9 @@ def dial(name: bytes, invitation: bytes) -> socket.socket:
             raise OutOfReach(
                 f"the peer is on another host or in another network namespace ({describe(error)})"
             ) from error
-        raise KVBusError(f"the peer on this host did not answer ({describe(error)})") from error
+        raise KVBusError(
+            f"the peer is on this host, but took no connection ({describe(error)})"
+        ) from error
     return sock
 
 

@@ -19,6 +19,7 @@ from kvbus.transport.contract import Outlet, Piece, StillWriting
 # acknowledgements of one batch within a socket's buffer.
 BATCH_BYTES = 4 << 20
 _BATCH_PIECES = 128
+_IDLE_CHECK_S = 10.0
 
 
 class SendWorkerEvents(Protocol):
@@ -156,7 +157,9 @@ class SendWorker:
         with self._lock:
             while not self._closing:
                 if not self._turns or time.monotonic() >= self._lease_end:
-                    self._changed.wait()
+                    # A quiet pairing has no heartbeats, so only this shows that its peer has died.
+                    if not self._changed.wait(_IDLE_CHECK_S) and self._outlet:
+                        self._outlet.check_open()
                 elif batch := self._take():
                     return batch
         return []

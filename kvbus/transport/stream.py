@@ -78,7 +78,7 @@ class StreamEnd(LinkEnd):
         poller.register(self._sock, select.POLLIN)
         return bool(poller.poll(timeout_s * 1000))
 
-    def _check_interrupted(self) -> None:
+    def check_open(self) -> None:
         """Raise if either end has shut the socket down. For loops that wait on something else."""
         poller = select.poll()
         poller.register(self._sock, select.POLLRDHUP)

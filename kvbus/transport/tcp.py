@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 
+from kvbus import forks
 from kvbus.errors import KVBusError, describe
 from kvbus.transport import copy
 from kvbus.transport.auth_listener import HANDSHAKE_S, AuthListener, authenticate
@@ -76,16 +77,15 @@ def dial(context: TransportContext, address: bytes) -> socket.socket:
     peer = msgspec.msgpack.decode(address, type=ListenerAddress)
     sock = None
     try:
-        sock = socket.create_connection((peer.host, peer.port), HANDSHAKE_S)
+        sock = forks.private(socket.create_connection((peer.host, peer.port), HANDSHAKE_S))
         authenticate(sock, peer.invitation)
+        _tune(sock, context)
     except (OSError, KVBusError) as error:
         if sock is not None:
             sock.close()
-        raise KVBusError(
-            f"can't connect to {peer.host} port {peer.port}: {describe(error)} "
-            "(see the prefill rank's `host` and `advertise_host`)"
-        ) from error
-    _tune(sock, context)
+        advice = "" if sock else " (see the prefill rank's `host` and `advertise_host`)"
+        reason = f"can't connect to {peer.host} port {peer.port}: {describe(error)}{advice}"
+        raise KVBusError(reason) from error
     return sock
 
 

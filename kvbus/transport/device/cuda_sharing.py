@@ -10,10 +10,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import io
 import os
 import uuid
 from typing import Any
 
+from kvbus import forks
 from kvbus.errors import KVBusError, describe
 from kvbus.transport.device.base import Allocation, SharedMemory
 
@@ -39,7 +41,7 @@ def create(number: int, nbytes: int) -> SharedMemory:
         handle = _call(cu.cuMemCreate, nbytes, wanted, 0)
         undo.callback(_call, cu.cuMemRelease, handle)
         fd = int(_call(cu.cuMemExportToShareableHandle, handle, by_descriptor, 0))
-        undo.callback(os.close, fd)
+        undo.enter_context(forks.private(io.FileIO(fd)))
         os.set_inheritable(fd, False)
         return _map(number, handle, nbytes, fd, undo)
 
@@ -47,7 +49,7 @@ def create(number: int, nbytes: int) -> SharedMemory:
 def map_from(number: int, fd: int, nbytes: int, owner: str) -> SharedMemory:
     """Let this GPU address what the GPU named `owner` has shared. It takes over `fd`."""
     with contextlib.ExitStack() as undo:
-        undo.callback(os.close, fd)
+        undo.enter_context(forks.private(io.FileIO(fd)))
         cu = _bindings()
         _check_reaches(number, owner)
         by_descriptor = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR

@@ -159,7 +159,7 @@ class EngineOutlet(StreamEnd, Outlet):
             if self._flying:
                 self._finish_oldest(progress)
             else:
-                self._check_interrupted()
+                self.check_open()
         return run
 
     def _finish_oldest(self, progress: Callable[[], None]) -> None:

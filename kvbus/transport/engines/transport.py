@@ -149,7 +149,8 @@ class EngineTransport(Transport):
         offset, patience_s = staging.new_cell(), 1.5 * self._state.stall_s
         sock.settimeout(patience_s)
         try:
-            peer.send_note(sock, msgspec.msgpack.encode(peer.Probe(descriptor, offset, nonce)))
+            with contextlib.suppress(ConnectionError):  # it may have said why not, and hung up
+                peer.send_note(sock, msgspec.msgpack.encode(peer.Probe(descriptor, offset, nonce)))
             trouble = peer.receive_note(sock).decode(errors="replace")
         except TimeoutError:
             trouble = f"no answer in {patience_s:g} s"
@@ -160,9 +161,14 @@ class EngineTransport(Transport):
     def _on_peer(self, invitation: bytes, sock: socket.socket) -> None:
         with self._lock:
             self._users += 1
-        threading.Thread(
-            target=self._answer_probe, args=(invitation, sock), name="kvbus-probe", daemon=True
-        ).start()
+        try:
+            threading.Thread(
+                target=self._answer_probe, args=(invitation, sock), name="kvbus-probe", daemon=True
+            ).start()
+        except RuntimeError as error:
+            with sock, contextlib.suppress(OSError):
+                peer.send_note(sock, describe(error).encode())
+            self._hang_up(None)
 
     def _answer_probe(self, invitation: bytes, sock: socket.socket) -> None:
         state, bind, writers, probed = self._state, self.context.devices.bind, None, None

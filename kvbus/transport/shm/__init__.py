@@ -12,11 +12,12 @@ from typing import Annotated
 
 import msgspec
 
+from kvbus.layout.segment import check_can_map
 from kvbus.transport import copy, local_socket
 from kvbus.transport.auth_listener import AuthListener
 from kvbus.transport.contract import Inlet, Link, Outlet, Transport, TransportContext
 from kvbus.transport.shm.direct import DirectInlet, DirectOutlet
-from kvbus.transport.shm.rings import MOST_RINGS, RingInlet, RingOutlet
+from kvbus.transport.shm.rings import MOST_RING_BYTES, MOST_RINGS, RingInlet, RingOutlet
 
 
 class _Descriptor(msgspec.Struct):
@@ -58,6 +59,12 @@ class ShmTransport(Transport):
     def connect(self, link: Link) -> Inlet:
         peer = msgspec.msgpack.decode(link.peer_descriptor, type=_Descriptor)
         sock = local_socket.dial(peer.name, peer.invitation)
+        try:
+            # The memory itself comes only after the plan, when it is too late to choose otherwise.
+            check_can_map(_shared_bytes(peer, link))
+        except BaseException:
+            sock.close()
+            raise
         if peer.offsets is None:
             return RingInlet(sock)
         return DirectInlet(sock, link.sections, peer.offsets)
@@ -82,3 +89,11 @@ class ShmTransport(Transport):
     def close(self) -> None:
         if self._listener is not None:
             self._listener.close()
+
+
+def _shared_bytes(peer: _Descriptor, link: Link) -> int:
+    """How much of prefill's memory decode will have to map."""
+    if peer.offsets is None:
+        return MOST_RING_BYTES
+    buffers = zip(peer.offsets, link.sections.source.buffers, strict=False)
+    return max((offset + buffer.extent for offset, buffer in buffers), default=0)

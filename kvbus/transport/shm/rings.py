@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from kvbus import forks
 from kvbus.layout.segment import Segment
 from kvbus.transport import copy
 from kvbus.transport.contract import Inlet, Outlet, Piece
@@ -29,6 +30,7 @@ SPREAD_BYTES = 4 << 20  # a smaller piece keeps to the first ring, and starts no
 SMALL_SLOTS = 4  # for those pieces alone, so that several can be on their way
 MOST_RINGS = 8
 MOST_SLOTS = 2  # in each ring
+MOST_RING_BYTES = (SMALL_SLOTS + MOST_RINGS * MOST_SLOTS) * SLOT_BYTES
 
 assert BLOCK_BYTES % SLOT_BYTES == 0, "a slot is copied whole, so it must lie in one device block"
 
@@ -77,7 +79,7 @@ class RingOutlet(_RingEnd, Outlet):
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             far_ends = []
             for _ in range(rings - 1):
-                near, far = socket.socketpair()
+                near, far = map(forks.private, socket.socketpair())
                 self._more.append(ours.enter_context(near))
                 far_ends.append(theirs.enter_context(far))
             segment = Segment.create("kvbus-rings", slots * SLOT_BYTES)

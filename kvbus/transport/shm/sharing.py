@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 
+from kvbus import forks
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.segment import Segment
 from kvbus.transport.local_socket import receive_fds
@@ -22,7 +23,9 @@ def receive_shared(sock: socket.socket, most_sockets: int) -> tuple[Segment, lis
     fds = receive_fds(sock, 1 + most_sockets)
     try:
         segment = Segment(fds.pop(0), writable=False)
-        return segment, [socket.socket(socket.AF_UNIX, fileno=os.dup(fd)) for fd in fds]
+        return segment, [
+            forks.private(socket.socket(socket.AF_UNIX, fileno=os.dup(fd))) for fd in fds
+        ]
     finally:
         for fd in fds:
             os.close(fd)
