@@ -22,8 +22,12 @@ TESTED_VERSION = "0.32.0"
 # Under vLLM's own logger, so that it has vLLM's handler, level and prefix.
 log = logging.getLogger("vllm.kvbus")
 
-# Prefill opens a room before decode hears of it, so a long silence means that it has gone.
-_DECODE_DEFAULTS = {"bootstrap_timeout": 15, "waiting_timeout": 60}
+_DEFAULTS = {
+    # Decode opens a room as soon as it has the request, so this covers only the proxy's hop.
+    "prefill": {"bootstrap_timeout": 25},
+    # Prefill opens a room before decode hears of it, so a long silence means that it has gone.
+    "decode": {"bootstrap_timeout": 15, "waiting_timeout": 60},
+}
 
 
 def unsupported(what: str) -> UsageError:
@@ -47,10 +51,9 @@ def role_of(config: VllmConfig) -> Literal["prefill", "decode"]:
 
 
 def manager_options(config: VllmConfig) -> dict[str, Any]:
-    defaults = _DECODE_DEFAULTS if role_of(config) == "decode" else {}
     unset = {
         name: value
-        for name, value in defaults.items()
+        for name, value in _DEFAULTS[role_of(config)].items()
         if not os.environ.get(f"KVBUS_{name.upper()}")
     }
     return {**unset, **config.kv_transfer_config.kv_connector_extra_config}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
-from kvbus.integrations.vllm.ticket import Ticket
+from kvbus.integrations.vllm.ticket import PrefillRoom
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Transfer:
     """A prompt's blocks, to send or to fill. Each worker reports its end exactly once."""
 
     request_id: str
-    ticket: Ticket
+    source: PrefillRoom
     tag: str
     blocks: list[int]
     num_tokens: int
@@ -23,13 +23,18 @@ class Transfer:
 
 @dataclass
 class Orders(KVConnectorMetadata):
-    """The connector metadata of one step: the rooms that workers must open, abort or decline."""
+    """The connector metadata of one step: the rooms that workers must open, fill or end."""
 
     sends: list[Transfer] = field(default_factory=list)
+    # Rooms whose request has joined decode's queue, with their tags. While one is open, prefill
+    # holds its blocks. Each is named once more, in `loads`, `skipped` or `declined`.
+    queued: dict[PrefillRoom, str] = field(default_factory=dict)
     loads: list[Transfer] = field(default_factory=list)
     # Requests that wait for a load which can't be tried.
     rejected: list[str] = field(default_factory=list)
     # Requests that ended in the middle of their load.
     cancelled: list[str] = field(default_factory=list)
-    # Rooms that no load will ever open, so that prefill need not hold their blocks.
-    declined: list[Ticket] = field(default_factory=list)
+    # Rooms whose prompt decode computes by itself, with the prompt's length.
+    skipped: dict[PrefillRoom, int] = field(default_factory=dict)
+    # Rooms whose request ended before its load. One that ended at once was never `queued`.
+    declined: list[PrefillRoom] = field(default_factory=list)

@@ -15,7 +15,7 @@ from kvbus import UsageError
 
 
 @dataclass(frozen=True)
-class Ticket:
+class PrefillRoom:
     """Where a prompt's KV waits. The proxy carries it from prefill's answer to decode."""
 
     prefill: str
@@ -30,7 +30,7 @@ class Ticket:
         }
 
     @classmethod
-    def from_params(cls, params: dict[str, Any]) -> Ticket:
+    def from_params(cls, params: dict[str, Any]) -> PrefillRoom:
         prefill, room = params.get("remote_engine_id"), params.get("remote_room")
         if not isinstance(prefill, str):
             raise _malformed("remote_engine_id", "a string", prefill)
@@ -42,8 +42,8 @@ class Ticket:
 def tag_of(request: Request) -> str:
     """Names all that the prompt's KV depends on.
 
-    Decode caches what it loads. So a ticket sent with another prompt must fail, or it would spoil
-    the answers of later requests too.
+    Decode caches what it loads. So parameters sent with another prompt must fail, or they would
+    spoil the answers of later requests too.
     """
     lora = request.lora_request.lora_name if request.lora_request else ""
     media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]

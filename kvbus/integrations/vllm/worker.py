@@ -14,11 +14,11 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvbus import ErrorCode, KVManager, KVPoll, KVReceiver, KVSender, UsageError
+from kvbus import ErrorCode, KVManager, KVPoll, KVReceiver, KVSender, UsageError, page_count
 from kvbus.integrations.vllm.cache import Cache
 from kvbus.integrations.vllm.config import log, manager_options, role_of
 from kvbus.integrations.vllm.orders import Orders, Transfer
-from kvbus.integrations.vllm.ticket import Ticket
+from kvbus.integrations.vllm.ticket import PrefillRoom
 
 Readiness = Callable[[], bool]
 
@@ -31,6 +31,10 @@ class WorkerSide:
         # vLLM gives each DP rank an engine id of its own, so each is an instance.
         name = config.kv_transfer_config.engine_id
         self._manager = KVManager(role_of(config), name, cache.pool, **manager_options(config))
+        # vLLM fails on a report that it does not expect. So a room is in `_request_ids` only from
+        # its `Transfer` on, and one that fails in `_queued` stays there until its next order.
+        self._queued: dict[PrefillRoom, KVReceiver] = {}
+        self._skipped: set[KVSender | KVReceiver] = set()  # a dropped handle would abort its room
         self._request_ids: dict[KVSender | KVReceiver, str] = {}
         self._receivers: dict[str, KVReceiver] = {}
         self._unfilled: deque[tuple[Readiness, KVReceiver, Transfer]] = deque()
@@ -42,8 +46,13 @@ class WorkerSide:
         for request_id in orders.cancelled:
             if receiver := self._receivers.get(request_id):
                 receiver.abort("its request ended")
-        for ticket in orders.declined:
-            self._decline(ticket)
+        for source in orders.declined:
+            self._decline(source)
+        for source, tag in orders.queued.items():
+            if receiver := self._open(source, tag):
+                self._queued[source] = receiver
+        for source, num_tokens in orders.skipped.items():
+            self._skip(source, num_tokens)
         if orders.sends or orders.loads:
             # kvbus copies on a stream of its own, which does not wait for vLLM's kernels.
             kernels_done = _queued_kernels_done(self._cache.device)
@@ -58,7 +67,10 @@ class WorkerSide:
         rejected, self._rejected = self._rejected, set()
         results = KVConnectorTransferResults(finished_recving={*rejected}, failed_recving=rejected)
         for handle in self._manager.completed():
-            request_id = self._request_ids.pop(handle)
+            handle.clear()
+            self._skipped.discard(handle)
+            if (request_id := self._request_ids.pop(handle, None)) is None:
+                continue
             _log_end(request_id, handle)
             if isinstance(handle, KVSender):
                 results.finished_sending.add(request_id)
@@ -67,24 +79,34 @@ class WorkerSide:
                 results.finished_recving.add(request_id)
                 if handle.poll() is KVPoll.Failed:
                     results.failed_recving.add(request_id)
-            handle.clear()
         return results
 
     def close(self) -> None:
         self._manager.close()
 
     def _send(self, transfer: Transfer, kernels_done: Readiness) -> None:
-        sender = self._manager.sender(transfer.ticket.room, tag=transfer.tag)
+        sender = self._manager.sender(transfer.source.room, tag=transfer.tag)
         self._request_ids[sender] = transfer.request_id
         sender.init(transfer.num_tokens)
         sender.send(self._cache.pages(transfer.blocks, transfer.num_tokens), ready=kernels_done)
 
-    def _load(self, transfer: Transfer, kernels_done: Readiness) -> None:
-        ticket, request_id = transfer.ticket, transfer.request_id
+    def _open(self, source: PrefillRoom, tag: str | None) -> KVReceiver | None:
         try:
-            receiver = self._manager.receiver(ticket.prefill, ticket.room, tag=transfer.tag)
-        except UsageError as error:  # the ticket came from a client
-            log.warning("can't load the KV of %s: %s", request_id, error)
+            return self._manager.receiver(source.prefill, source.room, tag=tag, queued=True)
+        except UsageError as error:  # the parameters came from a client
+            log.warning("can't load the KV in room %d: %s", source.room, error)
+            return None
+
+    def _load(self, transfer: Transfer, kernels_done: Readiness) -> None:
+        request_id = transfer.request_id
+        receiver = self._queued.pop(transfer.source, None)
+        if receiver is None:
+            log.warning("can't load the KV of %s: its room could not be opened", request_id)
+            self._rejected.add(request_id)
+            return
+        if receiver.poll() is KVPoll.Failed:  # in the queue, so `completed` may have passed it
+            _log_end(request_id, receiver)
+            receiver.clear()
             self._rejected.add(request_id)
             return
         self._request_ids[receiver] = request_id
@@ -97,13 +119,19 @@ class WorkerSide:
             pages = self._cache.pages(transfer.blocks, transfer.num_tokens)
             receiver.init(pages, transfer.num_tokens, prefix_tokens=transfer.cached_tokens)
 
-    def _decline(self, ticket: Ticket) -> None:
-        try:
-            receiver = self._manager.receiver(ticket.prefill, ticket.room)
-        except UsageError:  # the ticket came from a client, and names nothing to free
-            return
-        receiver.abort("its request does not need the KV")
-        receiver.clear()
+    def _skip(self, source: PrefillRoom, num_tokens: int) -> None:
+        """Ends the room as a success in which nothing moves, since nothing has gone wrong."""
+        receiver = self._queued.pop(source, None)
+        if receiver and receiver.poll() is not KVPoll.Failed:
+            self._skipped.add(receiver)
+            # A prefix's pages are never touched, so any will do.
+            pages = range(page_count(num_tokens, self._cache.pool.layout.page_size))
+            receiver.init(pages, num_tokens, prefix_tokens=num_tokens)
+
+    def _decline(self, source: PrefillRoom) -> None:
+        if receiver := self._queued.pop(source, None) or self._open(source, None):
+            receiver.abort("its request ended")
+            receiver.clear()
 
 
 def _queued_kernels_done(device: torch.device) -> Readiness:

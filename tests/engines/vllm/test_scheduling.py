@@ -1,5 +1,6 @@
 """The connector under vLLM's real scheduler: who holds which blocks, and until when."""
 
+import contextlib
 import threading
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request, RequestStatus
 
-from kvbus import KVReceiver
+from kvbus import KVReceiver, control
 from kvbus.integrations.vllm import worker
 from kvbus.integrations.vllm.ticket import tag_of
 from tests.engines.vllm.engine import Shape
@@ -20,6 +22,34 @@ BLOCKS = 6
 
 def waits_for_kv(request):
     return request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+@contextlib.contextmanager
+def queue_stopped(engine):
+    """New requests wait, as they do when every place in the batch is taken."""
+    places, engine.scheduler.max_num_active_reqs = engine.scheduler.max_num_active_reqs, 0
+    yield
+    engine.scheduler.max_num_active_reqs = places
+
+
+def managers(engine):
+    return [rank.connector._worker._manager for rank in engine.workers]
+
+
+def open_rooms(engine):
+    return sum(manager.health().open_rooms for manager in managers(engine))
+
+
+def outlast_the_timeouts(pair):
+    """Waits for a later room, which nobody asks for, to expire."""
+    held = pair.prefill.blocks_in_use
+    pair.ticket(range(1000, 1020))
+    assert pair.prefill.blocks_in_use > held
+    pair.run_until(lambda: pair.prefill.blocks_in_use <= held, "the later room to expire")
+
+
+def where(ticket):
+    return ticket["remote_engine_id"], int(ticket["remote_room"], 16)
 
 
 @pytest.fixture
@@ -142,6 +172,97 @@ def test_a_room_that_nobody_asks_for_expires(engines, log, policy, ending):
     assert (*pair.finish(pair.decode.add(PROMPT, ticket)), pair.decode.computed_tokens) == ending
 
 
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [(Shape(), Shape()), (Shape(tp=2), Shape(pp=2))], ids=["1", "2"]
+)
+def test_a_queued_request_outlasts_both_sides_timeouts(engines, prefill, decode):
+    pair = engines(prefill, decode, bootstrap_timeout=2, waiting_timeout=1)
+    with queue_stopped(pair.decode):
+        request = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+        outlast_the_timeouts(pair)
+        assert (pair.prefill.blocks_in_use, pair.decode.blocks_in_use) == (BLOCKS, 0)
+    assert pair.finish(request) == ["length"]
+    assert pair.decode.computed_tokens == 1
+
+
+@pytest.mark.parametrize("pause", [PauseState.PAUSED_NEW, PauseState.PAUSED_ALL], ids=str)
+def test_a_paused_decode_keeps_its_hold(engines, pause):
+    pair = engines(bootstrap_timeout=2)
+    pair.decode.scheduler.set_pause_state(pause)
+    request = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+    outlast_the_timeouts(pair)
+    pair.decode.scheduler.set_pause_state(PauseState.UNPAUSED)
+    assert pair.finish(request) == ["length"]
+    assert pair.decode.computed_tokens == 1
+
+
+def test_an_abort_in_the_queue_frees_prefill(engines, log):
+    pair = engines(Shape(tp=2), Shape(tp=2))
+    with queue_stopped(pair.decode):
+        request = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+        pair.run_until(lambda: open_rooms(pair.decode) == 2, "the room to open")
+        pair.decode.abort(request)
+        assert pair.finish(request) == ["abort"]
+    assert "(aborted)" in log.text
+    assert not open_rooms(pair.decode)
+
+
+def test_a_decode_that_goes_ends_its_hold(engines):
+    pair = engines()
+    with queue_stopped(pair.decode):
+        pair.decode.add(PROMPT, pair.ticket(PROMPT))
+        pair.run_until(lambda: managers(pair.prefill)[0].health().peers, "the two to pair")
+        assert pair.prefill.blocks_in_use == BLOCKS
+        pair.decode.close()
+        pair.run_until(lambda: not pair.prefill.blocks_in_use, "prefill to free its blocks")
+
+
+@pytest.mark.parametrize("failed_ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("policy", "aborted", "ending"),
+    [
+        ("fail", False, ("error", 0)),
+        ("recompute", False, ("length", len(PROMPT))),
+        ("fail", True, ("abort", 0)),
+    ],
+)
+def test_a_room_that_fails_in_the_queue(engines, log, failed_ranks, policy, aborted, ending):
+    pair = engines(Shape(tp=2), Shape(tp=2), policy)
+    with queue_stopped(pair.decode):
+        request = pair.decode.add(PROMPT, pair.ticket(PROMPT))
+        pair.run_until(lambda: open_rooms(pair.decode) == 2, "the room to open")
+        for rank in pair.prefill.workers[:failed_ranks]:
+            [sender] = rank.connector._worker._request_ids
+            sender.abort("prefill gave up")
+        pair.run_until(lambda: open_rooms(pair.decode) <= 2 - failed_ranks, "decode to hear")
+        pair.decode.step()  # vLLM's scheduler raises if it is told now
+        assert request.status is RequestStatus.WAITING
+        if aborted:
+            pair.decode.abort(request)
+    assert (*pair.finish(request), pair.decode.computed_tokens) == ending
+    assert aborted or "prefill gave up" in log.text.partition(f"of {request.request_id} failed")[2]
+    assert not any(rank.connector._worker._queued for rank in pair.decode.workers)
+
+
+def test_cancel_frees_a_room_that_decode_has_not_opened(engines, nats):
+    pair = engines(Shape(tp=2), bootstrap_timeout=300)
+    ticket = pair.ticket(PROMPT)
+    with control.Client(nats=nats.url) as fleet:
+        assert fleet.cancel(*where(ticket)).result().ok
+    pair.run_until(lambda: not pair.prefill.blocks_in_use, "prefill to free its blocks")
+    assert pair.finish(pair.decode.add(PROMPT, ticket)) == ["error"]
+
+
+def test_cancel_leaves_a_queued_request_alone(engines, nats):
+    pair = engines(bootstrap_timeout=2)
+    with queue_stopped(pair.decode), control.Client(nats=nats.url) as fleet:
+        request = pair.decode.add(PROMPT, ticket := pair.ticket(PROMPT))
+        outlast_the_timeouts(pair)  # so prefill has heard from decode
+        assert fleet.cancel(*where(ticket)).result().ok
+    assert pair.finish(request) == ["length"]
+    assert pair.decode.computed_tokens == 1
+
+
 def test_a_prefill_that_was_never_met_fails_the_load(engines, log):
     pair = engines(bootstrap_timeout=1)
     params = {"do_remote_prefill": True, "remote_engine_id": "gone", "remote_room": "0" * 16}
@@ -177,11 +298,46 @@ def test_requests_that_share_a_ticket_load_it_once(engines):
     assert pair.decode.computed_tokens == 1 + 2 * (len(PROMPT) % 16)
 
 
-def test_prompt_logprobs_are_computed_on_decode_and_free_prefill(engines):
+def test_a_shared_room_is_held_until_its_last_request_leaves(engines):
     pair = engines()
+    ticket = pair.ticket(PROMPT)
+    with queue_stopped(pair.decode):
+        first, second = (pair.decode.add(PROMPT, ticket) for _ in range(2))
+        pair.decode.step()
+        pair.decode.abort(first)
+        pair.decode.step()
+    assert pair.finish(first, second) == ["abort", "length"]
+    assert pair.decode.computed_tokens == 1
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_another_prompt_neither_loads_nor_ends_a_queued_room(engines, aborted):
+    pair = engines()
+    ticket, other_prompt = pair.ticket(PROMPT), range(1, 1 + len(PROMPT))
+    with queue_stopped(pair.decode):
+        owner, other = (pair.decode.add(prompt, ticket) for prompt in (PROMPT, other_prompt))
+        pair.decode.step()
+        pair.decode.scheduler.waiting.reverse()  # as a priority would
+        if aborted:
+            pair.decode.abort(other)
+    assert pair.finish(owner, other) == ["length", "abort" if aborted else "length"]
+    assert pair.decode.computed_tokens == 1 + (0 if aborted else len(PROMPT))
+
+
+def test_a_request_that_vllm_refuses_frees_prefill(engines):
+    pair = engines(bootstrap_timeout=300)
+    stand_in = pair.decode.add([0], pair.ticket(PROMPT))  # how vLLM's front end reports one
+    pair.decode.abort(stand_in)
+    assert pair.finish(stand_in) == ["abort"]
+
+
+@pytest.mark.parametrize("decode", [Shape(), Shape(tp=2, block_size=32)], ids=["1", "2"])
+def test_prompt_logprobs_are_computed_on_decode_and_fail_no_room(engines, log, decode):
+    pair = engines(decode=decode)
     request = pair.decode.add(PROMPT, pair.ticket(PROMPT), sampling={"prompt_logprobs": 1})
     assert pair.finish(request) == ["length"]
     assert pair.decode.computed_tokens == len(PROMPT)
+    assert "failed" not in log.text
 
 
 def lora(name, number=1):
@@ -269,7 +425,7 @@ def test_options_win_over_variables_and_those_over_defaults(engines, monkeypatch
         return settings["bootstrap_timeout"], settings["waiting_timeout"]
 
     pair = engines()
-    assert (timeouts(pair.prefill), timeouts(pair.decode)) == ((300, 300), (15, 60))
+    assert (timeouts(pair.prefill), timeouts(pair.decode)) == ((25, 300), (15, 60))
     monkeypatch.setenv("KVBUS_BOOTSTRAP_TIMEOUT", "7")
     monkeypatch.setenv("KVBUS_WAITING_TIMEOUT", "8")
     assert timeouts(engines(waiting_timeout=9).decode) == (7, 9)

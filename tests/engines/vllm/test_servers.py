@@ -4,10 +4,11 @@ import json
 
 import pytest
 
+from kvbus import control
 from tests.engines import prompts
 from tests.engines.cases import PairCases
 from tests.engines.servers import RequestFailed, running, wait_until
-from tests.engines.vllm.deployment import FOR_PREFILL, VllmPair, with_kvbus
+from tests.engines.vllm.deployment import FOR_PREFILL, NO_WORKER_PROCESS, VllmPair, with_kvbus
 
 BLOCK = 32
 
@@ -85,6 +86,35 @@ def test_malformed_parameters_fail_that_request_only(pair, single, fields):
     with pytest.raises(RequestFailed, match=r"status [45]00"):
         pair.decode.complete(prompts.SHORT[0], **fields)
     assert pair.complete(prompts.SHORT[0]) == single.complete(prompts.SHORT[0])
+
+
+def test_cancel_frees_prefills_blocks(pair, nats):
+    ticket = pair.ticket(prompts.story(25, sentences=4))
+    assert pair.pages_in_use()[0] > 0
+    with control.Client(nats=nats.url) as fleet:
+        fleet.cancel(ticket["remote_engine_id"], int(ticket["remote_room"], 16)).result()
+    wait_until(lambda: pair.pages_in_use() == (0, 0), "free blocks, before they expire", timeout=10)
+
+
+def test_blocks_are_held_for_a_queued_request_and_for_no_other(real_servers, nats):
+    options = {"bootstrap_timeout": 4, "waiting_timeout": 2}
+    common = {"env": NO_WORKER_PROCESS, "kv_connector_extra_config": options}
+    prefill = with_kvbus("impatient", "kv_producer", nats, **common)
+    decode = with_kvbus("one-at-a-time", "kv_consumer", nats, "--max-num-seqs", 1, **common)
+    pair, prompt = VllmPair(prefill, decode), prompts.story(26, sentences=8)
+    with running(prefill, decode):
+        ahead = decode.ask("Once", max_tokens=1000, ignore_eos=True)
+        wait_until(lambda: decode.metric("num_requests_running"), "decode to be full")
+        queued = decode.ask(prompt, kv_transfer_params=pair.ticket(prompt))
+        stranded = pair.ticket(prompts.story(27, sentences=4))  # opened later, so it expires later
+        expiry = f"room {int(stranded['remote_room'], 16)}"
+        wait_until(lambda: expiry in prefill.log(), "the stranded room to expire")
+        assert (decode.metric("num_requests_waiting"), decode.tokens_loaded()) == (1, 0)
+
+        ahead.hang_up()
+        assert queued.json()["choices"][0]["text"] == prefill.complete(prompt)
+        assert decode.tokens_loaded() == length(pair, prompt)
+        pair.wait_until_no_pages_are_held()
 
 
 def test_recompute_answers_when_prefill_has_let_the_blocks_expire(real_servers, nats, single):
