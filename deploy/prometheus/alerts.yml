@@ -76,7 +76,7 @@ groups:
         expr: sum by (role, name) (increase(kvbus_transport_fallbacks_total[10m])) > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.name }} passed over RDMA. `kvbus ps --json` says why."
+          summary: "{{ $labels.name }} passed over a failed transport. `kvbus ps --json` says why."
 
   - name: kvbus-bus
     rules:
