@@ -15,14 +15,14 @@ from rich.live import Live
 from rich.table import Table
 
 from kvbus import control
-from kvbus.cli.common import Config, Json, connect, out, print_json, size, with_flags
+from kvbus.cli.common import Config, Json, connect, duration_flag, out, print_json, size, with_flags
 from kvbus.config.settings import BusSettings
 from kvbus.errors import BusError, KVBusError, UsageError, printable
 from kvbus.messages.commands import Glance
 
 _LONG_S = 5.0
 
-Wait = Annotated[float, typer.Option("--timeout", help="Seconds to collect answers for.")]
+Wait = Annotated[float, duration_flag("--timeout", "Seconds to collect answers for.")]
 
 
 @with_flags(BusSettings)

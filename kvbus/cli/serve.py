@@ -11,7 +11,7 @@ from typing import Any
 import typer
 
 from kvbus.cli.common import Config, resolve, with_flags
-from kvbus.config.options import variable
+from kvbus.config.options import is_service_link, variable
 from kvbus.errors import hint
 from kvbus.messages.wire import Role
 from kvbus.observability import logs
@@ -79,5 +79,5 @@ def _start_log(service: str, settings: ServiceSettings) -> None:
     known = {variable(key) for kind in SERVICES.values() for key in kind.__dataclass_fields__}
     known |= {"KVBUS_CONFIG", nats_binary.SETTING}
     for name in sorted(os.environ.keys() - known):
-        if name.startswith("KVBUS_"):
+        if name.startswith("KVBUS_") and not is_service_link(name):
             log.warning("%s is no option, and is ignored%s", name, hint(name, known))

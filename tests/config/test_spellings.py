@@ -7,12 +7,13 @@ import pytest
 from typer.testing import CliRunner
 
 import kvbus
+from kvbus.cli import serve
 from kvbus.cli.main import app
 from kvbus.config import options as parse
 from kvbus.config.settings import Settings
 from kvbus.messages.access import Access
 from kvbus.services.serving import config_file
-from kvbus.services.serving.settings import SERVICES
+from kvbus.services.serving.settings import SERVICES, GatewaySettings
 
 OPTIONS = {
     option.name: service
@@ -116,6 +117,24 @@ def test_no_kubernetes_service_changes_an_option(monkeypatch):
     assert Settings.resolve({}).ascend_store_url == address
 
 
+def test_a_service_warns_of_a_typo_but_not_of_a_kubernetes_service(monkeypatch, caplog):
+    monkeypatch.setattr(serve.logs, "configure", lambda *_: None)
+    monkeypatch.setenv("KVBUS_GATEWAY_PORT", "tcp://127.0.0.1:80")
+    monkeypatch.setenv("KVBUS_GATEWAY_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KVBUS_PEER_TIMOUT", "5")
+    serve._start_log("gateway", GatewaySettings.resolve({}))
+    assert "KVBUS_PEER_TIMOUT is no option" in caplog.text
+    assert "KVBUS_GATEWAY" not in caplog.text
+
+
+def test_spaces_part_a_gateways_urls_and_mean_nothing_around_its_host():
+    urls = {"prefill_urls": "http://a:1 http://b:2/", "decode_urls": ["http://c:3, http://d:4"]}
+    settings = GatewaySettings.resolve({"engine": "vllm", "http_host": " ::1 ", **urls})
+    assert settings.prefill_urls == ("http://a:1", "http://b:2")
+    assert settings.decode_urls == ("http://c:3", "http://d:4")
+    assert settings.http_host == "::1"
+
+
 def test_a_key_that_is_spelt_twice_is_refused(tmp_path):
     (file := tmp_path / "kvbus.toml").write_text("peer_timeout = 1\nKVBUS_PEER_TIMEOUT = 2\n")
     with pytest.raises(kvbus.UsageError, match="peer_timeout is given twice"):
@@ -134,3 +153,13 @@ def test_ctl_takes_the_same_spellings(fleet):
     ctl("set", "waiting-timeout=1m30s", "failure_probability=5%")
     assert manager.settings["failure_probability"] == 0.05
     assert '"waiting_timeout": 90.0' in ctl("get", "names=port, waiting_timeout,")
+
+
+@pytest.mark.parametrize(("command", "shown"), [(["ps"], "p0"), (["why", "42"], "opened the room")])
+def test_ps_and_why_take_a_timeout_with_units(fleet, command, shown):
+    (manager,) = fleet.start("prefill", "p0").managers
+    bus = ["--nats", fleet.options["nats"], "--cluster", fleet.options["cluster"]]
+    with manager.sender(42):
+        ran = CliRunner().invoke(app, [*command, "--timeout", "1500ms", *bus])
+    assert ran.exit_code == 0, (ran.output, ran.exception)
+    assert shown in ran.output

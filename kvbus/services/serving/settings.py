@@ -22,7 +22,7 @@ def _http_port(default: int) -> Any:
 
 
 def _http_urls(what: str, value: Any) -> tuple[str, ...]:
-    urls = parse.names(what, value)
+    urls = parse.words(what, value)
     for url in urls:
         try:
             parts = urlsplit(url)
@@ -40,7 +40,7 @@ def _http_urls(what: str, value: Any) -> tuple[str, ...]:
 class ServiceSettings(Options):
     """What every service takes: its HTTP address, its grace period and its log."""
 
-    http_host: str = option("127.0.0.1", parse.text, "The address to serve HTTP on.")
+    http_host: str = option("127.0.0.1", parse.word, "The address to serve HTTP on.")
     http_port: int = _http_port(0)
     grace_period: float = option(
         30.0, parse.seconds_or_zero, "Seconds that running requests get after SIGTERM."
