@@ -82,7 +82,7 @@ class Segment:
             try:
                 os.ftruncate(fd, size)
                 fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
-            except (OSError, OverflowError):
+            except BaseException:
                 os.close(fd)
                 raise
             return cls(fd, writable=True)

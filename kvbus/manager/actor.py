@@ -222,17 +222,17 @@ class Actor:
         access, subjects = settings.access(), Subjects(settings.cluster)
         context = startup.transport_context(pool, settings, sends=rank.role == "prefill")
         rejected = partial(self.mailbox.post, self._troubles.count, "rejected_connections")
-        context = replace(context, on_fatal=self.die, on_stranger=rejected)
+
+        def complain(text: str) -> None:
+            self.mailbox.post(self._troubles.complain, text)
+
+        context = replace(context, on_fatal=self.die, on_stranger=rejected, on_trouble=complain)
         context.devices.bind()  # this thread polls callers' events, and starts the engines
         transports = Transports(settings, context)
         stack.callback(transports.close)
 
         patience_s = max(settings.peer_timeout / 4, 1.0)
         replies = subjects.replies(rank.incarnation)
-
-        def complain(text: str) -> None:
-            self.mailbox.post(self._troubles.complain, text)
-
         bus = Bus(access, f"kvbus {self.name}", replies, patience_s, self._listener, complain)
         forks.private(bus)
         stack.push_async_callback(bus.close)

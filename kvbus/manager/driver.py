@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from kvbus.errors import ErrorCode, TransferError, describe, printable
 from kvbus.layout.pool import KVPool
 from kvbus.manager.inbound import Inbound
 from kvbus.manager.link_threads import LinkContext, LinkThreads
 from kvbus.manager.mailbox import Mailbox
-from kvbus.manager.outbound import Outbound
+from kvbus.manager.outbound import BrokenOutbound, Outbound
 from kvbus.manager.snapshot import RankFacts
 from kvbus.manager.transports import Transports
 from kvbus.manager.troubles import Troubles
 from kvbus.messages import codec
 from kvbus.messages.bus import Bus
 from kvbus.messages.wire import Body, Plan
-from kvbus.protocol.ports import Handshake, InstanceInfo, ReceiveEvents, SendEvents
+from kvbus.protocol.ports import Handshake, InstanceInfo, ReceiveEvents, SendEvents, SendLink
 
 log = logging.getLogger("kvbus")
 
@@ -58,13 +57,21 @@ class LiveDriver:
         self._bus.publish(subject, codec.encode_packet(self._incarnation, body))
 
     def connect(self, handshake: Handshake, events: ReceiveEvents) -> Inbound:
-        with self._making_a_link():
+        try:
             self._links.add(link := Inbound(self._shared, handshake, events))
+        except TransferError:
+            raise
+        except Exception as error:
+            raise self._shortage(error) from None
         return link
 
-    def accept(self, handshake: Handshake, plan: Plan, events: SendEvents) -> Outbound:
-        with self._making_a_link():
+    def accept(self, handshake: Handshake, plan: Plan, events: SendEvents) -> SendLink:
+        try:
             self._links.add(link := Outbound(self._shared, handshake, plan, events))
+        except TransferError:
+            raise
+        except Exception as error:
+            return BrokenOutbound(self._shared, events, self._shortage(error))
         return link
 
     def listed(self, name: str, info: InstanceInfo | None) -> None:
@@ -93,13 +100,7 @@ class LiveDriver:
             link.close()
         return self._threads.join(timeout_s)
 
-    @contextlib.contextmanager
-    def _making_a_link(self) -> Iterator[None]:
+    def _shortage(self, error: Exception) -> TransferError:
         """A shortage, such as of threads or memory, costs only the pairing that met it."""
-        try:
-            yield
-        except TransferError:
-            raise
-        except Exception as error:
-            reason = f"{self._name} could not set up a link: {describe(error)}"
-            raise TransferError(ErrorCode.TRANSPORT, reason) from None
+        reason = f"{self._name} could not set up a link: {describe(error)}"
+        return TransferError(ErrorCode.TRANSPORT, reason)

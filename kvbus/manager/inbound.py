@@ -18,6 +18,7 @@ from kvbus.messages.wire import Plan
 from kvbus.protocol.ports import Handshake, ReceiveEvents
 from kvbus.transport import Inlet, Landings, OutOfReach, Span, copy
 from kvbus.transport.checksums import Checksums
+from kvbus.transport.contract import interrupt
 
 FIRST_REPROBE_S = 2.0
 LAST_REPROBE_S = 60.0
@@ -73,7 +74,7 @@ class Inbound:
             if self._aux_jobs is not None:
                 self._aux_jobs.put(None)
             for inlet in self._inlets:
-                inlet.interrupt()
+                interrupt(inlet)
 
     def fenced(self) -> None:
         with self._lock:
@@ -154,7 +155,7 @@ class Inbound:
         with self._lock:
             self._inlets.append(inlet)
             if self._closed.is_set():
-                inlet.interrupt()
+                interrupt(inlet)
         try:
             inlet.serve(self._landings)
             raise ConnectionAbortedError("the transport stopped serving")

@@ -64,6 +64,31 @@ class _StatusOutlet(Outlet):
         pass
 
 
+class BrokenOutbound:
+    """Stands for a link that could not be set up, and reports that in the actor's next turn.
+
+    By then the pairing has read the Opens that came with its Plan, so their senders fail too.
+    """
+
+    def __init__(self, shared: LinkContext, events: SendEvents, error: TransferError) -> None:
+        shared.threads.report_break(events, error)
+        shared.mailbox.post(events.link_closed)
+
+    def ship(
+        self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists, priority: int
+    ) -> None:
+        pass
+
+    def cancel(self, ticket: int) -> bool:
+        return True
+
+    def extend_lease(self, until: float) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class Outbound:
     """A prefill rank's end of one link: a send worker for pages, and one if aux goes apart."""
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvbus import forks
-from kvbus.errors import KVBusError
+from kvbus.errors import KVBusError, describe, printable
 from kvbus.transport.contract import TransportContext
 
 HANDSHAKE_S = 3.0
@@ -26,6 +26,11 @@ _NONCE_BYTES = _PROOF_BYTES = 16
 _HELLO_BYTES = _NONCE_BYTES + _PROOF_BYTES
 # In place of the proof, from a listener that can't take the connection.
 _NO_DESCRIPTORS = b"no descriptors".ljust(_PROOF_BYTES)
+# In place of the proof or of the shared descriptor, and followed by the reason as text.
+_TURNED_AWAY = b"turned away".ljust(_PROOF_BYTES)
+_REASON_BYTES = 200
+
+_SHORTAGES = (OSError, MemoryError)  # these cost one connection, and anything else the rank
 
 
 def authenticate(sock: socket.socket, invitation: bytes) -> None:
@@ -38,11 +43,20 @@ def authenticate(sock: socket.socket, invitation: bytes) -> None:
         answer += more
     if answer == _NO_DESCRIPTORS:
         raise KVBusError("the peer is out of file descriptors; raise its `ulimit -n`")
+    raise_if_turned_away(sock, answer)
     if not answer:
         raise KVBusError("the listener hung up during the handshake")
     if not hmac.compare_digest(answer, invitation[_HELLO_BYTES:]):
         raise KVBusError("something other than the peer listens there")
     sock.settimeout(None)
+
+
+def raise_if_turned_away(sock: socket.socket, received: bytes) -> None:
+    """Raise the listener's reason, if `received` is the start of one."""
+    if received and _TURNED_AWAY.startswith(received):
+        reason = (received + sock.recv(_PROOF_BYTES + _REASON_BYTES))[_PROOF_BYTES:]
+        text = printable(reason.decode(errors="replace"))
+        raise KVBusError(f"the peer's listener failed: {text}")
 
 
 @dataclass
@@ -69,6 +83,7 @@ class AuthListener:
         on_peer: Callable[[bytes, socket.socket], None] | None = None,
         share: int | None = None,
     ) -> None:
+        self._name = name
         self._share = share
         self._on_peer = on_peer
         self._context = context
@@ -153,12 +168,17 @@ class AuthListener:
             sock = forks.private(self._socket.accept()[0])
             sock.setblocking(False)
             self._selector.register(sock, selectors.EVENT_READ)
-        except OSError as error:
+        except (BlockingIOError, ConnectionAbortedError):  # the peer has left already
+            pass
+        except _SHORTAGES as error:
+            none_left = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
             if sock is not None:
-                sock.close()
-            elif error.errno in (errno.EMFILE, errno.ENFILE) and self._spare is not None:
+                self._turn_away(sock, error)
+            elif none_left and self._spare is not None:
                 self._say_no_descriptors(self._spare)
             elif not self._closing:
+                reason = f"the {self._name} listener can take no connection: {describe(error)}"
+                self._context.on_trouble(reason)
                 time.sleep(0.01)  # the connection is still there, so don't spin on it
         else:
             self._pending[sock] = _Pending(time.monotonic() + HANDSHAKE_S)
@@ -177,7 +197,7 @@ class AuthListener:
 
     def _read_hello(self, sock: socket.socket) -> None:
         pending = self._pending[sock]
-        with contextlib.suppress(OSError):
+        try:
             more = sock.recv(_HELLO_BYTES - len(pending.received))
             pending.received += more
             if more and len(pending.received) < _HELLO_BYTES:
@@ -186,21 +206,37 @@ class AuthListener:
             invitation = self._invitation(nonce)
             invited = hmac.compare_digest(pending.received, invitation[:_HELLO_BYTES])
             if invited and nonce not in self._admitted:
-                sock.send(invitation[_HELLO_BYTES:])
-                if self._share is not None:
-                    socket.send_fds(sock, [b"\0"], [self._share])
                 self._admit(sock, invitation)
                 return
+        except (ConnectionError, TimeoutError):
+            pass
+        except _SHORTAGES as error:
+            self._turn_away(sock, error)
+            return
         self._reject(sock)
 
     def _admit(self, sock: socket.socket, invitation: bytes) -> None:
+        """The answer comes after all else that can fail, since the peer then counts on a link."""
         if self._on_peer:
             self._selector.unregister(sock)
-            self._on_peer(invitation, sock)
         else:
             self._selector.modify(sock, selectors.EVENT_READ, invitation[:_NONCE_BYTES])
+        sock.send(invitation[_HELLO_BYTES:], socket.MSG_NOSIGNAL)
+        if self._share is not None:
+            socket.send_fds(sock, [b"\0"], [self._share])
+        if self._on_peer:
+            self._on_peer(invitation, sock)
+        else:
             self._admitted[invitation[:_NONCE_BYTES]] = sock
         del self._pending[sock]
+
+    def _turn_away(self, sock: socket.socket, error: BaseException) -> None:
+        """Hang up for a fault of this rank's own, and tell the peer which."""
+        self._pending.pop(sock, None)  # so that it is not counted as a stranger
+        with contextlib.suppress(*_SHORTAGES):
+            reason = describe(error).encode(errors="replace")[:_REASON_BYTES]
+            sock.send(_TURNED_AWAY + reason, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        self._reject(sock)
 
     def _expire(self) -> None:
         now = time.monotonic()

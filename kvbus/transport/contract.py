@@ -6,6 +6,7 @@ thread of its own. An exception breaks that link alone, and its text goes into t
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from kvbus.transport.copy.span import Block, Span
 from kvbus.transport.device.lane import Lane
 from kvbus.transport.device.pool_devices import PoolDevices
 from kvbus.transport.landings import Landings
+
+log = logging.getLogger("kvbus")
 
 
 def _reraise(error: BaseException) -> None:
@@ -63,6 +66,8 @@ class TransportContext:
     # The pool's devices, which are opened now unless they are given.
     devices: PoolDevices = field(default=cast(PoolDevices, None), repr=False)
     staging_shares: int = 1  # how many of the rank's transports take staging on the pool's device
+    # Call it, with the reason, while no new peer can link. The rank is then not ready for a while.
+    on_trouble: Callable[[str], None] = lambda reason: None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", self.devices or PoolDevices(self.pool))
@@ -126,6 +131,14 @@ class LinkEnd(ABC):
     @abstractmethod
     def close(self) -> None:
         """Release everything. Called last. One-sided: return only when no write can still land."""
+
+
+def interrupt(end: LinkEnd) -> None:
+    """For the actor, which no link's fault may stop. The link then ends when its peer hangs up."""
+    try:
+        end.interrupt()
+    except Exception:
+        log.exception("a link could not be interrupted")
 
 
 class Outlet(LinkEnd):

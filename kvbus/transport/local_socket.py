@@ -10,7 +10,7 @@ import socket
 
 from kvbus import forks
 from kvbus.errors import ErrorCode, KVBusError, TransferError, describe
-from kvbus.transport.auth_listener import HANDSHAKE_S, authenticate
+from kvbus.transport.auth_listener import HANDSHAKE_S, authenticate, raise_if_turned_away
 from kvbus.transport.contract import OutOfReach
 
 
@@ -30,7 +30,7 @@ def dial(name: bytes, invitation: bytes) -> socket.socket:
         sock.settimeout(HANDSHAKE_S)
         sock.connect(b"\0" + name)
         authenticate(sock, invitation)
-    except (OSError, KVBusError) as error:
+    except Exception as error:
         sock.close()
         if isinstance(error, ConnectionRefusedError):  # nothing here has that name
             raise OutOfReach(
@@ -51,6 +51,7 @@ def receive_fds(sock: socket.socket, most: int) -> list[int]:
         return fds
     for fd in fds:
         os.close(fd)
+    raise_if_turned_away(sock, data)
     if not data:
         raise ConnectionAbortedError("the peer hung up before sharing its memory")
     raise TransferError(

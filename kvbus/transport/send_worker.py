@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from kvbus.transport.checksums import Checksums
-from kvbus.transport.contract import Outlet, Piece, StillWriting
+from kvbus.transport.contract import Outlet, Piece, StillWriting, interrupt
 
 # Small pieces go out together, so that they share the waits. The count keeps the
 # acknowledgements of one batch within a socket's buffer.
@@ -119,7 +119,7 @@ class SendWorker:
             self._queues.clear()
             self._changed.notify_all()
             if self._outlet is not None:
-                self._outlet.interrupt()
+                interrupt(self._outlet)
 
     def run(self) -> None:
         """Accept the link, and write batches until it closes or breaks."""

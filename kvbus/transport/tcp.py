@@ -80,7 +80,7 @@ def dial(context: TransportContext, address: bytes) -> socket.socket:
         sock = forks.private(socket.create_connection((peer.host, peer.port), HANDSHAKE_S))
         authenticate(sock, peer.invitation)
         _tune(sock, context)
-    except (OSError, KVBusError) as error:
+    except Exception as error:
         if sock is not None:
             sock.close()
         advice = "" if sock else " (see the prefill rank's `host` and `advertise_host`)"

@@ -165,7 +165,7 @@ class EngineTransport(Transport):
             threading.Thread(
                 target=self._answer_probe, args=(invitation, sock), name="kvbus-probe", daemon=True
             ).start()
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             with sock, contextlib.suppress(OSError):
                 peer.send_note(sock, describe(error).encode())
             self._hang_up(None)

@@ -21,14 +21,19 @@ def share(sock: socket.socket, segment: Segment, sockets: list[socket.socket]) -
 
 def receive_shared(sock: socket.socket, most_sockets: int) -> tuple[Segment, list[socket.socket]]:
     fds = receive_fds(sock, 1 + most_sockets)
+    sockets: list[socket.socket] = []
     try:
         segment = Segment(fds.pop(0), writable=False)
-        return segment, [
-            forks.private(socket.socket(socket.AF_UNIX, fileno=os.dup(fd))) for fd in fds
-        ]
-    finally:
+        while fds:
+            sockets.append(socket.socket(socket.AF_UNIX, fileno=fds[0]))
+            del fds[0]
+        return segment, [forks.private(each) for each in sockets]
+    except BaseException:
+        for each in sockets:
+            each.close()
         for fd in fds:
             os.close(fd)
+        raise
 
 
 def violation(message: str) -> TransferError:
