@@ -280,4 +280,5 @@ class Pairing(ABC):
 
     def _give_up_on_link(self) -> None:
         assert self._link_error is not None
+        self.flush()  # else a link that breaks as it opens would keep every Open from the peer
         self.end(self._link_error)
