@@ -48,6 +48,7 @@ ON_THE_BUS = [
     wire.Presence("alias", "p0", "prefill", POSITION, 16, False, "draining"),
     wire.Locate("p0", ((1, BIG),)),
     wire.Located("p0", 4, (1,)),
+    wire.Missing("d0", POSITION),
     wire.Claim(),
     wire.Pulse(True),
     wire.Frame(BIG, 2, 3, 4, b"batch", True, 5),

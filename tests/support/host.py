@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import threading
 import time
 
@@ -134,6 +135,12 @@ class Host:
             self.managers[0]._actor._driver._shared.transports._open["ipc"], "_staging", None
         )
         return sum(staging._taken) if staging else 0
+
+    def limit(self, name, value):
+        """As `ulimit` does; None lifts it."""
+        which = getattr(resource, name)
+        hard = resource.getrlimit(which)[1]
+        resource.setrlimit(which, (hard if value is None else value, hard))
 
     def shift_clocks(self, seconds):
         for name in ("time", "monotonic"):
