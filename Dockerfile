@@ -21,7 +21,7 @@ ARG EXTRAS=""
 # The import fails the build if the C copy loop was left out, which pip allows.
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     python -m pip install --no-cache-dir "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}" \
-    && python -I -c "import kvbus.transport.copy._native"
+    && python -I -c "import kvbus.transport.copy._native, kvbus.manager._sigterm"
 RUN groupadd --gid 10001 kvbus \
     && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home kvbus \
     && install -d -o 10001 -g 10001 /models

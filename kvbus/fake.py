@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
 from kvbus.manager import handles
-from kvbus.manager.base_manager import BaseManager, Health
+from kvbus.manager.base_manager import DEFAULT_REGISTRY, BaseManager, Health
 from kvbus.manager.dispatcher import Handler
 from kvbus.manager.room_status import RoomStatus
 from kvbus.manager.room_table import Handle, RoomTable
@@ -136,7 +136,7 @@ class KVManager(BaseManager):
             ranks=frozenset({(0, 0, 0)}),
         )
 
-    def join_registry(self, registry: CollectorRegistry | None = None) -> None:
+    def join_registry(self, registry: CollectorRegistry = DEFAULT_REGISTRY) -> None:
         """It has no metrics, so that warm-up requests don't count."""
 
     def drain(self) -> None:

@@ -58,10 +58,6 @@ def paragraphs(nats: NatsServer, repeats: int, axes: Collection[str]) -> Iterato
         yield markdown_table(["One room", "Its size, MiB", "Private memory, MiB"], bounds)
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def _costs(nats: NatsServer, loads: list[Load], repeats: int) -> list[Cost]:
     with ExitStack() as stack:
         fleets = [Fleet(stack, load, nats) for load in loads]

@@ -12,13 +12,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from benchmarks import markdown_table
 from benchmarks.growth.reports import MadeUpRank
-from benchmarks.growth.scaling import verdict
 from kvbus.messages.wire import Role
 from kvbus.observability.cluster import Cluster
 from kvbus.services.serving import scrapes
 
 RANKS = 760
-TARGET = 0.25
 INSTANCE_SIZE = 4
 BASELINE = "By rank, through prometheus_client"
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
@@ -45,11 +43,10 @@ def paragraphs(repeats: int) -> Iterator[str]:
                 f"{cost.text_bytes / 1e6:.2f}: {text:.2f}x",
                 f"{cost.sent_bytes / 1e6:.2f}: {sent:.2f}x",
                 f"{cost.hearing_cpu_s:.3f}",
-                "" if way == BASELINE else verdict(max(cpu, sent) < TARGET),
             ]
         )
     columns = ["CPU, s", "Text, MB", "Sent, MB", "Hearing every rank once, CPU s"]
-    yield markdown_table(["A scrape", *columns, f"CPU and sent under {TARGET}x"], rows)
+    yield markdown_table(["A scrape", *columns], rows)
     yield f"{RANKS} busy ranks in instances of {INSTANCE_SIZE}. Medians of {repeats} rounds."
 
 

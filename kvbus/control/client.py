@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, MutableMapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -27,6 +27,8 @@ from kvbus.messages.fleet import Order, Part
 
 T = TypeVar("T")
 
+_AT_ONCE = 16  # queries and cancels for one instance; a rank refuses what it has no place for
+
 
 class Client:
     """Sends commands to instances. It takes KVManager's `nats*` and `cluster` options.
@@ -42,7 +44,8 @@ class Client:
         self._numbers = itertools.count()
         self._pending: dict[int, PendingCommand] = {}
         self._queries: dict[tuple[str | None, bytes, float], asyncio.Future[PendingCommand]] = {}
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._turns: MutableMapping[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._at_once: MutableMapping[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._stack = contextlib.AsyncExitStack()
         self._closed = False
         self._loop = asyncio.new_event_loop()
@@ -69,6 +72,8 @@ class Client:
         """Free a room's pages on prefill, unless a decode rank has opened it. It does not wait.
 
         A router calls this for a request that will not reach decode. It passes other commands.
+        `prefill` is the instance's own name, not an alias. A burst goes out a few at a time, and
+        each one's `timeout` runs from its turn.
         """
         order = arguments.order_for(CancelRoom(limits.integer("room", room, 0, limits.ROOM_ID)))
         return self._submit(prefill, order, timeout, changes=False)
@@ -109,7 +114,8 @@ class Client:
 
         async def run() -> Result:
             if not changes:
-                pending = await self._share(instance, encoded, timeout_s)
+                async with self._at_once.setdefault(instance, asyncio.Semaphore(_AT_ONCE)):
+                    pending = await self._share(instance, encoded, timeout_s)
                 return pending.result(nobody)
             deadline = time.monotonic() + timeout_s
             turn = self._turns.setdefault(instance, asyncio.Lock())

@@ -41,16 +41,18 @@ class Segment:
         # Require the seal: if its creator could shrink the file, a read here would be a SIGBUS.
         if not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise KVBusError("the shared memory is not sealed against shrinking")
-        self.bytes = _map_aligned(fd, writable)
+        self._around, self.bytes = _map_aligned(fd, writable)
         self.address: int = self.bytes.ctypes.data
-        forks.in_child(self, Segment._let_go)
+        forks.private(self)
+        forks.in_child(self._around, _blank)  # views of it may outlive this object
 
     def fileno(self) -> int:
         return self.fd
 
     def share_with_children(self) -> None:
         """Let a forked child keep it, which by default none does."""
-        forks.in_child(self, lambda _: None)
+        for part in (self, self._around):
+            forks.in_child(part, lambda _: None)
 
     def use_huge_pages(self) -> None:
         """Commit a new segment now, in huge pages. Shared memory seldom gets them unasked."""
@@ -68,12 +70,6 @@ class Segment:
     def release(self) -> None:
         """Give the pages back to the system. Every mapping stays valid, and reads zeros."""
         _checked(_libc.madvise(self.address, self.bytes.size, mmap.MADV_REMOVE))
-
-    def _let_go(self) -> None:
-        """The addresses stay reserved, since its array will unmap them when it is collected."""
-        forks.let_go(self)
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        _checked(_libc.mmap(self.address, self.bytes.size, _PROT_NONE, flags, -1, 0))
 
     @classmethod
     def create(cls, label: str, size: int) -> Segment:
@@ -99,7 +95,7 @@ def check_can_map(nbytes: int) -> None:
         raise KVBusError(reason) from None
 
 
-def _map_aligned(fd: int, writable: bool) -> NDArray[np.uint8]:
+def _map_aligned(fd: int, writable: bool) -> tuple[mmap.mmap, NDArray[np.uint8]]:
     """Huge pages need an aligned address, so the file is laid over part of a larger mapping.
 
     The array keeps that mapping alive, and the file goes when it does.
@@ -113,7 +109,14 @@ def _map_aligned(fd: int, writable: bool) -> NDArray[np.uint8]:
     memory = bytes_at(address, size, around)
     if not writable:
         memory.flags.writeable = False
-    return memory
+    return around, memory
+
+
+def _blank(around: mmap.mmap) -> None:
+    """Drop the file but keep its addresses, which are unmapped when `around` is collected."""
+    address = np.frombuffer(around, np.uint8).ctypes.data
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    _checked(_libc.mmap(address, len(around), _PROT_NONE, flags, -1, 0))
 
 
 def _checked(result: int) -> int:

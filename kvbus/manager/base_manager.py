@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 Self = TypeVar("Self", bound="BaseManager")
 Kind = TypeVar("Kind", bound=Command)
 
+# Stands for prometheus_client's REGISTRY, which is imported only when a rank joins it.
+DEFAULT_REGISTRY: Any = object()
+
 
 @dataclass(frozen=True, kw_only=True)
 class LinkInfo:
@@ -170,7 +173,7 @@ class BaseManager(ABC):
         self._handle(kind, handler)
 
     @abstractmethod
-    def join_registry(self, registry: CollectorRegistry | None = None) -> None:
+    def join_registry(self, registry: CollectorRegistry = DEFAULT_REGISTRY) -> None:
         """Add this rank's metrics to `registry` (or the default registry) until it closes."""
 
     @abstractmethod

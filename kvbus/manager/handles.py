@@ -130,7 +130,9 @@ class _Handle(Generic[R]):
                 if self._may_leave():
                     break
                 self.wait(_LOOK_S)
-            except (KeyboardInterrupt, SystemExit) as error:
+            except KVBusError:
+                raise
+            except BaseException as error:  # from a signal's handler
                 interrupt = error
         if interrupt:
             raise interrupt
@@ -181,7 +183,7 @@ class _Handle(Generic[R]):
 
     def _may_leave(self) -> bool:
         """Abort a live room, and clear a final one. Raises if it can never become final."""
-        if self._table.forked:  # nothing writes to a child's pages
+        if self._table.forked:  # the room is the parent's to end
             return True
         self.abort("its `with` block was left")
         if self._status.poll in FINAL:

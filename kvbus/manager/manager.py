@@ -12,7 +12,7 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
 from kvbus.manager import exits, health
 from kvbus.manager.actor import PARTING_S, Actor
-from kvbus.manager.base_manager import BaseManager, Health
+from kvbus.manager.base_manager import DEFAULT_REGISTRY, BaseManager, Health
 from kvbus.manager.builtin_commands import BuiltinCommands
 from kvbus.manager.dispatcher import Handler
 from kvbus.manager.gil_yield import GilYield
@@ -80,8 +80,8 @@ class KVManager(BaseManager):
         self._table.check_not_forked()
         return health.health(self._actor.snapshot, len(self._table.unfinished))
 
-    def join_registry(self, registry: CollectorRegistry | None = None) -> None:
-        self._actor.reporter.join(registry)
+    def join_registry(self, registry: CollectorRegistry = DEFAULT_REGISTRY) -> None:
+        self._actor.reporter.join(None if registry is DEFAULT_REGISTRY else registry)
 
     def close(self, timeout: float | None = None) -> list[int]:
         if self._table.forked:  # so that a child can leave the parent's `with` block

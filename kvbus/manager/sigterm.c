@@ -32,6 +32,13 @@ static void on_sigterm(int number) {
     }
 }
 
+/* A handler that came later, such as faulthandler's, may itself call `on_sigterm`. */
+static int is_pythons(const struct sigaction *action) {
+    if (pythons.sa_handler) return action->sa_handler == pythons.sa_handler;
+    return action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN &&
+           !(action->sa_flags & SA_SIGINFO);
+}
+
 static PyObject *bound(PyObject *module, PyObject *seconds) {
     (void)module;
     long wanted = PyLong_AsLong(seconds);
@@ -46,8 +53,7 @@ static PyObject *bound(PyObject *module, PyObject *seconds) {
     sigaction(SIGTERM, NULL, &action);
     if (running) {
         if (wanted) start_timer();
-    } else if (action.sa_handler != on_sigterm && action.sa_handler != SIG_DFL &&
-               action.sa_handler != SIG_IGN && !(action.sa_flags & SA_SIGINFO)) {
+    } else if (is_pythons(&action)) {
         pythons = action;
         action.sa_handler = on_sigterm;
         sigaction(SIGTERM, &action, NULL);

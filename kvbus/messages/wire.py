@@ -71,7 +71,7 @@ class Registration(_Message, frozen=True):
     checksum: bool = False  # either side may ask for it
     unusable: Reasons = {}  # default paths that the rank could not start, and why
     features: Features = ()
-    needs: Features = ()  # a peer that lacks one of these refuses the pairing, and names it
+    needs: Features = ()  # if the peer lacks one of these, decode's Plan is a refusal that names it
 
 
 class Plan(_Message, frozen=True):

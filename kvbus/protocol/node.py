@@ -68,7 +68,7 @@ class Node(ABC):
         self._holds: frozenset[str] = frozenset()  # why an operator wants no new rooms for now
         self._ended: OrderedDict[int, EndedPairing] = OrderedDict()  # by id, oldest first
         self._announcements = _ANNOUNCEMENTS
-        self._absence_s = 0.0  # the last gap in this rank's own echoes
+        self._absence_s, self._absent_until = 0.0, now  # the last gap in this rank's own echoes
         self._unflushed: dict[Pairing, None] = {}
         self._room_counts: Counter[State] = Counter()
         self._pairing_summaries: dict[int, PairingSummary] = {}
@@ -206,12 +206,13 @@ class Node(ABC):
     def hears_itself(self) -> bool:
         return self.timers.now - self._echo_at <= self.config.peer_timeout_s / 2
 
-    @property
-    def absence_s(self) -> float:
-        """For how long this rank has been, or was until just now, unable to speak on the bus."""
+    def absence(self, since: float) -> str | None:
+        """If this rank was unable to speak on the bus after that time, a clause that says so."""
+        gap_s = self._absence_s if self._absent_until >= since else 0.0
         if not self.hears_itself:
-            return self.timers.now - self._echo_at
-        return self._absence_s if self.timers.now - self._listening_since < self._pulse_s else 0.0
+            gap_s = self.timers.now - self._echo_at
+        cause = f"{self.name} had been cut off from NATS, or stalled, for {gap_s:.1f} s"
+        return cause if gap_s else None
 
     @property
     def refusal(self) -> TransferError | None:
@@ -386,8 +387,9 @@ class Node(ABC):
 
     def _listen_anew(self) -> None:
         """A peer may have gone, or ended a quiet pairing, while this rank could not hear of it."""
-        self._absence_s = 0.0 if self.hears_itself else self.timers.now - self._echo_at
         self._listening_since = self.timers.now
+        if not self.hears_itself:
+            self._absence_s, self._absent_until = self.timers.now - self._echo_at, self.timers.now
         for pairing in list(self.pairings.values()):
             pairing.wake()
 

@@ -110,6 +110,15 @@ class Pairing(ABC):
         theirs = self.theirs.features if self.theirs else ()
         return feature in self.ours.features and feature in theirs
 
+    def check_needs(self) -> None:
+        """Raise if either end needs a feature that the other lacks."""
+        assert self.theirs is not None
+        ends = (self._node.name, self.ours), (self.name, self.theirs)
+        for (needer, wants), (other, has) in (ends, ends[::-1]):
+            if lacking := ", ".join(name for name in wants.needs if name not in has.features):
+                reason = f"{needer} needs {lacking}, which {other} lacks; upgrade its kvbus"
+                raise TransferError(ErrorCode.INCOMPATIBLE, reason)
+
     def wake(self) -> None:
         """Check on the peer. Unless a room needs the pairing, an answer makes it quiet again."""
         if self.state is PairingState.QUIET:
@@ -133,8 +142,9 @@ class Pairing(ABC):
         self.epoch = self.epoch or frame.epoch
         silence_s, self.heard_at = self._timers.now - self.heard_at, self._timers.now
         self._heard_beat(frame.beat)
-        # A peer that has just woken is answered at once too, since its lease waits for that.
-        if frame.awake and (self.quiet or silence_s > 1.5 * self._beat_s):
+        # Just after either end has woken, the answer goes at once too: a lease waits for it.
+        woke = silence_s > 1.5 * self._beat_s or self.heard_at - self.awake_since < self._beat_s
+        if frame.awake and (self.quiet or woke):
             self._send_beat(awake=False)
         if self.channel.acknowledge(frame.ack):
             self._repeat_s = FIRST_REPEAT_S
@@ -212,9 +222,6 @@ class Pairing(ABC):
         self._node.track_pairing(self)
 
     def _registered(self, registration: Registration) -> None:
-        if lacking := [name for name in registration.needs if name not in self.ours.features]:
-            reason = f"{self.name} needs {', '.join(lacking)}, which {self._node.name} lacks"
-            raise TransferError(ErrorCode.INCOMPATIBLE, f"{reason}; upgrade its kvbus")
         self.theirs = registration
         self._step(PairingEvent.REGISTERED)
         self._beat_s = min(self._beat_s, registration.peer_timeout_s / BEATS_PER_TIMEOUT)
@@ -246,7 +253,9 @@ class Pairing(ABC):
 
     def _heartbeat(self) -> None:
         now = self._timers.now
-        if self.state is not PairingState.PAIRED or not self.channel.idle or self._is_needed():
+        # A refusal stands for as long as its pairing does, so a dead peer's must be noticed.
+        settled = self.state is PairingState.PAIRED and not (self.plan and self.plan.refusal)
+        if not settled or not self.channel.idle or self._is_needed():
             self._used_at = now
         answered = self.heard_at >= self.awake_since
         if now - self._used_at >= QUIET_AFTER_S and answered and self.both_have(QUIET):
@@ -270,9 +279,8 @@ class Pairing(ABC):
 
     def _why_hung_up(self, error: BaseException) -> str:
         """A peer also hangs up on a rank that has fallen silent, and then it is not at fault."""
-        if absence_s := self._node.absence_s:
-            absent = f"{self._node.name} had been cut off from NATS, or stalled"
-            return f"it hung up after {absent}, for {absence_s:.1f} s"
+        if absence := self._node.absence(since=self._timers.now - self._beat_s):
+            return f"it hung up after {absence}"
         return f"it died or hung up ({describe(error)})"
 
     def _lost(self, why: str) -> TransferError:

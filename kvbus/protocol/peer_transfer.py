@@ -58,7 +58,8 @@ class PeerTransfer:
     def check_labels(self, request: Request) -> None:
         for field in ("tag", "weights_version"):
             ours, theirs = getattr(request, field), getattr(self.opening, field)
-            if ours != theirs:
+            # A receiver with no label may have opened the room only to abort it.
+            if ours != theirs and (theirs is not None or self.info):
                 raise mismatch(
                     f"{field} differs in room {self.room.id}: "
                     f"prefill has {ours!r}, decode has {theirs!r}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
@@ -20,6 +20,15 @@ if TYPE_CHECKING:
     from kvbus.protocol.prefill_instance import PrefillInstance
 
 _MOST_REPEATS = 8  # of one Open, each on a pairing that ended before it was acknowledged
+
+
+class _Untold(NamedTuple):
+    """An Open to repeat, the process that may have missed it, and how to give up on that."""
+
+    incarnation: int
+    opening: Open
+    room: ReceiverRoom
+    forget: Callable[[], None]
 
 
 class PrefillGroup:
@@ -41,8 +50,7 @@ class PrefillGroup:
         self._retiring: list[PrefillPeer] = []  # draining, and already replaced
         self._shares: dict[Seat, Share] = {}
         self._dissolved = False
-        # By seat and ticket: the Open to repeat, its room, and how to give up on it.
-        self._untold: dict[tuple[Seat, int], tuple[Open, ReceiverRoom, Callable[[], None]]] = {}
+        self._untold: dict[tuple[Seat, int], _Untold] = {}  # by seat and ticket
         self._used_at = node.timers.now
 
     @property
@@ -75,11 +83,12 @@ class PrefillGroup:
         if self.vacant and not self._dissolved:
             self._instance.seek()
 
-    def keep_untold(self, seat: Seat, opening: Open, room: ReceiverRoom) -> None:
+    def keep_untold(self, peer: PrefillPeer, opening: Open, room: ReceiverRoom) -> None:
         if self._dissolved or self._node.stopped or len(opening.repeats) > _MOST_REPEATS:
             return
+        seat = peer.position.seat
         forget = partial(self._forget_untold, (seat, room.ticket))
-        self._untold[seat, room.ticket] = opening, room, forget
+        self._untold[seat, room.ticket] = _Untold(peer.peer, opening, room, forget)
         self._node.hold_failure(forget)
         if successor := self._members.get(seat):
             self.tell_untold(successor)
@@ -88,9 +97,10 @@ class PrefillGroup:
         if not (peer.usable and peer.plan and peer.share):
             return
         for key in [key for key in self._untold if key[0] == peer.position.seat]:
-            opening, room, forget = self._untold[key]
+            incarnation, opening, room, forget = self._untold[key]
             forget()
-            if peer.share.takes_part:
+            # A successor never had the room, and would fail the next use of its id instead.
+            if peer.share.takes_part and peer.peer == incarnation:
                 peer.tell_failed(opening, room)
 
     def fail_waiting(self, peer: PrefillPeer, error: TransferError) -> None:
@@ -155,6 +165,8 @@ class PrefillGroup:
         if len(pools) < len(self.position.seats):
             return
         try:
+            for peer in self._members.values():
+                peer.check_needs()
             routes, refusal = plan(pools, self._node.config.pool), None
         except TransferError as error:
             pair = f"{self._node.name} can't pair with prefill {self._instance.name!r}"
@@ -184,7 +196,7 @@ class PrefillGroup:
         return [*self._retiring, *self._members.values()]
 
     def _forget_untold(self, key: tuple[Seat, int]) -> None:
-        self._node.release_failure(self._untold.pop(key)[2])
+        self._node.release_failure(self._untold.pop(key).forget)
 
     def _end_if_idle(self) -> None:
         """End all pairings together, since a plan needs each of them. The next room pairs again."""

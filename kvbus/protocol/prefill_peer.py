@@ -287,7 +287,7 @@ class PrefillPeer(Pairing):
         for message, number, opening, room in self._unacknowledged:
             if message > self.channel.delivered:
                 again = replace(opening, repeats=(*opening.repeats, (self.id, number)))
-                self._group.keep_untold(self.position.seat, again, room)
+                self._group.keep_untold(self, again, room)
         self._unacknowledged.clear()
         self._group.lost(self)
         if not any(room.exposed_to(self) for room in self.rooms.values()):

@@ -199,10 +199,10 @@ class ReceiverRoom(Room):
             self.fail(error)
             return
         if ready:
-            self._node.poller.remove(self._invite_when_ready)
+            self._node.poller.unwatch(self._invite_when_ready)
             self._invite(self._target)
         else:
-            self._node.poller.add(self._invite_when_ready)
+            self._node.poller.watch(self._invite_when_ready)
 
     def _invite(self, target: Target) -> None:
         if AUX in target.lists:
@@ -280,7 +280,7 @@ class ReceiverRoom(Room):
             self._leave_peers()
 
     def _failed(self, error: TransferError) -> None:
-        self._node.poller.remove(self._invite_when_ready)
+        self._node.poller.unwatch(self._invite_when_ready)
         self._tell(Status(self.ticket, Failure.of(error)))
         if self.instance:
             self._node.hold_failure(self.forget)

@@ -176,11 +176,12 @@ class Room(ABC):
             self._node.timers.set(self._check_deadline, left_s)
             return
         gathering = self.state is State.GATHERING
+        absence = self._node.absence(since=self._progress_at)
         self.fail(
             TransferError(
                 ErrorCode.BOOTSTRAP_TIMEOUT if gathering else ErrorCode.WAITING_TIMEOUT,
                 f"{self._node.name} gave up on room {self.id} after {patience_s:g} s: "
-                f"{self.waits_for()}",
+                f"{self.waits_for()}{f'; but {absence}' if absence else ''}",
             )
         )
 

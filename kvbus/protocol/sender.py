@@ -176,10 +176,10 @@ class SenderRoom(Room):
             self._inject_failure()
         while self._chunks:
             if self._is_slowed() or not self._is_ready(self._chunks[0].is_ready):
-                self._node.poller.add(self.advance)
+                self._node.poller.watch(self.advance)
                 return
             self._slowed_since = None
-            self._node.poller.remove(self.advance)
+            self._node.poller.unwatch(self.advance)
             self._dispatch(self._chunks.pop(0), declared_tokens, aux)
 
     def _agree(self, num_tokens: int | None, has_aux: bool) -> int:
@@ -245,7 +245,7 @@ class SenderRoom(Room):
 
     def _failed(self, error: TransferError) -> None:
         self._chunks.clear()
-        self._node.poller.remove(self.advance)
+        self._node.poller.unwatch(self.advance)
         for transfer in self.transfers.values():
             if not transfer.confirmed:
                 transfer.fail(error)

@@ -5,10 +5,7 @@ import json
 import pytest
 
 from tests.deploy import files
-
-MINUTES = 12
-STEP_S = 10
-STEPS = MINUTES * 60 // STEP_S
+from tests.deploy.series import BUS_UP, MINUTES, STEP_S, STEPS, steady
 
 
 def rank(metric, name="d0", incarnation="a", **labels):
@@ -19,10 +16,6 @@ def rank(metric, name="d0", incarnation="a", **labels):
 
 def gateway(status):
     return f'kvbus_gateway_requests_total{{status="{status}"}}'
-
-
-def steady(value):
-    return f"{value}+0x{STEPS}"
 
 
 def rising(each_step):
@@ -40,7 +33,6 @@ def died(*incarnations):
     return {rank("rank_up", incarnation=name): "1x5 0x12 stale" for name in incarnations}
 
 
-BUS_UP = "kvbus_metrics_bus_up"
 SCRAPE = 'up{job="kvbus-gateway",instance="gateway:8000"}'
 FAILED = rank("transfers_total", outcome="failed")
 TIMEOUTS = rank("timeouts_total", phase="waiting")

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.growth.reports import MadeUpRank
 from kvbus.observability import catalog, cluster
 from tests.deploy import files
-from tests.deploy.test_alerts import BUS_UP, MINUTES, STEP_S, STEPS, steady
+from tests.deploy.series import BUS_UP, MINUTES, STEP_S, STEPS, steady
 
 TP = 4
 DEAD = None  # in place of a metric: the rank stops reporting

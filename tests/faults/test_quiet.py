@@ -1,13 +1,14 @@
 """Pairings with no open room: they fall silent, end in time, and still notice a dead peer."""
 
 import signal
+import time
 
 import pytest
 from msgspec.structs import replace
 
 from kvbus.protocol import pairing
 from kvbus.protocol.node import Node
-from tests.support.fleet import BRISK, begin, fails, hand_off
+from tests.support.fleet import BRISK, begin, fails, grid, hand_off, succeeds
 from tests.support.host import until
 
 NAMES = {"prefill": "p0", "decode": "d0"}
@@ -45,6 +46,30 @@ def test_a_quiet_pairing_sends_nothing_and_serves_the_next_room(fleet, transport
     assert sent.count("Frame") <= 1  # the answer to a last heartbeat may still have been due
     hand_off(prefill, decode)
     assert pairings(decode) == [first]
+
+
+def test_a_one_sided_write_after_quiet_waits_for_no_heartbeat(fleet):
+    prefill, decode = hosts = fleet.pair(transports=["direct"], **BRISK)
+    hand_off(prefill, decode)
+    await_quiet(prefill, decode)
+    until(lambda: time.monotonic() > pairings(prefill)[0]._lease_from + 2, "the lease to run out")
+    for host in hosts:
+        pairings(host)[0]._beat_s = 600  # so that only the answer to a waking can renew it
+    decode.wipe()
+    decode.open(1, "p0")
+    decode.init(1, 20)
+    prefill.open(1)
+    prefill.send(1, 20)
+    succeeds(prefill, decode, 1)
+
+
+def test_a_dead_ranks_refusal_is_not_held_against_its_successor(fleet):
+    prefill = fleet.start("prefill", "p0", **BRISK)
+    wrong = fleet.start("decode", "d0", grid(tp=2, dtype="float32"), fleet.remote(), **BRISK)
+    fails(begin(prefill, wrong), "incompatible", ["float32"], wrong, prefill)
+    wrong.signal(signal.SIGKILL)
+    until(lambda: prefill.health().peers == 0)
+    hand_off(prefill, fleet.start("decode", "d0", grid(tp=2), **BRISK))
 
 
 def test_an_idle_pairing_gives_back_its_threads_sockets_and_mappings(across, transport):

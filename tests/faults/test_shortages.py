@@ -21,12 +21,15 @@ LAYOUT = kvbus.KVLayout.mla(layers=1, latent_dim=512, dtype="float16", page_size
 def test_both_sides_say_that_prefill_is_out_of_descriptors(fleet, transports):
     prefill = fleet.start("prefill", "p0", on=fleet.remote(), transports=transports)
     decode = fleet.start("decode", "d0", transports=transports)
+    prefill.open(1)
+    prefill.send(1, 20)
     taken = {int(fd) for fd in os.listdir(f"/proc/{prefill.child.pid}/fd")}
     prefill.limit("RLIMIT_NOFILE", min(set(range(len(taken) + 1)) - taken))
-    room = begin(prefill, decode)
-    fails(room, "transport", ["out of file descriptors", "ulimit -n"], decode, prefill)
-    assert "another host" not in decode.outcomes(room)[0]["error"]
+    decode.open(1, "p0")
+    fails(1, "transport", ["out of file descriptors", "ulimit -n"], decode, prefill)
+    assert "another host" not in decode.outcomes(1)[0]["error"]
     prefill.limit("RLIMIT_NOFILE", None)
+    until(lambda: decode.health().peers == 0, "the refusal to lapse")
     hand_off(prefill, decode)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pkgutil
 import signal
 import socket
 import subprocess
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import kvbus
 from kvbus.tools.local.process import OwnedProcess
 from tests.support.fleet import fails
 
@@ -107,6 +105,19 @@ def test_sigterm_with_a_manager_open_ends_a_process_that_is_stuck_in_c(run):
     assert process.wait(60) == -signal.SIGTERM
 
 
+def test_sigterm_still_drains_through_a_handler_that_chains_to_ours(run):
+    chains = """
+import faulthandler, signal
+faulthandler.register(signal.SIGTERM, open(os.devnull, "w"), chain=True)
+second = kvbus.KVManager("decode", "d0", kvbus.KVPool.allocate(layout, pages=1))
+print("waiting", flush=True)
+sys.stdin.read()
+"""
+    process, _ = run(chains)
+    os.kill(process.pid, signal.SIGTERM)
+    assert process.wait(60) == -signal.SIGTERM
+
+
 IMPORTS = """
 import importlib, logging, os, signal, sys, threading, warnings
 import numpy
@@ -124,8 +135,8 @@ assert not loaded, loaded
 
 
 def test_an_import_changes_nothing_in_the_process():
-    adapters = pkgutil.iter_modules([str(Path(kvbus.__file__).parent / "integrations")])
+    """Of the adapters, only SGLang's is loaded by a host that has not asked for kvbus."""
     names = ["kvbus", "kvbus.fake", "kvbus.control", "kvbus.scheduling", "kvbus.transport"]
-    names += [f"kvbus.integrations.{adapter.name}" for adapter in adapters]
+    names += ["kvbus.integrations.sglang"]
     result = subprocess.run([sys.executable, "-c", IMPORTS, *names], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

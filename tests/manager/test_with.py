@@ -47,13 +47,14 @@ def test_leaving_a_room_that_succeeded_leaves_it_so(fleet):
     assert decode.health().open_rooms == prefill.health().open_rooms == 0
 
 
-def test_an_interrupt_is_raised_only_once_the_write_has_landed(writing, threads):
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupt_is_raised_only_once_the_write_has_landed(writing, threads, kind):
     prefill, decode, receiver = writing
     interrupted = threading.Event()
 
     def interrupt(*_):
         interrupted.set()
-        raise KeyboardInterrupt
+        raise kind
 
     def interrupt_then_let_it_land():
         until(lambda: decode.health().fencing_rooms)
@@ -65,7 +66,7 @@ def test_an_interrupt_is_raised_only_once_the_write_has_landed(writing, threads)
     previous = signal.signal(signal.SIGUSR1, interrupt)
     try:
         beside = threads.submit(interrupt_then_let_it_land)
-        with pytest.raises(KeyboardInterrupt), receiver:
+        with pytest.raises(kind), receiver:
             pass
         assert receiver.poll() is KVPoll.Failed
         beside.result(60)

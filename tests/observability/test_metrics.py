@@ -203,3 +203,14 @@ def test_a_room_is_one_trace_across_two_processes(fleet):
     assert (received["kvbus.room"], received["events"][-1]) == (str(room), "Success")
     assert (received["links"], received["error"]) == (1, None)
     assert "no need" in unsent["error"]
+
+
+def test_a_rank_joins_the_default_registry_until_it_closes(fleet):
+    def reported():
+        return fleet.options["cluster"] in generate_latest().decode()
+
+    prefill = fleet.start("prefill", fleet.options["cluster"])
+    prefill.managers[0].join_registry()
+    assert reported()
+    prefill.close()
+    assert not reported()

@@ -17,13 +17,13 @@ class Waiting:
         def retry():
             self.asked.append(room)
             if room in self.ready:
-                self.poller.remove(retry)
+                self.poller.unwatch(retry)
 
-        self.poller.add(retry)
+        self.poller.watch(retry)
 
     def tick(self):
         self.asked.clear()
-        self.timers.now += 1.01 * POLL_S
+        self.timers.now += 5 * POLL_S
         self.timers.fire()
         return list(self.asked)
 
@@ -35,6 +35,21 @@ def test_a_tick_costs_the_same_for_any_number_of_rooms():
 def test_every_room_has_its_turn():
     waiting = Waiting(1000)
     assert set(itertools.chain(*(waiting.tick() for _ in range(100)))) == set(range(1000))
+
+
+def test_ticks_thin_out_while_nothing_changes():
+    waiting = Waiting(1)
+
+    def ticks_in(steps):
+        waiting.asked.clear()
+        for _ in range(steps):
+            waiting.timers.now += 1.01 * POLL_S
+            waiting.timers.fire()
+        return len(waiting.asked)
+
+    assert ticks_in(40) == 40
+    ticks_in(200)
+    assert ticks_in(40) == 10
 
 
 def test_rooms_that_become_ready_in_order_leave_in_one_tick():
