@@ -27,7 +27,7 @@ from kvbus.messages.fleet import Order, Part
 
 T = TypeVar("T")
 
-_AT_ONCE = 16  # queries and cancels for one instance; a rank refuses what it has no place for
+_CANCELS_AT_ONCE = 16  # for one instance; a rank refuses what it has no place for
 
 
 class Client:
@@ -45,7 +45,7 @@ class Client:
         self._pending: dict[int, PendingCommand] = {}
         self._queries: dict[tuple[str | None, bytes, float], asyncio.Future[PendingCommand]] = {}
         self._turns: MutableMapping[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._at_once: MutableMapping[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._cancels: MutableMapping[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._stack = contextlib.AsyncExitStack()
         self._closed = False
         self._loop = asyncio.new_event_loop()
@@ -76,7 +76,11 @@ class Client:
         each one's `timeout` runs from its turn.
         """
         order = arguments.order_for(CancelRoom(limits.integer("room", room, 0, limits.ROOM_ID)))
-        return self._submit(prefill, order, timeout, changes=False)
+
+        def gate() -> asyncio.Semaphore:
+            return self._cancels.setdefault(prefill, asyncio.Semaphore(_CANCELS_AT_ONCE))
+
+        return self._submit(prefill, order, timeout, changes=False, gate=gate)
 
     def survey(self, query: Query, timeout: float = 1.0) -> Result:
         """Ask every rank of the cluster, and collect answers for `timeout` seconds."""
@@ -105,7 +109,13 @@ class Client:
         self.close()
 
     def _submit(
-        self, instance: str, order: Order, timeout: float, *, changes: bool
+        self,
+        instance: str,
+        order: Order,
+        timeout: float,
+        *,
+        changes: bool,
+        gate: Callable[[], asyncio.Semaphore] | None = None,
     ) -> Future[Result]:
         limits.name("instance", instance)
         timeout_s, encoded = seconds("timeout", timeout), fleet.encode(order)
@@ -114,7 +124,7 @@ class Client:
 
         async def run() -> Result:
             if not changes:
-                async with self._at_once.setdefault(instance, asyncio.Semaphore(_AT_ONCE)):
+                async with gate() if gate else contextlib.nullcontext():
                     pending = await self._share(instance, encoded, timeout_s)
                 return pending.result(nobody)
             deadline = time.monotonic() + timeout_s

@@ -375,11 +375,11 @@ class Node(ABC):
         # After a gap in our own echoes, the bus or this process was at fault, not the peers.
         if not self.hears_itself:
             self._listen_anew()
-        self._echo_at = now
-        if self._announcements and not self.draining:
+        elif self._announcements and not self.refusal:  # after a gap, a rival may be unknown
             self._announcements -= 1
             for name in self._names:
                 self.driver.publish(self.subjects.news(name), self._presence(name, "started"))
+        self._echo_at = now
         for pairing in [pairing for pairing in self.pairings.values() if not pairing.quiet]:
             since = max(pairing.heard_at, pairing.awake_since, self._listening_since)
             if now - since >= self.config.peer_timeout_s:

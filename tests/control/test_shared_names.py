@@ -27,7 +27,7 @@ def refuse(*_):
 def test_a_role_that_fails_late_is_waited_for(fleet, operator, monkeypatch, failing, command):
     hosts = {role: fleet.start(role, "both") for role in ("prefill", "decode")}
     handle(hosts[failing], type(command), refuse)
-    late = hosts[failing].managers[0]._actor.rank.incarnation
+    late = hosts[failing].managers[0]._actor.snapshot.rank.id.incarnation
     hear, send, sent = PendingCommand.hear, PendingCommand._send, []
     monkeypatch.setattr(PendingCommand, "_send", lambda *args: sent.append(1) or send(*args))
     # Until the order has been repeated, nothing at all is heard from the failing rank.
