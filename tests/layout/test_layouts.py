@@ -23,7 +23,9 @@ def test_a_prefix_may_end_inside_a_page_and_only_the_rest_moves(across, transpor
     assert sent["bytes"] == (50 - 21) * 2 * 3 * 4 * 8 * 2 + AUX_BYTES
 
 
-@pytest.mark.parametrize("heads", [1, 2, 4, 8])
+@pytest.mark.parametrize(
+    "heads", [2, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 4, 8))]
+)
 def test_replicated_heads_are_sent_once_and_idle_ranks_finish(across, transport, heads):
     for prefill_tp, decode_tp in itertools.product([1, 2, 4, 8], repeat=2):
         shapes = (grid(tp=tp, heads=heads, layers=1) for tp in (prefill_tp, decode_tp))

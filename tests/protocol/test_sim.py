@@ -73,6 +73,7 @@ def test_it_finds_late_writes_without_leases(monkeypatch):
     finds("promise 2", range(1, 400, 4), rooms=60, strike=0.03)
 
 
+@pytest.mark.long
 def test_it_finds_crossed_channels_without_pairing_ids(monkeypatch):
     def id_of_the_two_ranks(self, node, peer, pairing_id, epoch, name):
         if same := node.pairings.get(peer ^ node.incarnation):

@@ -35,6 +35,7 @@ def test_the_demo_matches_plain_generate():
     assert len(set(re.search(r"prefill (\d+), decode (\d+)", output).groups())) == 2
 
 
+@pytest.mark.long
 def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
     options = {"model": demo.MODEL, "pool_tokens": 64, "chunk_tokens": 16, **fleet.options}
     with Child("d0", demo._WORKER, {"role": "decode", "name": "d0", "options": options}) as decode:
