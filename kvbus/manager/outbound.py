@@ -148,7 +148,8 @@ class Outbound:
 
     def close(self) -> None:
         self._pages.close()
-        self._aux.close()
+        if self._aux is not self._pages:
+            self._aux.close()
 
     def _pieces(
         self, ticket: int, moves: Sequence[Move], source: Lists, target: Lists
