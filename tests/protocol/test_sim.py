@@ -11,7 +11,9 @@ from tests.sim.episode import PEER_TIMEOUT_S, Episode
 from tests.sim.world import Violation
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 24))]
+)
 def test_the_promises_hold(seed):
     outcomes = Episode(seed).run().outcomes
     assert outcomes["success"] > 0

@@ -32,6 +32,9 @@ class Ranks(released_helper("host").Host):
         ours = [module for name, module in sys.modules.items() if name.split(".")[0] == "kvbus"]
         return [module.__file__ for module in (*ours, engine)]
 
+    def peers(self):
+        return self.health().peers
+
     def engine_writes(self):
         """The size of each write since the last call."""
         sizes, engine.written[:] = engine.written[:], []

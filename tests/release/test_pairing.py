@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kvbus.protocol.pairing import QUIET_AFTER_S
 from tests.release import trees
 
 pytestmark = pytest.mark.xdist_group("release-pairing")  # so that the processes start once
@@ -168,6 +169,17 @@ def test_an_aborts_reason_crosses_each_way_and_the_pairing_lives_on(pair, path):
         aborts.call("abort", room, f"the client of room {room} left")
         pair.fails(room, "aborted", f"the client of room {room} left")
     pair.hand_off(options["transports"][0], 37)
+
+
+@pytest.mark.long
+def test_a_released_rank_gets_heartbeats_from_an_idle_one_of_today(pair):
+    for role in ("prefill", "decode"):
+        pair.start(role, {}, {"transports": ["tcp"], "peer_timeout": 2})
+    pair.hand_off("tcp", 37)
+    # A room that needs no pairing, and ends after a quiet peer would have been given up.
+    pair.decode.call("open", 0, "nobody", {"timeout": QUIET_AFTER_S + 4})
+    assert pair.decode.call("wait", 0)[0]["code"] == "bootstrap_timeout"
+    assert pair.prefill.call("peers") == pair.decode.call("peers") == 1
 
 
 def test_a_missing_commit_is_named():

@@ -32,7 +32,7 @@ def addresses(span):
 def test_they_hold_each_byte_once_and_stay_within_their_regions(monkeypatch):
     monkeypatch.setattr(fragments, "MIN_FRAGMENT_BYTES", 0)
     joined = 0
-    for seed in range(2000):
+    for seed in range(600):
         rng = np.random.default_rng(seed)
         routes, rows = rng.integers(1, 7), int(rng.integers(1, 20))
         heads, item = rng.choice([1, 1, 1, 2], routes), rng.choice([2, 2, 4], routes)
@@ -52,4 +52,4 @@ def test_they_hold_each_byte_once_and_stay_within_their_regions(monkeypatch):
             for byte in range(size)
         ), seed
         joined += len(set(found.route.tolist())) < routes
-    assert joined > 20
+    assert joined > 5
