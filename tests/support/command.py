@@ -6,8 +6,6 @@ import secrets
 import subprocess
 import sys
 
-import psutil
-
 from tests.support.host import until
 
 
@@ -25,6 +23,8 @@ class Command(subprocess.Popen):
         )
 
     def family(self):
+        import psutil  # conftest loads this module, also in the RDMA and GPU venvs, which lack it
+
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
