@@ -50,7 +50,8 @@ class ReadyPoller:
             pass
         if self._by_age:
             slack_s = _SLACK * (self._timers.now - self._changed_at)
-            self._timers.set(self._tick, min(max(slack_s, POLL_S), _SLOWEST_POLL_S))
+            least_s = POLL_S if len(self) <= _OLDEST else 2 * POLL_S  # such a tick asks more rooms
+            self._timers.set(self._tick, min(max(slack_s, least_s), _SLOWEST_POLL_S))
 
     def _poll(self, order: OrderedDict[Callback, None], count: int) -> bool:
         """Retry the first few. True if any of them has stopped waiting."""

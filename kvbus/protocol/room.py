@@ -154,7 +154,7 @@ class Room(ABC):
             self.stats.ended_at = self._node.timers.now
             self._node.timers.cancel(self._check_deadline)
             self._watcher = None
-        if self._watcher is None or self.error:
+        if self.error:
             self._node.driver.show_state()  # so that a caller who sees this finds it in health too
         watcher.update(poll, self.error)
 
