@@ -41,7 +41,7 @@ class Command(subprocess.Popen):
 def kvbus(*arguments):
     with Command(*arguments) as command:
         output, errors = command.communicate()
-    assert (command.returncode, errors) == (0, "")
+    assert (command.returncode, errors) == (0, ""), errors + output
     return output
 
 

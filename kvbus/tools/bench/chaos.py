@@ -152,7 +152,10 @@ class Soak:
 
     def _round(self, count: int, fault: Fault | None, *, calm: bool) -> None:
         spread_s = fault.after_s + fault.lasts_s if fault else 0.0
-        for name, jobs in self._draw_jobs(count, spread_s).items():
+        round_s = _ROUND * self._load.peer_timeout_s
+        # A calm round must not fail for a slow machine, so only the check for a hang times it.
+        timeout_s = round_s if calm else None
+        for name, jobs in self._draw_jobs(count, spread_s, timeout_s).items():
             if fault and (fault.kind, fault.rank) == ("gil_hold", name):
                 self._children[name].begin("run_and_hold_gil", jobs, fault.after_s, fault.lasts_s)
             else:
@@ -160,7 +163,6 @@ class Soak:
         if fault:
             self._inject(fault)
         restarted = fault.rank if fault and fault.kind == "kill" else None
-        round_s = _ROUND * self._load.peer_timeout_s
         for name, child in self._children.items():
             outcomes = Counter({} if name == restarted else child.result(round_s))
             if _RANKS[name]["role"] == "decode":
@@ -184,7 +186,9 @@ class Soak:
         lasts_s = 0.0 if kind == "kill" else length * load.peer_timeout_s
         return Fault(kind, rng.choice(ranks), load.pace * rng.uniform(0.01, 0.1), lasts_s)
 
-    def _draw_jobs(self, count: int, spread_s: float) -> dict[str, list[Job]]:
+    def _draw_jobs(
+        self, count: int, spread_s: float, timeout_s: float | None
+    ) -> dict[str, list[Job]]:
         """Half open at once, so that a fault meets rooms in flight, and half over `spread_s`."""
         rng, jobs = self._random, {name: list[Job]() for name in _RANKS}
         load = self._load
@@ -193,7 +197,7 @@ class Soak:
             tokens = rng.randint(1, load.most_tokens if rng.random() < 0.03 else load.usual_tokens)
             aborter = rng.choice(pair) if rng.random() < _ABORT_SHARE else None
             open_after_s = spread_s * max(0.0, 2 * number / count - 1)
-            job = Job(rng.getrandbits(64), pair[0], tokens, None, open_after_s)
+            job = Job(rng.getrandbits(64), pair[0], tokens, None, open_after_s, timeout_s)
             for name in pair:
                 after_s = load.pace * rng.expovariate(1 / 0.005) if name == aborter else None
                 jobs[name].append(job._replace(abort_after_s=after_s))

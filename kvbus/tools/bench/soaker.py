@@ -33,6 +33,7 @@ class Job(NamedTuple):
     num_tokens: int
     abort_after_s: float | None
     open_after_s: float = 0.0  # from the start of the run
+    timeout_s: float | None = None  # in place of the manager's
 
 
 class _Active(NamedTuple):
@@ -136,14 +137,14 @@ class Soaker:
         handle: kvbus.KVSender | kvbus.KVReceiver
         if self._manager.role == "prefill":
             self._memory.fill(job.room, pages, slot, job.num_tokens)
-            handle = self._manager.sender(job.room)
+            handle = self._manager.sender(job.room, timeout=job.timeout_s)
             handle.init(job.num_tokens, aux_index=slot)
             handle.send(pages[: count // 2])
             handle.send(pages[count // 2 :])
         else:
             if not self._memory.is_clean(pages):  # written after their last room was final
                 self._outcomes["corrupt"] += 1
-            handle = self._manager.receiver(job.prefill, job.room)
+            handle = self._manager.receiver(job.prefill, job.room, timeout=job.timeout_s)
             handle.init(pages, job.num_tokens, aux_index=slot)
         self._active[handle] = _Active(job, pages, slot, time.monotonic())
         return True
