@@ -63,6 +63,7 @@ def test_it_finds_late_writes_without_one_sided_fencing(monkeypatch):
     finds("promise 2", range(1, 40, 2))
 
 
+@pytest.mark.long
 def test_it_finds_late_writes_without_the_fence_for_a_lost_sender(monkeypatch):
     ended = PrefillPeer._ended
     monkeypatch.setattr(PrefillPeer, "_ended", lambda self, e: (ended(self, e), self._release())[0])
@@ -88,6 +89,7 @@ def test_it_finds_crossed_channels_without_pairing_ids(monkeypatch):
     finds("promise", range(200))
 
 
+@pytest.mark.long
 def test_it_finds_a_failure_that_dies_with_its_pairing(monkeypatch):
     monkeypatch.setattr(PrefillGroup, "keep_untold", lambda *_: None)
     finds("promise 3: .* waits, though", range(1, 40), rooms=10)

@@ -201,6 +201,7 @@ def test_the_list_cannot_be_extended_over_a_break(first_facts, broken_facts):
         surface.extended(first_facts, broken_facts)
 
 
+@pytest.mark.long
 def test_additions_and_moved_internals_break_nothing(first_facts, nats, tmp_path):
     tree = copy_of_release(tmp_path)
     edit(tree, [(old, new) for old, new, _ in ADDITIONS])

@@ -17,7 +17,7 @@ from tests.support.command import kvbus as run
 from tests.support.command import refused
 from tests.support.served import Site
 
-pytestmark = pytest.mark.xdist_group("model")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("model")]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,6 @@ def test_the_demo_matches_plain_generate():
     assert len(set(re.search(r"prefill (\d+), decode (\d+)", output).groups())) == 2
 
 
-@pytest.mark.long
 def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
     options = {"model": demo.MODEL, "pool_tokens": 64, "chunk_tokens": 16, **fleet.options}
     with Child("d0", demo._WORKER, {"role": "decode", "name": "d0", "options": options}) as decode:
@@ -62,7 +61,6 @@ def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
         demo._compare(zeroed, reference)
 
 
-@pytest.mark.long
 def test_a_real_model_serves_through_the_gateway_and_takes_new_weights(nats):
     with Site(nats.url) as site:
         site.start("p0", "d0", model=demo.MODEL, chunk_tokens=16, pool_tokens=1024)
