@@ -177,6 +177,7 @@ def test_plan_shows_who_sends_what_and_who_is_idle():
     assert "15 KiB a token in all" in kvbus("plan", *shapes)
 
 
+@pytest.mark.long
 def test_doctor_says_what_works_and_how_to_get_the_rest(nats):
     findings = {f["check"]: f for f in json.loads(kvbus("doctor", "--nats", nats.url, "--json"))}
     assert all(findings[n]["ok"] for n in ("bus", "native loop", "transport shm", "transport tcp"))

@@ -113,6 +113,7 @@ def test_a_dead_one_sided_sender_is_fenced_by_the_timer(held):
 
 
 @pytest.mark.parametrize("fence_timeout", [None, 2])
+@pytest.mark.long
 def test_a_thawed_sender_that_is_still_writing_keeps_the_pages_held(held, fence_timeout):
     prefill, decode, room = held(fence_timeout=fence_timeout)
     prefill.signal(signal.SIGSTOP)

@@ -11,7 +11,8 @@ import pytest
 from kvbus.protocol.pairing import QUIET_AFTER_S
 from tests.release import trees
 
-pytestmark = pytest.mark.xdist_group("release-pairing")  # so that the processes start once
+# One group, so that the processes start once.
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("release-pairing")]
 
 MIB = 1 << 20
 WIDE = {"layers": 1, "heads": 8, "dim": 128}  # 2 KiB a token in each of K and V
@@ -171,7 +172,6 @@ def test_an_aborts_reason_crosses_each_way_and_the_pairing_lives_on(pair, path):
     pair.hand_off(options["transports"][0], 37)
 
 
-@pytest.mark.long
 def test_a_released_rank_gets_heartbeats_from_an_idle_one_of_today(pair):
     for role in ("prefill", "decode"):
         pair.start(role, {}, {"transports": ["tcp"], "peer_timeout": 2})
