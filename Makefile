@@ -6,7 +6,7 @@ C_SOURCES := $(wildcard kvbus/transport/copy/*.[ch] kvbus/manager/*.c)
 # The tests start hundreds of interpreters, and each would compile kvbus anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint test-install test-rdma test-gpu test-engines test-deploy test-compose sim fuzz soak bench clean
+.PHONY: demo test test-long lint test-install test-rdma test-gpu test-engines test-latest test-deploy test-compose sim fuzz soak bench clean
 
 demo: $(READY)
 	$(BIN)/kvbus demo $(ARGS)
@@ -34,6 +34,9 @@ test-gpu:
 
 test-engines: $(READY)
 	tests/engines/run $(ARGS)
+
+test-latest: $(READY)
+	tests/engines/run --short sglang-latest vllm-latest $(ARGS)
 
 test-deploy: $(READY)
 	tests/deploy/run $(ARGS)

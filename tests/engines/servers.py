@@ -16,7 +16,19 @@ from urllib.parse import urlsplit
 BUILT = Path(__file__).parents[2] / ".engines"
 MODEL = str(BUILT / "model")
 NATS_SERVER = BUILT / "nats-server"
+RELEASE = os.environ.get("ENGINE_RELEASE", "")  # the one under test, such as vllm-0.35.0
+LOGS = Path(os.environ.get("ENGINE_LOGS") or BUILT / "logs") / RELEASE
 START_S = 600
+
+
+def ends_of(engine):
+    """The oldest and the newest release of an engine that kvbus supports."""
+    return [name for name in os.environ["ENGINE_RELEASES"].split() if name.startswith(engine)]
+
+
+def program(name, release=RELEASE):
+    """A program in a release's venv, such as its `python`."""
+    return BUILT / release / "bin" / name
 
 
 def wait_until(condition, what, timeout=60, every=0.05):
@@ -84,14 +96,14 @@ class Server:
     def __init__(self, name, command, port, env=None, health="/health"):
         self.name = name
         self.url = f"http://127.0.0.1:{port}"
-        self.log_path = BUILT / "logs" / f"{name}.log"
+        self.log_path = LOGS / f"{name}.log"
         self._command = [str(word) for word in command]
         self._env = {**os.environ, **(env or {})}
         self._health = health
         self._process = None
 
     def start(self):
-        self.log_path.parent.mkdir(exist_ok=True)
+        self.log_path.parent.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("a" if self._process else "w") as log:
             self._process = subprocess.Popen(
                 self._command,
