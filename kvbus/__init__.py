@@ -11,6 +11,7 @@ from kvbus.manager.manager import KVManager
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.states import KVPoll
 from kvbus.scheduling.consensus import GroupPolls, poll_and_all_reduce
+from kvbus.scheduling.fingerprint import fingerprint
 from kvbus.scheduling.first_token import AuxSlots, FirstToken
 from kvbus.scheduling.pages import PageAllocator, page_count, page_indices
 
@@ -40,6 +41,7 @@ __all__ = [
     "UsageError",
     "control",
     "fake",
+    "fingerprint",
     "page_count",
     "page_indices",
     "poll_and_all_reduce",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from kvbus.errors import UsageError
@@ -20,6 +21,7 @@ LAYERS = 4096
 BUFFERS_PER_POOL = 1 << 14
 AUX_BYTES_PER_SLOT = 64 << 20
 NAME_BYTES = 256
+ORIGIN_KEYS = 16
 REASON_CHARS = 2000
 MESSAGE_BYTES = 256 << 20
 CHANNEL_BACKLOG_BYTES = 1 << 30
@@ -71,3 +73,13 @@ def label(what: str, value: Any) -> str | None:
     if value is None:
         return None
     return name(what, str(value) if isinstance(value, numbers.Integral) else value)
+
+
+def origin(value: Any) -> dict[str, str]:
+    """A room's origin: None, or a few names that each map to a name."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise UsageError(f"origin must map names to names, not be {value!r}")
+    integer("the number of keys in origin", len(value), 0, ORIGIN_KEYS)
+    return {name("a key of origin", key): name(f"origin[{key!r}]", value[key]) for key in value}

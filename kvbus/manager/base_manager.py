@@ -114,13 +114,18 @@ class BaseManager(ABC):
         timeout: float | None = None,
         tag: str | int | None = None,
         priority: int = 0,
+        origin: Mapping[str, str] | None = None,
     ) -> KVSender:
         """Open a room on prefill. `timeout` replaces both long timeouts for it.
 
         On each link, rooms of a higher `priority` go first, and equal ones take turns.
+
+        `tag` must be equal on both sides. `origin` says what the KV is computed from, such as
+        `{"model": ..., "tokens": ...}`, and each key that both sides give must be equal.
         """
         priority = limits.integer("priority", priority, -(1 << 63), (1 << 63) - 1)
-        return self._open_sender(self._request("prefill", "sender", room, timeout, tag, priority))
+        request = self._request("prefill", "sender", room, timeout, tag, origin, priority=priority)
+        return self._open_sender(request)
 
     def receiver(
         self,
@@ -131,6 +136,7 @@ class BaseManager(ABC):
         timeout: float | None = None,
         tag: str | int | None = None,
         queued: bool = False,
+        origin: Mapping[str, str] | None = None,
     ) -> KVReceiver:
         """Open a room on decode, to come from the instance that answers to `prefill`.
 
@@ -140,8 +146,8 @@ class BaseManager(ABC):
         With `queued`, the request waits in this engine's queue. Once its senders are found, no
         timeout runs on either side until `init`, so prefill holds its pages for as long as needed.
         """
-        request = self._request("decode", "receiver", room, timeout, tag)._replace(
-            queued=bool(queued)
+        request = self._request(
+            "decode", "receiver", room, timeout, tag, origin, queued=bool(queued)
         )
         dp = None if dp_rank is None else limits.integer("dp_rank", dp_rank)
         return self._open_receiver(request, limits.name("prefill", prefill), dp)
@@ -221,7 +227,7 @@ class BaseManager(ABC):
     def _handle(self, kind: type[Command], handler: Callable[[Any, float], object]) -> None: ...
 
     def _request(
-        self, role: str, call: str, room: Any, timeout: Any, tag: Any, priority: int = 0
+        self, role: str, call: str, room: Any, timeout: Any, tag: Any, origin: Any, **more: Any
     ) -> Request:
         if self.role != role:
             raise UsageError(f"{call}() belongs to a {role} manager, and this is {self._rank_name}")
@@ -232,5 +238,6 @@ class BaseManager(ABC):
             None if timeout is None else limits.seconds("timeout", timeout),
             limits.label("tag", tag),
             self._weights_version,
-            priority,
+            limits.origin(origin),
+            **more,
         )

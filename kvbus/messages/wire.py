@@ -26,6 +26,7 @@ Id = Annotated[int, msgspec.Meta(ge=0)]  # any unsigned 64-bit number
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2 * limits.TOKENS_PER_ROOM)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Features = Annotated[tuple[Name, ...], msgspec.Meta(max_length=64)]
+Origin = Annotated[dict[Name, Name], msgspec.Meta(max_length=limits.ORIGIN_KEYS)]
 Reasons = Annotated[dict[Name, Name], msgspec.Meta(max_length=64)]
 
 
@@ -108,6 +109,7 @@ class Open(_Message, frozen=True):
     # Earlier sendings that were never acknowledged: each one's pairing, and its number among that
     # pairing's Opens. If prefill did get one of them, it ignores this.
     repeats: Annotated[tuple[tuple[Id, Count], ...], msgspec.Meta(max_length=64)] = ()
+    origin: Origin = {}  # what the KV is computed from; prefill compares the keys that it has too
 
 
 class TransferInfo(_Message, frozen=True):

@@ -60,10 +60,15 @@ class PeerTransfer:
             ours, theirs = getattr(request, field), getattr(self.opening, field)
             # A receiver with no label may have opened the room only to abort it.
             if ours != theirs and (theirs is not None or self.info):
-                raise mismatch(
-                    f"{field} differs in room {self.room.id}: "
-                    f"prefill has {ours!r}, decode has {theirs!r}"
-                )
+                raise self._differs(field, ours, theirs)
+        for key, theirs in self.opening.origin.items():
+            if (ours := request.origin.get(key, theirs)) != theirs:
+                raise self._differs(key, ours, theirs)
+
+    def _differs(self, what: str, ours: str | None, theirs: str | None) -> TransferError:
+        return mismatch(
+            f"{what} differs in room {self.room.id}: prefill has {ours!r}, decode has {theirs!r}"
+        )
 
     def check_counts(self, num_tokens: int, has_aux: bool) -> None:
         assert self.info is not None

@@ -51,7 +51,12 @@ class ReceiverRoom(Room):
         self.instance: PrefillInstance | None = None  # holds the room until it is bound
         self.opened_at: dict[Seat, PrefillPeer] = {}
         self._opening = Open(
-            ticket, request.room, request.tag, request.weights_version, request.queued
+            ticket,
+            request.room,
+            request.tag,
+            request.weights_version,
+            request.queued,
+            origin=request.origin,
         )
         self._target: Target | None = None
         self._shared_at = 0.0

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     timeout_s: float | None = None
     tag: str | None = None
     weights_version: str | None = None
+    origin: dict[str, str] = {}  # noqa: RUF012 - never changed
     priority: int = 0
     queued: bool = False
 
