@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -9,11 +10,11 @@ from typing import Any
 
 import numpy as np
 from sglang.srt.disaggregation.base.conn import BaseKVBootstrapServer, BaseKVManager, KVArgs
-from sglang.srt.disaggregation.utils import KVClassType
+from sglang.srt.disaggregation.utils import KVClassType, setup_state_kv_args
 from sglang.srt.environ import envs
 
 import kvbus
-from kvbus.integrations.sglang import names, options, pools
+from kvbus.integrations.sglang import names, options, pools, versions
 from kvbus.integrations.sglang.rooms import Receiver, Sender
 
 log = logging.getLogger("kvbus")
@@ -25,16 +26,9 @@ class Args(KVArgs):
     def __init__(self) -> None:
         options.check_support()  # before SGLang sets up a feature that is to be refused
 
-    def remember_caches(
-        self,
-        token_to_kv_pool: Any,
-        draft_token_to_kv_pool: Any = None,
-        total_kv_layers: int | None = None,
-        req_to_token_pool: Any = None,
-    ) -> None:
-        self.cache = token_to_kv_pool
-        self.draft_cache = draft_token_to_kv_pool
-        self.request_table = req_to_token_pool
+    def remember_caches(self, *args: Any, **kwargs: Any) -> None:
+        arguments = inspect.signature(setup_state_kv_args).bind(self, *args, **kwargs).arguments
+        self.cache, self.draft_cache, self.request_table = versions.caches(arguments)
 
 
 class _AnyPrefill:
@@ -51,6 +45,7 @@ class Manager(BaseKVManager):
     """SGLang's KV manager for one scheduler process, over a kvbus `KVManager`."""
 
     supports_deferred_decode_kv_release = True
+    deferred_bootstrap = None
     prefill_info_table = _AnyPrefill()
 
     def __init__(

@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 import sglang
+from packaging.version import Version
 from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
     get_ib_devices_for_gpu,
 )
@@ -14,10 +15,9 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving
 
 from kvbus import UsageError
+from kvbus.integrations.sglang.versions import NEWEST, OLDEST
 
 log = logging.getLogger("kvbus")
-
-TESTED_VERSION = "0.5.23"
 
 _OPTIONS = {
     "bootstrap_timeout": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT,
@@ -36,9 +36,12 @@ _WITHOUT_EFFECT = (
 
 def check_support() -> None:
     """Refuse what would give wrong answers, and warn of what is untested or ignored."""
-    if sglang.__version__ != TESTED_VERSION:
+    if not OLDEST <= Version(sglang.__version__) <= NEWEST:
         log.warning(
-            "kvbus was tested with SGLang %s, and this is %s", TESTED_VERSION, sglang.__version__
+            "kvbus was tested with SGLang %s to %s, and this is %s",
+            OLDEST,
+            NEWEST,
+            sglang.__version__,
         )
     for variable in _WITHOUT_EFFECT:
         if variable.is_set():

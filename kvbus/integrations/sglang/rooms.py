@@ -16,6 +16,7 @@ from sglang.srt.disaggregation.base.conn import BaseKVReceiver, BaseKVSender, KV
 from sglang.srt.disaggregation.common.conn import KVTransferError
 
 from kvbus import KVPoll, KVReceiver, KVSender, UsageError
+from kvbus.integrations.sglang.versions import WAIT_EVENT
 
 if TYPE_CHECKING:
     from kvbus.integrations.sglang.backend import Manager
@@ -79,7 +80,7 @@ class Sender(_Room[KVSender], BaseKVSender):
         req_has_disagg_prefill_dp_rank: bool = False,
     ) -> None:
         super().__init__(mgr, bootstrap_room)
-        self._early_send_wait_event: Any = None  # SGLang sets it if a kernel may still write
+        setattr(self, WAIT_EVENT, None)
         self._next_page = 0
         self._end_page: int | None = None
         self._deadline: float | None = None
@@ -113,7 +114,8 @@ class Sender(_Room[KVSender], BaseKVSender):
         last = state_indices is not None  # a list, even if empty, comes with the last chunk alone
         start = self._next_page * self._page_size
         self._next_page += len(kv_indices)
-        ready, self._early_send_wait_event = self._early_send_wait_event, None
+        ready = getattr(self, WAIT_EVENT)
+        setattr(self, WAIT_EVENT, None)
         if last and self._next_page != self._end_page:
             self.fail(f"SGLang sent up to page {self._next_page} of {self._end_page}")
         elif self._handle:
@@ -136,6 +138,8 @@ class Sender(_Room[KVSender], BaseKVSender):
     def poll_pp_consensus(self) -> KVPoll:
         """The other stages need not be asked: kvbus queues the calls of one that is behind."""
         return self.poll()
+
+    poll_pp_release = poll_pp_consensus
 
     def get_transfer_metric(self) -> KVTransferMetric:
         if not self._handle:

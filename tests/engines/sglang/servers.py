@@ -76,7 +76,7 @@ class Site:
         self._switches = tempfile.TemporaryDirectory()
         self._env = {
             "KVBUS_NATS": nats_url,
-            "PYTHONPATH": str(Path(__file__).parent / "plugin"),
+            "PYTHONPATH": f"{Path(__file__).parents[3]}:{Path(__file__).parent / 'plugin'}",
             "TEST_BACKEND": backend,
             "TEST_SWITCHES": self._switches.name,
             **env,

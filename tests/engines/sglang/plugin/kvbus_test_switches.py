@@ -43,7 +43,9 @@ def is_on(switch):
 
 def stall(sender, *args, **kwargs):
     if is_on("stall"):
-        sender._early_send_wait_event = lambda: not is_on("stall")
+        from kvbus.integrations.sglang.versions import WAIT_EVENT
+
+        setattr(sender, WAIT_EVENT, lambda: not is_on("stall"))
 
 
 def note_pages(receiver, pages, *args, **kwargs):
