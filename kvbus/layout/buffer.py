@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+import msgspec
+
 from kvbus import limits
 from kvbus.errors import UsageError
 from kvbus.layout import dtypes
@@ -19,8 +21,8 @@ class Buffer:
     """Some memory, and the part of the model that it holds.
 
     `data` is an array or tensor viewed as [pages, rows, heads, item...] or, with one head,
-    [pages, rows, item]. Any strides will do as long as an item is contiguous, so a head-major or
-    fused cache is described by a transposed or sliced view.
+    [pages, rows, item]. Any strides will do, so a head-major, fused or transposed cache is
+    described by a view. An item of several axes must be contiguous.
 
     Args:
         kind: What it holds, such as "k" or "k_scale". Buffers pair by kind, layer and state.
@@ -36,6 +38,9 @@ class Buffer:
             every rank holds. A tuple names groups that lie side by side and are sharded apart.
         heads: The global heads held here, where they don't follow from the TP rank.
         dtype: The element type, where `data` holds it as raw integers.
+        parts: All of the same KV again, as views of `data`, such as the K and the V of a fused
+            cache. They move in its place if the peer has no buffer of its kind and form.
+        optional: For aux: the row is left out if the peer's has another size.
     """
 
     data: Any
@@ -49,6 +54,8 @@ class Buffer:
     total_heads: int | tuple[int, ...] | None = None
     heads: range | None = None
     dtype: Any = None
+    parts: Sequence[Buffer] = ()
+    optional: bool = False
 
     @classmethod
     def from_address(
@@ -84,7 +91,9 @@ def place(buffer: Buffer, layout: KVLayout, rank: Rank) -> Iterator[Placed]:
     """Check `buffer` against the rank that holds it. Yields one part for each group of heads."""
     memory = Memory.of(buffer.data)
     _check_labels(buffer, layout, rank)
-    (pages, rows, count), (page_stride, row_stride, head_stride), item_bytes = _axes(buffer, memory)
+    elements = _elements(buffer, memory)
+    sizes, (page_stride, row_stride, head_stride), item_bytes = _axes(buffer, memory, elements)
+    pages, rows, count = sizes
     per_token = not buffer.opaque and (
         buffer.state is None or buffer.per_token or buffer.window is not None
     )
@@ -118,9 +127,31 @@ def place(buffer: Buffer, layout: KVLayout, rank: Rank) -> Iterator[Placed]:
             per_token=per_token,
             splittable=splittable,
             window=None if buffer.window is None else int(buffer.window),
+            elements=elements,
         )
         yield Placed(spec, address, memory)
         address += len(heads) * head_stride
+
+
+def place_parts(
+    buffer: Buffer, number: int, placed: list[Placed], layout: KVLayout, rank: Rank
+) -> Iterator[BufferSpec]:
+    """Check the parts of `buffer`, which is the pool's buffer `number` and became `placed`."""
+    whole = placed[0]
+    for part in buffer.parts:
+        if not isinstance(part, Buffer) or part.parts:
+            raise UsageError(f"each part of {buffer} must be a Buffer with no parts of its own")
+        if len(placed) > 1:
+            raise UsageError(f"{buffer} has groups of heads, so it can't have parts")
+        if (part.layer, part.state) != (buffer.layer, buffer.state):
+            raise UsageError(f"{part} must have the layer and state of {buffer}, whose part it is")
+        for view in place(part, layout, rank):
+            offset = view.address - whole.address
+            inside = 0 <= offset <= whole.spec.extent - view.spec.extent
+            same = (view.spec.pages, view.memory.device) == (whole.spec.pages, whole.memory.device)
+            if not (inside and same):
+                raise UsageError(f"{part} is no view of all the pages of {buffer}; is it a copy?")
+            yield msgspec.structs.replace(view.spec, within=(number, offset))
 
 
 def place_aux(number: int, data: Any) -> Placed:
@@ -145,6 +176,7 @@ def place_aux(number: int, data: Any) -> Placed:
         row_stride=row_bytes,
         head_stride=row_bytes,
         per_token=False,
+        optional=isinstance(data, Buffer) and bool(data.optional),
     )
     rows = replace(memory, shape=(spec.pages, row_bytes), strides=(spec.page_stride, 1))
     return Placed(spec, memory.address, replace(rows, dtype="uint8"))
@@ -157,6 +189,8 @@ def _check_labels(buffer: Buffer, layout: KVLayout, rank: Rank) -> None:
         raise UsageError(f"{buffer} lies outside this rank's layers, {held}")
     if buffer.state is not None and limits.name("a state's name", buffer.state) in (KV, AUX):
         raise UsageError(f"{buffer.state!r} is reserved, and can't name a state")
+    if buffer.optional:
+        raise UsageError(f"{buffer} is optional, which only aux can be")
     if buffer.window is not None:
         limits.integer("window", buffer.window, 1)
         if buffer.state is None:
@@ -165,7 +199,17 @@ def _check_labels(buffer: Buffer, layout: KVLayout, rank: Rank) -> None:
         raise UsageError(f"{buffer} is opaque, so it can't be addressed by token")
 
 
-def _axes(buffer: Buffer, memory: Memory) -> tuple[list[int], list[int], int]:
+def _elements(buffer: Buffer, memory: Memory) -> tuple[int, int] | None:
+    """The size and stride of an item's elements, if it has one axis and they lie apart."""
+    width = dtypes.width(memory.dtype)
+    one_axis = not buffer.opaque and len(memory.shape) in (3, 4)
+    apart = one_axis and memory.shape[-1] > 1 and memory.strides[-1] > width
+    return (width, memory.strides[-1]) if apart else None
+
+
+def _axes(
+    buffer: Buffer, memory: Memory, elements: tuple[int, int] | None
+) -> tuple[list[int], list[int], int]:
     """Sizes and strides of the page, row and head axes, and the bytes in an item."""
     dimensions = len(memory.shape)
     if dimensions < (2 if buffer.opaque else 3):
@@ -173,7 +217,10 @@ def _axes(buffer: Buffer, memory: Memory) -> tuple[list[int], list[int], int]:
         raise UsageError(f"{buffer} has shape {memory.shape}; it must be {wanted}")
     has_rows = not buffer.opaque
     has_heads = dimensions > 2 + has_rows
-    item_bytes = _item_bytes(str(buffer), memory, leading_axes=1 + has_rows + has_heads)
+    if elements:
+        item_bytes = _item_bytes(str(buffer), memory, dimensions) * memory.shape[-1]
+    else:
+        item_bytes = _item_bytes(str(buffer), memory, leading_axes=1 + has_rows + has_heads)
     given = zip(memory.shape, memory.strides, strict=True)
     axes = [next(given) if present else (1, 0) for present in (True, has_rows, has_heads)]
     # An axis of one element has no meaningful stride. Give it the dense one, so that adjacent bytes

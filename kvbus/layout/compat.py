@@ -14,10 +14,21 @@ def refusal(message: str) -> TransferError:
 
 
 def check_pools(prefill: PoolSpec, decode: PoolSpec) -> None:
-    for field in ("model", "kinds", "dtype", "layers", "kv_heads", "head_dim"):
+    if not (_names_by_architecture(prefill, decode) or _names_by_architecture(decode, prefill)):
+        _same("model", prefill.model, decode.model)
+    for field in ("kinds", "dtype", "layers", "kv_heads", "head_dim"):
         _same(field, getattr(prefill, field), getattr(decode, field))
-    if prefill.aux_shape and decode.aux_shape:
-        _same("aux_bytes", prefill.aux_shape, decode.aux_shape)
+    ours, theirs = prefill.aux, decode.aux
+    agree = all(
+        a.item_bytes == b.item_bytes or left_out(a, b) for a, b in zip(ours, theirs, strict=False)
+    )
+    if ours and theirs and not (agree and len(ours) == len(theirs)):
+        _same("aux_bytes", *([row.item_bytes for row in rows] for rows in (ours, theirs)))
+
+
+def left_out(source: BufferSpec, target: BufferSpec) -> bool:
+    """Whether two aux rows differ in size, and either side can do without."""
+    return (source.optional or target.optional) and source.item_bytes != target.item_bytes
 
 
 def check_layer_coverage(side: str, layers: int, stages: Iterable[range]) -> None:
@@ -58,6 +69,10 @@ def spans(numbers: Iterable[int]) -> str:
         else:
             ranges.append([number, number])
     return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in ranges) or "none"
+
+
+def _names_by_architecture(pool: PoolSpec, other: PoolSpec) -> bool:
+    return other.architecture is not None and pool.model == other.architecture
 
 
 def _form(buffer: BufferSpec) -> str:

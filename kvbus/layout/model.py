@@ -15,7 +15,8 @@ class KVLayout:
     """The whole model's KV cache. Build one with `attention` or `mla`.
 
     Draft layers take the ids after the model's own, live on the last PP stage, and may exist on
-    one side of a hand-off only. `model` is any name; both sides must give the same.
+    one side of a hand-off only. `model` is any name; both sides must give the same, or one
+    side's must be the other's `architecture`, for engines that name a model in different ways.
     """
 
     kinds: tuple[str, ...]
@@ -26,6 +27,7 @@ class KVLayout:
     page_size: int
     draft_layers: int = 0
     model: str | None = None
+    architecture: str | None = None
 
     @classmethod
     def attention(
@@ -38,6 +40,7 @@ class KVLayout:
         page_size: int,
         draft_layers: int = 0,
         model: str | None = None,
+        architecture: str | None = None,
     ) -> KVLayout:
         """MHA or GQA: a K and a V buffer for each layer."""
         return cls(
@@ -49,6 +52,7 @@ class KVLayout:
             page_size=page_size,
             draft_layers=draft_layers,
             model=model,
+            architecture=architecture,
         )
 
     @classmethod
@@ -61,6 +65,7 @@ class KVLayout:
         page_size: int,
         draft_layers: int = 0,
         model: str | None = None,
+        architecture: str | None = None,
     ) -> KVLayout:
         """MLA: one latent buffer for each layer, held whole by every TP rank."""
         return cls(
@@ -72,6 +77,7 @@ class KVLayout:
             page_size=page_size,
             draft_layers=draft_layers,
             model=model,
+            architecture=architecture,
         )
 
     def __post_init__(self) -> None:
@@ -84,6 +90,7 @@ class KVLayout:
             page_size=limits.integer("page_size", self.page_size, 1, limits.TOKENS_PER_ROOM),
             draft_layers=limits.integer("draft_layers", self.draft_layers, 0, limits.LAYERS),
             model=limits.label("model", self.model),
+            architecture=limits.label("architecture", self.architecture),
         )
 
 

@@ -6,6 +6,7 @@ bytes make the room complete.
 
 from __future__ import annotations
 
+import contextlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -78,7 +79,7 @@ class Sections:
         grouped: dict[tuple[str, bool, int, int, int], list[Route]] = defaultdict(list)
         for route in routes:
             _check_route(route, source, target)
-            here, there = source.buffers[route.source], target.buffers[route.target]
+            here, there = source.buffer(route.source), target.buffer(route.target)
             key = there.index, there.per_token, there.window or 0, here.rows, there.rows
             grouped[key].append(route)
         self.all = [self._section(key, found) for key, found in sorted(grouped.items())]
@@ -92,10 +93,10 @@ class Sections:
         self.aux_bytes = sum(map(self.nbytes, self.aux))
 
     def _section(self, key: tuple[str, bool, int, int, int], routes: list[Route]) -> Section:
-        buffers = self.target.buffers
-        routes.sort(key=lambda route: buffers[route.target].layer)
-        sizes = (route.heads * buffers[route.target].item_bytes for route in routes)
-        layers = [buffers[route.target].layer for route in routes]
+        buffer = self.target.buffer
+        routes.sort(key=lambda route: buffer(route.target).layer)
+        sizes = (route.heads * buffer(route.target).item_bytes for route in routes)
+        layers = [buffer(route.target).layer for route in routes]
         return Section(*key, tuple(routes), layers, [0, *accumulate(sizes)])
 
     def nbytes(self, move: Move) -> int:
@@ -208,8 +209,8 @@ def _last_tokens(
 
 def _check_route(route: Route, source: PoolSpec, target: PoolSpec) -> None:
     """Refuse a route that leaves its buffers: it may come from a peer, and becomes addresses."""
-    if route.source < len(source.buffers) and route.target < len(target.buffers):
-        here, there = source.buffers[route.source], target.buffers[route.target]
+    with contextlib.suppress(IndexError):
+        here, there = source.buffer(route.source), target.buffer(route.target)
         if (
             here.key == there.key
             and here.item_bytes == there.item_bytes
@@ -217,6 +218,7 @@ def _check_route(route: Route, source: PoolSpec, target: PoolSpec) -> None:
             and (here.per_token or here.rows == there.rows)
             and route.source_head + route.heads <= here.item_count
             and route.target_head + route.heads <= there.item_count
+            and (route.heads == 1 or not (here.elements or there.elements))
         ):
             return
     raise TransferError(ErrorCode.PROTOCOL, f"{route} does not fit the two pools")

@@ -2,16 +2,20 @@
 
 A plan is the intersection of what the two sides hold. Equal TP, unequal TP, replicated heads,
 MLA, PP and draft layers are all that one case. Its size depends on buffers, never on tokens.
+
+Where the two sides keep the same KV in different forms, such as fused and apart, their buffers'
+parts are paired in place of the buffers.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
 
+from kvbus.errors import TransferError
 from kvbus.layout import compat
 from kvbus.layout.spec import AUX, BufferSpec, Count, PoolSpec, Position, Seat, Size
 
@@ -27,6 +31,7 @@ class Route(msgspec.Struct, frozen=True, array_like=True):
 
 
 Routes = tuple[Route, ...]
+_Key = tuple[str, int, str]
 
 
 class _Holder(NamedTuple):
@@ -44,22 +49,25 @@ def plan(prefill: Mapping[Seat, PoolSpec], decode: PoolSpec) -> dict[Seat, Route
     nothing to send may still take part, so that every idle rank hears of each room from someone.
     Raises TransferError if the two sides can't pair.
     """
-    holders: dict[tuple[str, int, str], list[_Holder]] = defaultdict(list)
+    holders: dict[_Key, list[_Holder]] = defaultdict(list)
     for seat, pool in sorted(prefill.items()):
         compat.check_pools(pool, decode)
-        for number, buffer in enumerate(pool.buffers):
+        for number, buffer in enumerate((*pool.buffers, *pool.parts)):
             if buffer.index != AUX or pool.position.pp == pool.position.pp_size - 1:
                 holders[buffer.key].append(_Holder(seat, number, buffer))
     stages = {pool.position.pp: pool.layer_range for pool in prefill.values()}
     compat.check_layer_coverage("prefill", decode.layers, stages.values())
-    _check_nothing_left_behind(holders, decode)
+    _check_nothing_left_behind(prefill.values(), decode)
 
     first = next(iter(prefill.values()))
     favourite = _favourite_tp(first.position, decode.position)
     routes: dict[Seat, list[Route]] = defaultdict(list)
-    for number, target in enumerate(decode.buffers):
+    for number in _targets(holders, first.page_size, decode):
+        target = decode.buffer(number)
         candidates = holders.get(target.key, [])
         if not candidates and (target.index == AUX or decode.is_draft(target.layer)):
+            continue
+        if candidates and compat.left_out(candidates[0].buffer, target):
             continue
         for holder, heads in _cover(target, candidates, favourite):
             page_sizes = prefill[holder.seat].page_size, decode.page_size
@@ -74,14 +82,44 @@ def plan(prefill: Mapping[Seat, PoolSpec], decode: PoolSpec) -> dict[Seat, Route
     return {seat: tuple(found) for seat, found in sorted(routes.items())}
 
 
-def _check_nothing_left_behind(
-    holders: Mapping[tuple[str, int, str], list[_Holder]], decode: PoolSpec
-) -> None:
-    held = {buffer.key for buffer in decode.buffers}
-    for key, (holder, *_) in holders.items():
-        index, layer, _kind = key
-        if index != AUX and layer in decode.layer_range and key not in held:
-            raise compat.refusal(f"buffers differ: prefill has {holder.buffer}, decode has none")
+def uses_other_forms(source: PoolSpec, target: PoolSpec, routes: Routes) -> bool:
+    """Whether any route begins or ends in a part, or in items that are not contiguous."""
+    ends = (end for r in routes for end in (source.buffer(r.source), target.buffer(r.target)))
+    return any(end.within or end.elements for end in ends)
+
+
+def _targets(
+    holders: Mapping[_Key, list[_Holder]], page_size: int, decode: PoolSpec
+) -> Iterator[int]:
+    """Decode's buffers, each replaced by its parts if prefill can fill those and not the whole."""
+    parts = decode.parts_by_buffer()
+    for number, whole in enumerate(decode.buffers):
+        own = parts.get(number, [])
+        by_parts = own and all(decode.buffer(part).key in holders for part in own)
+        if by_parts and not _fits(holders.get(whole.key), whole, (page_size, decode.page_size)):
+            yield from own
+        else:
+            yield number
+
+
+def _fits(holders: list[_Holder] | None, target: BufferSpec, page_sizes: tuple[int, int]) -> bool:
+    try:
+        for holder, _ in _cover(target, holders or [], 0):
+            compat.check_buffers(holder.buffer, target, page_sizes)
+    except TransferError:
+        return False
+    return True
+
+
+def _check_nothing_left_behind(prefill: Iterable[PoolSpec], decode: PoolSpec) -> None:
+    held = {buffer.key for buffer in (*decode.buffers, *decode.parts)}
+    for pool in prefill:
+        parts = pool.parts_by_buffer()
+        for number, buffer in enumerate(pool.buffers):
+            if buffer.index == AUX or buffer.layer not in decode.layer_range or buffer.key in held:
+                continue
+            if number not in parts or any(pool.buffer(n).key not in held for n in parts[number]):
+                raise compat.refusal(f"buffers differ: prefill has {buffer}, decode has none")
 
 
 def _cover(
@@ -110,7 +148,9 @@ def _routes(holder: _Holder, number: int, target: BufferSpec, heads: range) -> l
         return [Route(holder.number, number, 0, 0, 1)]
     # Between two head-major buffers, a route for each head makes a page's tokens one fragment.
     head_major = all(b.rows > 1 and b.row_stride == b.item_bytes for b in (source, target))
-    step = 1 if head_major and len(heads) <= 128 else len(heads)
+    # A span has no axis to spare for an item's elements, so there they take the place of heads.
+    by_head = source.elements or target.elements or (head_major and len(heads) <= 128)
+    step = 1 if by_head else len(heads)
     return [
         Route(holder.number, number, head - source.first_head, head - target.first_head, step)
         for head in heads[::step]

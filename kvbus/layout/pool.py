@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from kvbus import limits
 from kvbus.errors import KVBusError, UsageError
 from kvbus.layout import dtypes
-from kvbus.layout.buffer import Buffer, Placed, place, place_aux
+from kvbus.layout.buffer import Buffer, Placed, place, place_aux, place_parts
 from kvbus.layout.memory import Memory
 from kvbus.layout.model import KVLayout, Rank, heads_of, layers_of
 from kvbus.layout.segment import Segment
-from kvbus.layout.spec import AUX, KV, PoolSpec, Position
+from kvbus.layout.spec import AUX, KV, BufferSpec, PoolSpec, Position
 
 if TYPE_CHECKING:
     import torch
@@ -47,9 +47,14 @@ class KVPool:
         self.layers = layers_of(layout, rank)
         self.segment = segment
         self._given = _describe(list(kv), layout, rank)
-        self.placed = [part for buffer in self._given for part in place(buffer, layout, rank)]
+        self.placed: list[Placed] = []
+        parts: list[BufferSpec] = []
+        for buffer in self._given:
+            placed = list(place(buffer, layout, rank))
+            parts += place_parts(buffer, len(self.placed), placed, layout, rank)
+            self.placed += placed
         self.placed += [place_aux(number, data) for number, data in enumerate(aux)]
-        _check_whole(self.placed)
+        _check_whole(self.placed, parts)
         self.addresses = [part.address for part in self.placed]
         self.spec = PoolSpec(
             model=layout.model,
@@ -63,6 +68,8 @@ class KVPool:
             first_layer=self.layers.start,
             end_layer=self.layers.stop,
             buffers=tuple(part.spec for part in self.placed),
+            parts=tuple(parts),
+            architecture=layout.architecture,
         )
         capacity = self.spec.capacity()
         self.pages = capacity.get(KV, 0)
@@ -204,17 +211,20 @@ def _plain(data: Any, kind: str, layer: int, layout: KVLayout, rank: Rank) -> Bu
     return Buffer(paged, kind, layer, dtype=layout.dtype)
 
 
-def _check_whole(parts: list[Placed]) -> None:
-    limits.integer("the number of buffers in a pool", len(parts), 1, limits.BUFFERS_PER_POOL)
-    aux_bytes = sum(part.spec.item_bytes for part in parts if part.spec.index == AUX)
+def _check_whole(placed: list[Placed], parts: list[BufferSpec]) -> None:
+    limits.integer("the number of buffers in a pool", len(placed), 1, limits.BUFFERS_PER_POOL)
+    limits.integer("the number of parts in a pool", len(parts), 0, limits.BUFFERS_PER_POOL)
+    aux_bytes = sum(each.spec.item_bytes for each in placed if each.spec.index == AUX)
     limits.integer("the size of an aux slot in bytes", aux_bytes, 0, limits.AUX_BYTES_PER_SLOT)
-    seen, devices = set(), {part.spec.index: part.memory.device for part in parts}
-    for part in parts:
-        if (other := devices[part.spec.index]) != part.memory.device:
+    devices = {each.spec.index: each.memory.device for each in placed}
+    for each in placed:
+        if (other := devices[each.spec.index]) != each.memory.device:
             raise UsageError(
-                f"the {part.spec.index} buffers must share a device, "
-                f"but some are on {part.memory.device} and some on {other}"
+                f"the {each.spec.index} buffers must share a device, "
+                f"but some are on {each.memory.device} and some on {other}"
             )
-        if part.spec.key in seen:
-            raise UsageError(f"{part.spec} is given twice")
-        seen.add(part.spec.key)
+    seen = set()
+    for spec in (*(each.spec for each in placed), *parts):
+        if spec.key in seen:
+            raise UsageError(f"{spec} is given twice")
+        seen.add(spec.key)

@@ -83,6 +83,15 @@ class BufferSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     per_token: bool = True  # rows are tokens; otherwise a page is only ever moved whole
     splittable: bool = True  # heads can be told apart within a page
     window: Size | None = None
+    # Where an item is not contiguous, as in a transposed K: its elements' size, and their stride.
+    elements: tuple[Size, Size] | None = None
+    # For a part: the number of the buffer that it lies in, and its offset there.
+    within: tuple[Count, Count] | None = None
+    optional: bool = False  # an aux row that is left out if the peer's has another size
+
+    def __post_init__(self) -> None:
+        if self.elements and self.item_bytes % self.elements[0]:
+            raise ValueError("an item is no whole number of elements")
 
     @property
     def key(self) -> tuple[str, int, str]:
@@ -101,11 +110,13 @@ class BufferSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def extent(self) -> int:
         """Bytes from the first to just past the last."""
+        width, stride = self.elements or (self.item_bytes, 0)
         return (
             (self.pages - 1) * self.page_stride
             + (self.rows - 1) * self.row_stride
             + (self.item_count - 1) * self.head_stride
-            + self.item_bytes
+            + (self.item_bytes // width - 1) * stride
+            + width
         )
 
     def __str__(self) -> str:
@@ -113,10 +124,13 @@ class BufferSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"buffer {self.kind!r}{state} in layer {self.layer}"
 
 
-class PoolSpec(msgspec.Struct, frozen=True):
+class PoolSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """A pool without its addresses: the model's layout, the rank's place, and its buffers.
 
     `layers` counts the whole model's layers. This rank holds `first_layer` up to `end_layer`.
+
+    `parts` describe some of the buffers' memory a second time, for a peer that keeps the same KV in
+    another form. They are numbered on from the buffers.
     """
 
     model: Name | None
@@ -130,14 +144,43 @@ class PoolSpec(msgspec.Struct, frozen=True):
     first_layer: LayerId
     end_layer: LayerId
     buffers: Annotated[tuple[BufferSpec, ...], msgspec.Meta(max_length=limits.BUFFERS_PER_POOL)]
+    parts: Annotated[tuple[BufferSpec, ...], msgspec.Meta(max_length=limits.BUFFERS_PER_POOL)] = ()
+    architecture: Name | None = None  # a name that a peer may give as its `model`
+
+    def __post_init__(self) -> None:
+        if any(buffer.within for buffer in self.buffers) or not all(map(self._holds, self.parts)):
+            raise ValueError("a part lies outside its buffer")
+
+    def _holds(self, part: BufferSpec) -> bool:
+        if part.within is None or part.within[0] >= len(self.buffers):
+            return False
+        whole = self.buffers[part.within[0]]
+        same_pages = (part.index, part.pages) == (whole.index, whole.pages)
+        return same_pages and part.within[1] + part.extent <= whole.extent
+
+    def buffer(self, number: int) -> BufferSpec:
+        """The buffer or part of that number."""
+        count = len(self.buffers)
+        return self.buffers[number] if number < count else self.parts[number - count]
+
+    def place(self, number: int) -> tuple[int, int]:
+        """The buffer in whose memory a buffer or part lies, and its offset there."""
+        return self.buffer(number).within or (number, 0)
+
+    def parts_by_buffer(self) -> dict[int, list[int]]:
+        """The numbers of the parts of each buffer that has any."""
+        found: dict[int, list[int]] = {}
+        for number in range(len(self.buffers), len(self.buffers) + len(self.parts)):
+            found.setdefault(self.place(number)[0], []).append(number)
+        return found
 
     @property
     def layer_range(self) -> range:
         return range(self.first_layer, self.end_layer)
 
     @property
-    def aux_shape(self) -> list[int]:
-        return [buffer.item_bytes for buffer in self.buffers if buffer.index == AUX]
+    def aux(self) -> list[BufferSpec]:
+        return [buffer for buffer in self.buffers if buffer.index == AUX]
 
     def capacity(self) -> dict[str, int]:
         """For each index list, how many entries it can choose from."""

@@ -19,7 +19,8 @@ VERSION = 1
 
 # What a rank can do beyond the first release. Its Registration lists them.
 QUIET = "quiet"  # it answers heartbeats on an idle pairing, and does not expect any
-FEATURES = (QUIET,)
+FORMS = "other forms"  # it can plan with parts of buffers, and items that are not contiguous
+FEATURES = (QUIET, FORMS)
 
 Role = Literal["prefill", "decode"]
 Id = Annotated[int, msgspec.Meta(ge=0)]  # any unsigned 64-bit number

@@ -110,12 +110,13 @@ class Pairing(ABC):
         theirs = self.theirs.features if self.theirs else ()
         return feature in self.ours.features and feature in theirs
 
-    def check_needs(self) -> None:
-        """Raise if either end needs a feature that the other lacks."""
+    def check_needs(self, *for_the_plan: str) -> None:
+        """Raise if either end needs a feature that the other lacks, or both do and one lacks it."""
         assert self.theirs is not None
         ends = (self._node.name, self.ours), (self.name, self.theirs)
         for (needer, wants), (other, has) in (ends, ends[::-1]):
-            if lacking := ", ".join(name for name in wants.needs if name not in has.features):
+            needs = (*wants.needs, *for_the_plan)
+            if lacking := ", ".join(name for name in needs if name not in has.features):
                 reason = f"{needer} needs {lacking}, which {other} lacks; upgrade its kvbus"
                 raise TransferError(ErrorCode.INCOMPATIBLE, reason)
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
-from kvbus.layout.planner import plan
+from kvbus.layout.planner import plan, uses_other_forms
 from kvbus.layout.spec import Position, Seat
-from kvbus.messages.wire import Failure, Open
+from kvbus.messages.wire import FORMS, Failure, Open
 from kvbus.protocol.instance_view import RankInfo
 from kvbus.protocol.prefill_peer import PrefillPeer, Share
 from kvbus.protocol.receiver import ReceiverRoom
@@ -167,7 +167,10 @@ class PrefillGroup:
         try:
             for peer in self._members.values():
                 peer.check_needs()
-            routes, refusal = plan(pools, self._node.config.pool), None
+            routes, refusal = plan(pools, ours := self._node.config.pool), None
+            for seat, share in routes.items():
+                if uses_other_forms(pools[seat], ours, share):
+                    self._members[seat].check_needs(FORMS)
         except TransferError as error:
             pair = f"{self._node.name} can't pair with prefill {self._instance.name!r}"
             routes, refusal = {}, Failure.of(TransferError(error.code, f"{pair}: {error}"))

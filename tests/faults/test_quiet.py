@@ -117,3 +117,16 @@ def test_a_feature_that_a_peer_needs_is_refused_by_name(fleet, monkeypatch, role
     monkeypatch.setattr(Node, "registration", of_a_later_release)
     prefill, decode = fleet.pair()
     fails(begin(prefill, decode), "incompatible", ["needs fp4 pages", "upgrade"], decode, prefill)
+
+
+def test_parts_are_not_asked_of_a_prefill_that_knows_none(fleet, monkeypatch):
+    registration = Node.registration
+
+    def older(node):
+        ours = registration(node)
+        return replace(ours, features=()) if node.ROLE == "prefill" else ours
+
+    monkeypatch.setattr(Node, "registration", older)
+    prefill = fleet.start("prefill", "p0")
+    decode = fleet.start("decode", "d0", grid(form="tiles with parts"))
+    fails(begin(prefill, decode), "incompatible", ["needs other forms"], decode, prefill)

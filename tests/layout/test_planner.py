@@ -2,11 +2,16 @@
 
 import sys
 from collections import Counter
+from contextlib import nullcontext
 
+import msgspec
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+import kvbus
 from kvbus.layout.moves import Sections
 from kvbus.layout.planner import plan
 from kvbus.protocol.inputs import Target
@@ -24,7 +29,8 @@ def sides(draw):
     def side():
         cuts = sorted(draw(st.sets(st.integers(1, layers), max_size=2)) | {0, layers})
         stages = list(map(list, zip(cuts, cuts[1:], strict=False)))  # noqa: RUF007
-        form = draw(st.sampled_from(["wrapped", "head-major", "fused", "one-storage"]))
+        forms = ["wrapped", "head-major", "fused", "one-storage", "transposed"]
+        form = draw(st.sampled_from(forms + ["rows with parts"] * bool(shared["heads"])))
         own = {"form": form, "page_size": draw(st.integers(1, 9)), "stages": stages}
         shapes = grid(tp=draw(st.integers(1, 5)), pp=len(stages), extras=extras, **shared, **own)
         return [Bank(Shape(**shape)) for shape in shapes]
@@ -106,6 +112,48 @@ def test_replicas_share_the_load_across_decode_dp_ranks():
         seat for spec in specs(tp=2, dp=4) for seat, routes in plan(prefill, spec).items() if routes
     )
     assert served == dict.fromkeys(prefill, 1)
+
+
+@pytest.mark.parametrize(("page_size", "kinds"), [(4, {"tiles", "0"}), (8, {"k", "v", "0"})])
+def test_parts_move_only_where_the_whole_cannot(page_size, kinds):
+    source, target = (
+        Bank(Shape("tiles with parts", page_size=n)).pool.spec for n in (4, page_size)
+    )
+    assert {target.buffer(r.target).kind for r in plan({(0, 0): source}, target)[0, 0]} == kinds
+
+
+@pytest.mark.parametrize("lacking", ["prefill", "decode"])
+def test_half_of_the_parts_is_refused(lacking):
+    whole, apart = (Bank(Shape(form)).pool.spec for form in ("rows with parts", "wrapped"))
+    only_k = replace(apart, buffers=tuple(b for b in apart.buffers if b.kind != "v"))
+    source, target = (only_k, whole) if lacking == "prefill" else (whole, only_k)
+    with pytest.raises(kvbus.TransferError, match=f"buffers differ: .*{lacking} has none"):
+        plan({(0, 0): source}, target)
+
+
+def test_a_peer_cannot_place_a_part_outside_its_buffer():
+    spec = Bank(Shape("tiles with parts")).pool.spec
+    sent = msgspec.to_builtins(spec)
+    for within in ([0, spec.parts[1].within[1] + 1], [len(spec.buffers), 0], None):
+        sent["parts"][1]["within"] = within
+        with pytest.raises(msgspec.ValidationError, match="outside its buffer"):
+            msgspec.convert(sent, type(spec))
+
+
+@pytest.mark.parametrize(
+    ("names", "pairs"),
+    [
+        ([("llama", None), ("smol", "llama")], True),
+        ([("smol", "llama"), ("llama", None)], True),
+        ([("smol", "llama"), ("tuned", "llama")], False),
+        ([(None, None), ("smol", None)], False),
+    ],
+)
+def test_a_model_may_be_named_by_the_peers_architecture(names, pairs):
+    spec = Bank(Shape()).pool.spec
+    source, target = (replace(spec, model=name, architecture=kind) for name, kind in names)
+    with nullcontext() if pairs else pytest.raises(kvbus.TransferError, match="model differs"):
+        assert plan({(0, 0): source}, target)[0, 0]
 
 
 def test_python_work_for_a_chunk_does_not_grow_with_tokens_or_layers():

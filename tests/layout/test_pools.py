@@ -122,7 +122,13 @@ MISTAKES = {
     r"needs \(pages, 16, 4, 8\)": lambda: wrap(*arrays(shape=(3, 16, 2, 8))),
     "float16, which can't hold bfloat16": lambda: wrap(*arrays(dtype=np.float16)),
     "expected a NumPy array or a torch tensor": lambda: wrap(1, 2, 3, 4),
-    "must be contiguous": lambda: wrap(Buffer(ONE[..., ::2], "k", 0)),
+    "must be contiguous": lambda: wrap(Buffer(ONE.reshape(3, 16, 4, 2, 4)[..., :2], "k", 0)),
+    "is it a copy": lambda: wrap(Buffer(ONE, "kv", 0, parts=[Buffer(ONE.copy(), "k", 0)])),
+    "must have the layer and state": lambda: wrap(
+        Buffer(ONE, "kv", 0, parts=[Buffer(ONE, "k", 1)])
+    ),
+    "each part of": lambda: wrap(Buffer(ONE, "kv", 0, parts=[ONE])),
+    "only aux can be": lambda: wrap(Buffer(ONE, "k", 0, optional=True)),
     "reversed or broadcast": lambda: wrap(Buffer(ONE[::-1], "k", 0)),
     "is given twice": lambda: wrap(Buffer(ONE, "k", 0), Buffer(ONE, "k", 0)),
     "outside this rank's layers": lambda: wrap(Buffer(ONE, "k", 2)),

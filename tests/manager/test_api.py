@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import re
 import subprocess
 import sys
@@ -356,6 +357,43 @@ def test_tag_and_weights_version_are_compared_for_each_room(fleet, field):
     prefill.open(1, None, {"tag": "a" if field == "tag" else None})
     decode.open(1, "p0", {"tag": "b" if field == "tag" else None})
     fails(1, "mismatch", [field, "'a'", "'b'"], prefill, decode)
+
+
+def test_the_keys_of_origin_that_both_sides_give_are_compared(fleet):
+    prefill, decode = fleet.pair()
+    origins = [{"model": "base", "adapter": "sql"}, {"model": "base", "prompt": "7"}, None]
+    for room, (ours, theirs) in enumerate(itertools.permutations(origins, 2)):
+        decode.wipe()
+        prefill.open(room, None, {"origin": ours})
+        decode.open(room, "p0", {"origin": theirs})
+        decode.init(room, 9)
+        prefill.send(room, 9)
+        succeeds(prefill, decode, room)
+    prefill.open(9, None, {"origin": origins[0]})
+    decode.open(9, "p0", {"origin": {"model": "base", "adapter": "none"}})
+    fails(9, "mismatch", ["adapter differs", "'sql'", "'none'"], prefill, decode)
+    for bad, words in [("base", "must map names"), ({"model": 7}, r"origin\['model'\] must be")]:
+        with pytest.raises(kvbus.UsageError, match=words):
+            prefill.managers[0].sender(10, origin=bad)
+
+
+@pytest.mark.parametrize("optional_on", ["prefill", "decode"])
+def test_an_optional_aux_row_is_left_out_if_its_size_differs(fleet, optional_on):
+    layout = kvbus.KVLayout.mla(layers=1, latent_dim=2, dtype="float16", page_size=4)
+
+    def start(role, sizes, byte):
+        rows = [np.full((1, size), byte, np.uint8) for size in sizes]
+        aux = [kvbus.Buffer(row, "aux", 0, optional=role == optional_on) for row in rows]
+        pool = kvbus.KVPool.wrap(layout, kv=[np.zeros((1, 4, 2), np.float16)], aux=aux)
+        return fleet.manager(role, role, pool), rows
+
+    (prefill, _), (decode, rows) = start("prefill", (4, 8, 4), 7), start("decode", (4, 32, 4), 0)
+    with prefill.sender(1) as sender, decode.receiver("prefill", 1) as receiver:
+        receiver.init([0], 4, aux_index=0)
+        sender.init(4, aux_index=0)
+        sender.send([0])
+        assert receiver.wait(60) is KVPoll.Success
+    assert [set(row.flat) for row in rows] == [{7}, {0}, {7}]
 
 
 def test_aux_that_is_wanted_must_be_given(room):

@@ -27,6 +27,13 @@ PAIRS = {
     "head-major on both": (grid(form="head-major"), grid(form="head-major", tp=2, page_size=6)),
     "fused to apart": (grid(form="fused"), grid(tp=2)),
     "one storage to fused": (grid(form="one-storage"), grid(form="fused")),
+    "transposed to allocated": (grid(form="transposed", tp=2, page_size=6), grid()),
+    "allocated to tiles": (grid(), grid(form="tiles with parts", tp=2, page_size=2)),
+    "tiles of 8 to 4": (
+        grid(form="tiles with parts", page_size=8),
+        grid(form="tiles with parts"),
+    ),
+    "tiles to rows": (grid(form="tiles with parts", tp=2), grid(form="rows with parts")),
     "FP8 with scales": (
         grid(form="wrapped", dtype="float8_e4m3fn", extras=["scales"], tp=4),
         grid(form="head-major", dtype="float8_e4m3fn", extras=["scales"], page_size=2),

@@ -21,7 +21,9 @@ AUX_SLOTS, AUX_BYTES = 64, 24
 class Shape:
     """One rank, in plain values that can be sent to a child process."""
 
-    form: str = "allocated"  # or wrapped, head-major, fused, one-storage, opaque, opaque-heads, raw
+    # Or wrapped, head-major, fused, one-storage, transposed, raw, opaque or opaque-heads. Or one
+    # buffer a layer, with K and V as its parts: "rows with parts" or "tiles with parts".
+    form: str = "allocated"
     layers: int = 3
     heads: int = 4  # 0 for MLA
     dim: int = 8
@@ -45,7 +47,7 @@ class Shape:
 
 @dataclass
 class Tracked:
-    """A buffer as [pages, rows, heads, item bytes], and what it stands for."""
+    """A buffer as [pages, rows, heads, item bytes...], and what it stands for."""
 
     view: np.ndarray
     kind: str
@@ -118,14 +120,16 @@ class Bank:
             entry = kvbus.Buffer(entry, *self._labels[number])
         array, where = entry.data, {"strides": entry.data.strides, "device": self.shape.device}
         raw = kvbus.Buffer.from_address(array.ctypes.data, array.shape, array.dtype, "", 0, **where)
-        return replace(entry, data=raw.data)
+        parts = [self._on_device(part, number) for part in entry.parts]
+        return replace(entry, data=raw.data, parts=parts)
 
     def _new(self, *shape, dtype=None):
         self._storages.append(np.empty(shape, dtype or self._element))
         return self._storages[-1]
 
     def _track(self, array, kind, layer, heads=None, **how):
-        self.tracked.append(Tracked(array.view(np.uint8), kind, layer, heads or self.heads, **how))
+        view = array[..., None].view(np.uint8)  # the new axis is contiguous in any form
+        self.tracked.append(Tracked(view, kind, layer, heads or self.heads, **how))
 
     def _plain(self, arrays):
         for array, label in zip(arrays, self._labels, strict=True):
@@ -144,6 +148,11 @@ class Bank:
         elif s.form == "fused":
             both = [self._new(s.pages, *page[:2], 2 * s.dim) for _ in self.layers]
             arrays = [a[..., : s.dim] for a in both] + [a[..., s.dim :] for a in both]
+        elif s.form == "transposed":
+            shape = (s.pages, heads, s.dim, s.page_size)
+            arrays = [self._new(*shape).transpose(0, 3, 1, 2) for _ in range(count)]
+        elif s.form.endswith("with parts"):
+            return [self._with_parts(layer) for layer in self.layers]
         elif s.form == "one-storage":
             arrays = list(self._new(s.pages, count, *page).swapaxes(0, 1))
         else:
@@ -155,6 +164,21 @@ class Bank:
                 for a, label in zip(arrays, self._labels, strict=True)
             ]
         return arrays[:count]
+
+    def _with_parts(self, layer):
+        s, heads = self.shape, len(self.heads)
+        if tiled := s.form.startswith("tiles"):  # each head has K transposed, and then V
+            data = self._new(s.pages, heads, 2 * s.page_size * s.dim)
+            k, v = data.reshape(s.pages, heads, 2, -1).transpose(2, 0, 1, 3)
+            k = k.reshape(s.pages, heads, s.dim, s.page_size).transpose(0, 3, 1, 2)
+            v = v.reshape(s.pages, heads, s.page_size, s.dim).swapaxes(1, 2)
+        else:
+            data = self._new(s.pages, s.page_size, heads, 2 * s.dim)
+            k, v = data[..., : s.dim], data[..., s.dim :]
+        self._track(k, "k", layer)
+        self._track(v, "v", layer)
+        parts = [kvbus.Buffer(k, "k", layer), kvbus.Buffer(v, "v", layer)]
+        return kvbus.Buffer(data, "tiles" if tiled else "kv", layer, opaque=tiled, parts=parts)
 
     def _opaque(self):
         s, buffers = self.shape, []
@@ -254,7 +278,8 @@ class Bank:
                 wanted = range(max(0, end - self.WINDOW) if tracked.index == "window" else 0, end)
             at = np.array(wanted, int) - first
             label = tracked.index + tracked.kind
-            data = values(room, label, tracked.layer, tracked.heads, wanted, array.shape[3])
-            array[pages[at // rows], at % rows] = data
+            nbytes = array[0, 0, 0].size
+            data = values(room, label, tracked.layer, tracked.heads, wanted, nbytes)
+            array[pages[at // rows], at % rows] = data.reshape(-1, *array.shape[2:])
         if slot is not None:
             aux[slot] = values(room, "aux", 0, [0], [0], aux.shape[1]).ravel()

@@ -132,17 +132,20 @@ class Spans:
     def __init__(self, sections: Sections, addresses: Sequence[int], *, source: bool) -> None:
         self._sections = sections.all
         self._source = source
-        buffers = (sections.source if source else sections.target).buffers
+        pool = sections.source if source else sections.target
         self._tables = []
         for section in sections.all:
             table = []
             for route in section.routes:
                 number = route.source if source else route.target
                 head = route.source_head if source else route.target_head
-                spec = buffers[number]
-                address = addresses[number] + head * spec.head_stride
-                strides = spec.page_stride, spec.row_stride, spec.head_stride
-                table.append((address, *strides, route.heads, spec.item_bytes))
+                spec, (whole, offset) = pool.buffer(number), pool.place(number)
+                address = addresses[whole] + offset + head * spec.head_stride
+                in_row = spec.head_stride, route.heads, spec.item_bytes
+                if spec.elements:  # the route has one head, and its elements are walked as heads
+                    width, stride = spec.elements
+                    in_row = stride, spec.item_bytes // width, width
+                table.append((address, spec.page_stride, spec.row_stride, *in_row))
             self._tables.append(np.array(table, np.int64))
 
     def of(self, move: Move, pages: Pages) -> Span:

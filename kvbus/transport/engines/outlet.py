@@ -189,9 +189,10 @@ class _Pools:
         self._targets = Spans(sections, [offset for _, offset in theirs], source=False)
         self._bases = np.array([region.address for region in state.regions], np.int64)
         # For each section's routes: our region, and their region.
+        source, target = sections.source.place, sections.target.place
         self._regions = [
-            np.array([(ours[r.source], theirs[r.target][0]) for r in section.routes], np.int64)
-            for section in sections.all
+            np.array([(ours[source(r.source)[0]], theirs[target(r.target)[0]][0]) for r in routes])
+            for routes in (section.routes for section in sections.all)
         ]
         # The probe went from staging to staging. It proves nothing of a region that lies elsewhere.
         here, there = (

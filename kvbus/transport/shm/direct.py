@@ -51,9 +51,9 @@ class DirectInlet(StreamEnd, Inlet):
         self._offsets = offsets
         self._unread = memoryview(b"")
         self._copied = 0  # pieces copied and not yet acknowledged
-        buffers = sections.source.buffers
+        buffer = sections.source.buffer
         self._page_counts = [
-            min(buffers[route.source].pages for route in section.routes) for section in sections.all
+            min(buffer(route.source).pages for route in section.routes) for section in sections.all
         ]
 
     def serve(self, landings: Landings) -> None:

@@ -29,7 +29,8 @@ class MirroredBank(Bank):
         address = tensor.data_ptr() + array.ctypes.data - base.ctypes.data
         where = {"strides": array.strides, "device": DEVICE, "owner": tensor}
         raw = kvbus.Buffer.from_address(address, array.shape, array.dtype, "", 0, **where)
-        return replace(entry, data=raw.data)
+        parts = [self._on_device(part, number) for part in entry.parts]
+        return replace(entry, data=raw.data, parts=parts)
 
     def wipe(self, *byte):
         super().wipe(*byte)

@@ -13,7 +13,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.long, pytest.mark.xdist_group("device
 on_a_real_gpu = pytest.mark.skipif(DEVICE == "cpu:0", reason="it needs TEST_DEVICE to be a GPU")
 
 # The interpreter is slow, so it takes the pairs that differ most.
-HARD = ["TP2 to TP3", "head-major on both", "opaque heads", "all state, and all sizes differ"]
+HARD = [
+    "TP2 to TP3",
+    "head-major on both",
+    "opaque heads",
+    "tiles of 8 to 4",
+    "all state, and all sizes differ",
+]
 
 
 def new_process():
