@@ -12,7 +12,8 @@ from rich.table import Table
 
 from kvbus.cli.common import Json, checked, out, size, with_flags
 from kvbus.config.settings import Settings
-from kvbus.errors import KVBusError, printable
+from kvbus.errors import KVBusError, UsageError, printable
+from kvbus.integrations import installed
 from kvbus.manager import startup
 from kvbus.services import devices
 from kvbus.tools.local.child import Child
@@ -20,6 +21,7 @@ from kvbus.transport import copy, registry
 from kvbus.transport.engines import devices as rdma
 
 _TRIAL_S = 120.0
+_ENGINE_S = 600.0  # an engine's first import compiles thousands of files
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 
 
@@ -41,16 +43,26 @@ def doctor(
             " Default: the first GPU, if there is one.",
         ),
     ] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            help="The inference engine that must fit its adapter: sglang or vllm."
+            " Default: report on those that are installed.",
+        ),
+    ] = None,
     as_json: Json = False,
     options: dict[str, Any],
 ) -> None:
-    """Check the bus, the copy loop, the GPU's kernel, each transport and the host's RDMA set-up.
+    """Check the bus, the copy loop, the GPU's kernel, each transport, RDMA, and SGLang or vLLM.
 
-    Exits non-zero if the bus, or a device or transport that was named, can't be used.
+    Exits non-zero if the bus, or a device, transport or engine that was named, can't be used.
     """
     settings = checked(options)
     named = devices.parse_pair("--device", device) if device else None
+    if engine is not None and (engine := engine.strip().lower()) not in installed.ENGINES:
+        raise UsageError(f"--engine must be {' or '.join(installed.ENGINES)}, not {engine!r}")
     findings = [*_examine_host(settings), *_examine_paths(settings, named, options)]
+    findings += _examine_engines(engine)
     if as_json:
         typer.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:
@@ -101,6 +113,20 @@ def _examine_paths(
         trouble = _try(pair, options, "link_to_itself", name)
         needed = name in settings.transports
         yield Finding(f"transport {name}", trouble is None, trouble or "usable", needed)
+
+
+def _examine_engines(named: str | None) -> Iterator[Finding]:
+    for name in [named] if named else filter(installed.is_installed, installed.ENGINES):
+        with Child(
+            name, "kvbus.integrations.installed:Engine", {"name": name}, quiet=True
+        ) as child:
+            try:
+                child.result(_TRIAL_S)
+                child.begin("check")
+                ok, detail = True, f"{child.result(_ENGINE_S)} has all that the adapter relies on"
+            except KVBusError as error:
+                ok, detail = False, str(error)
+        yield Finding(f"engine {name}", ok, detail, needed=bool(named))
 
 
 def _try(pair: tuple[str, str], options: dict[str, Any], *call: str) -> str | None:

@@ -168,8 +168,8 @@ class PrefillGroup:
             for peer in self._members.values():
                 peer.check_needs()
             routes, refusal = plan(pools, ours := self._node.config.pool), None
-            for seat, share in routes.items():
-                if uses_other_forms(pools[seat], ours, share):
+            for seat in routes:
+                if uses_other_forms(pools[seat], ours, routes[seat]):
                     self._members[seat].check_needs(FORMS)
         except TransferError as error:
             pair = f"{self._node.name} can't pair with prefill {self._instance.name!r}"

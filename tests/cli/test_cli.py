@@ -200,10 +200,15 @@ def test_doctor_checks_the_kernel_and_ipc_on_a_device(nats, monkeypatch, interpr
 
 
 def test_doctor_fails_on_what_is_needed():
-    with Command("doctor", "--nats", "127.0.0.1:1", "--transport", "tcp,nixl") as command:
+    named = "--transport", "tcp,nixl", "--engine", "vLLM"
+    with Command("doctor", "--nats", "127.0.0.1:1", *named) as command:
         table, errors = command.communicate()
-    assert (command.returncode, errors) == (1, "kvbus: this can't be used: bus, transport nixl\n")
+    assert (command.returncode, errors) == (
+        1,
+        "kvbus: this can't be used: bus, transport nixl, engine vllm\n",
+    )
     assert "connection refused" in table
+    assert "vllm is not installed" in table
 
 
 BAD_INPUT = {
@@ -217,6 +222,7 @@ BAD_INPUT = {
     "can't use cuda:99": ["demo", "--model", "no/such-model", "--device", "cpu,CUDA:99"],
     "can't use cuda:98": ["up", "--model", "no/such-model", "--device", "cuda:98"],
     "not 'cuda:0,cuda:1'": ["serve", "decode", "--device", "cuda:0,cuda:1"],
+    "--engine must be sglang or vllm, not 'tgi'": ["doctor", "--engine", "tgi"],
     "unknown case 'Z'": ["bench", "--case", "Z"],
     "the machine has": ["bench", "--tokens", "16000000"],
     "--repeats": ["bench", "--repeats", "0"],

@@ -48,9 +48,13 @@ class Synthetic:
         self._embedding = np.random.default_rng(0).random((self.vocabulary, _WORDS), np.float32)
 
     def layout(self, page_size: int) -> kvbus.KVLayout:
-        sizes = {"layers": _LAYERS, "kv_heads": _HEADS, "head_dim": _HEAD_DIM}
         return kvbus.KVLayout.attention(
-            **sizes, dtype="float32", page_size=page_size, model=self.name
+            layers=_LAYERS,
+            kv_heads=_HEADS,
+            head_dim=_HEAD_DIM,
+            dtype="float32",
+            page_size=page_size,
+            model=self.name,
         )
 
     def encode(self, prompt: str) -> list[int]:
