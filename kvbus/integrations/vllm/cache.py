@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvbus import Buffer, KVLayout, KVPool, Rank, page_count
 from kvbus.integrations.vllm import formats
 from kvbus.integrations.vllm.config import unsupported
+from kvbus.integrations.vllm.groups import Keeps, groups_of
 
 
 class Cache:
@@ -23,11 +24,13 @@ class Cache:
     ) -> None:
         # `tensors` also lists the layers that only read another layer's cache.
         names = _names_by_layer([name for part in plan.kv_cache_tensors for name in part.layers])
-        group = plan.kv_cache_groups[0].kv_cache_spec
+        group, *others = groups_of(config, plan)
+        if others or group.keeps is not Keeps.ALL:
+            raise unsupported("models with several kinds of cache")
         rank = _rank(config)
         buffers: list[Buffer] = []
         for layer, name in names.items():
-            spec = getattr(group, "kv_cache_specs", {}).get(name, group)
+            spec = group.specs[name]
             attention = config.compilation_config.static_forward_context[name]
             heads = _total_heads(config, spec.num_kv_heads)
             buffers += formats.describe(tensors[name], attention, spec, layer, heads)
@@ -39,9 +42,9 @@ class Cache:
         self.pool = KVPool.wrap(layout, rank, kv=buffers)
         self.device = first.device
 
-    def pages(self, blocks: list[int], num_tokens: int) -> NDArray[np.int64]:
+    def pages(self, blocks: tuple[list[int], ...], num_tokens: int) -> NDArray[np.int64]:
         """The pool's pages that hold the first `num_tokens` of the scheduler's `blocks`."""
-        first_pages = np.array(blocks, np.int64) * self._pages_per_block
+        first_pages = np.array(blocks[0], np.int64) * self._pages_per_block
         pages: NDArray[np.int64] = np.add.outer(first_pages, np.arange(self._pages_per_block))
         return pages.ravel()[: page_count(num_tokens, self.pool.layout.page_size)]
 

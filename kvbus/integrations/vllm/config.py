@@ -8,12 +8,6 @@ from typing import Any, Literal
 
 import vllm
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    MLAAttentionSpec,
-    iter_layer_specs,
-)
 
 from kvbus import UsageError
 
@@ -59,7 +53,7 @@ def manager_options(config: VllmConfig) -> dict[str, Any]:
     return {**unset, **config.kv_transfer_config.kv_connector_extra_config}
 
 
-def check(config: VllmConfig, cache: KVCacheConfig) -> None:
+def check(config: VllmConfig) -> None:
     role_of(config)
     if vllm.__version__.partition("+")[0] != TESTED_VERSION:
         log.warning(
@@ -67,19 +61,5 @@ def check(config: VllmConfig, cache: KVCacheConfig) -> None:
             TESTED_VERSION,
             vllm.__version__,
         )
-    for option in ("decode_context_parallel_size", "prefill_context_parallel_size"):
-        if (size := getattr(config.parallel_config, option)) > 1:
-            raise unsupported(f"context parallelism ({option}={size})")
     if config.model_config.enable_sleep_mode:
         raise unsupported("sleep mode, which unmaps the KV cache while peers may use it")
-
-    specs = {
-        type(spec)
-        for group in cache.kv_cache_groups
-        for spec in iter_layer_specs(group.kv_cache_spec)
-    }
-    # Exact types: a subclass may drop blocks, or hold something other than a row for each token.
-    if others := sorted(spec.__name__ for spec in specs - {FullAttentionSpec, MLAAttentionSpec}):
-        raise unsupported(f"models whose cache has {' and '.join(others)} layers")
-    if (groups := len(cache.kv_cache_groups)) != 1:
-        raise unsupported(f"models with {groups} KV cache groups, such as hybrid ones")

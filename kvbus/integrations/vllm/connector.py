@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -25,7 +26,7 @@ from kvbus.integrations.vllm.scheduler import SchedulerSide
 from kvbus.integrations.vllm.worker import WorkerSide
 
 
-class KVBusConnector(KVConnectorBase_V1):
+class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
     """Hands a prompt's KV cache from a `kv_producer` to a `kv_consumer` over kvbus."""
 
     _cache_hit_source = CacheHitSource.P2P
@@ -36,9 +37,9 @@ class KVBusConnector(KVConnectorBase_V1):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        config.check(vllm_config, kv_cache_config)
+        config.check(vllm_config)
         if role is KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerSide(vllm_config)
+            self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
 
     def shutdown(self) -> None:
         if hasattr(self, "_worker"):
@@ -55,10 +56,16 @@ class KVBusConnector(KVConnectorBase_V1):
         tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)  # every load is asynchronous
 
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        # vLLM zeroes a hybrid model's new blocks, unless they are named here. A load leaves the
+        # tail of its last block as it was, where old state could read as NaN. The zeroing is
+        # queued before `bind_connector_metadata`, so the load waits for it.
+        return ()
+
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+        self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
         return self._scheduler.take_orders()
@@ -68,6 +75,11 @@ class KVBusConnector(KVConnectorBase_V1):
 
     def request_finished(
         self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         params = self._scheduler.finished(request, block_ids)
         return params is not None, params

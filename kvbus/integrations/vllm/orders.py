@@ -16,7 +16,7 @@ class Transfer:
     request_id: str
     source: PrefillRoom
     tag: str
-    blocks: list[int]
+    blocks: tuple[list[int], ...]  # for each KV cache group
     num_tokens: int
     cached_tokens: int = 0
 

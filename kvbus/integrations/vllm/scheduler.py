@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
 from kvbus import UsageError
 from kvbus.integrations.vllm.config import log, role_of
+from kvbus.integrations.vllm.groups import groups_of
 from kvbus.integrations.vllm.orders import Orders, Transfer
 from kvbus.integrations.vllm.ticket import PrefillRoom, tag_of
 
@@ -35,7 +37,8 @@ class _QueuedRoom:
 class SchedulerSide:
     """Tracks which requests send or load KV, and builds each step's `Orders` for the workers."""
 
-    def __init__(self, config: VllmConfig) -> None:
+    def __init__(self, config: VllmConfig, plan: KVCacheConfig) -> None:
+        self._groups = groups_of(config, plan)
         self._role = role_of(config)
         self._name: str = config.kv_transfer_config.engine_id
         self._orders = Orders()
@@ -65,7 +68,9 @@ class SchedulerSide:
             return None if self._used.get(source) in self._loading else 0
         return int(request.num_prompt_tokens - cached_tokens)
 
-    def allocated(self, request: Request, blocks: list[int], tokens_to_load: int) -> None:
+    def allocated(
+        self, request: Request, blocks: tuple[list[int], ...], tokens_to_load: int
+    ) -> None:
         request_id = request.request_id
         if request_id not in self._to_load:
             return
@@ -86,7 +91,7 @@ class SchedulerSide:
     def loads_ended(self, request_ids: Iterable[str]) -> None:
         self._loading.difference_update(request_ids)
 
-    def finished(self, request: Request, blocks: list[int]) -> dict[str, Any] | None:
+    def finished(self, request: Request, blocks: tuple[list[int], ...]) -> dict[str, Any] | None:
         """Returns the parameters for decode, if the blocks are now held for it."""
         request_id = request.request_id
         source = self._to_load.pop(request_id, None)

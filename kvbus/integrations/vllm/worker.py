@@ -30,7 +30,7 @@ class WorkerSide:
         self._cache = cache
         # vLLM gives each DP rank an engine id of its own, so each is an instance.
         name = config.kv_transfer_config.engine_id
-        self._manager = KVManager(role_of(config), name, cache.pool, **manager_options(config))
+        self.manager = KVManager(role_of(config), name, cache.pool, **manager_options(config))
         # vLLM fails on a report that it does not expect. So a room is in `_request_ids` only from
         # its `Transfer` on, and one that fails in `_queued` stays there until its next order.
         self._queued: dict[PrefillRoom, KVReceiver] = {}
@@ -39,7 +39,9 @@ class WorkerSide:
         self._receivers: dict[str, KVReceiver] = {}
         self._unfilled: deque[tuple[Readiness, KVReceiver, Transfer]] = deque()
         self._rejected: set[str] = set()
-        log.info("%s serves %s", self._manager, cache.pool)
+        # Sees each room once, as it ends: loads, sends, and those that ended in the queue.
+        self.on_room_end: Callable[[KVSender | KVReceiver], None] = lambda handle: None
+        log.info("%s serves %s", self.manager, cache.pool)
 
     def carry_out(self, orders: Orders) -> None:
         self._rejected.update(orders.rejected)
@@ -66,7 +68,8 @@ class WorkerSide:
         self._start_filling()
         rejected, self._rejected = self._rejected, set()
         results = KVConnectorTransferResults(finished_recving={*rejected}, failed_recving=rejected)
-        for handle in self._manager.completed():
+        for handle in self.manager.completed():
+            self.on_room_end(handle)
             handle.clear()
             self._skipped.discard(handle)
             if (request_id := self._request_ids.pop(handle, None)) is None:
@@ -82,17 +85,17 @@ class WorkerSide:
         return results
 
     def close(self) -> None:
-        self._manager.close()
+        self.manager.close()
 
     def _send(self, transfer: Transfer, kernels_done: Readiness) -> None:
-        sender = self._manager.sender(transfer.source.room, tag=transfer.tag)
+        sender = self.manager.sender(transfer.source.room, tag=transfer.tag)
         self._request_ids[sender] = transfer.request_id
         sender.init(transfer.num_tokens)
         sender.send(self._cache.pages(transfer.blocks, transfer.num_tokens), ready=kernels_done)
 
     def _open(self, source: PrefillRoom, tag: str | None) -> KVReceiver | None:
         try:
-            return self._manager.receiver(source.prefill, source.room, tag=tag, queued=True)
+            return self.manager.receiver(source.prefill, source.room, tag=tag, queued=True)
         except UsageError as error:  # the parameters came from a client
             log.warning("can't load the KV in room %d: %s", source.room, error)
             return None

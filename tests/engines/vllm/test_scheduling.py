@@ -33,7 +33,7 @@ def queue_stopped(engine):
 
 
 def managers(engine):
-    return [rank.connector._worker._manager for rank in engine.workers]
+    return [rank.connector._worker.manager for rank in engine.workers]
 
 
 def open_rooms(engine):
@@ -128,7 +128,7 @@ def test_an_abort_during_the_load_frees_both_sides(engines, kernels, log):
 def test_blocks_stay_held_until_every_ranks_room_is_final(engines, monkeypatch, policy, aborted):
     pair = engines(decode=Shape(tp=2), policy=policy)
     ticket = pair.ticket(PROMPT)
-    quick, slow = (rank.connector._worker._manager for rank in pair.decode.workers)
+    quick, slow = (rank.connector._worker.manager for rank in pair.decode.workers)
     monkeypatch.setattr(slow, "completed", list)  # as when a one-sided write has yet to drain
     monkeypatch.setattr(KVReceiver, "init", lambda receiver, *_, **__: receiver.abort())
     request = pair.decode.add(PROMPT, ticket)
@@ -421,7 +421,7 @@ def test_a_request_sent_to_the_wrong_side(engines, log):
 
 def test_options_win_over_variables_and_those_over_defaults(engines, monkeypatch):
     def timeouts(engine):
-        settings = engine.workers[0].connector._worker._manager.settings
+        settings = engine.workers[0].connector._worker.manager.settings
         return settings["bootstrap_timeout"], settings["waiting_timeout"]
 
     pair = engines()

@@ -11,5 +11,5 @@ class ZeroingConnector(KVBusConnector):
     def bind_connector_metadata(self, connector_metadata):
         for transfer in connector_metadata.sends:
             for cache in self.caches:
-                cache[transfer.blocks] = 0
+                cache[transfer.blocks[0]] = 0
         super().bind_connector_metadata(connector_metadata)
