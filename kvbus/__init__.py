@@ -1,6 +1,6 @@
 """The KV-cache hand-off for prefill/decode-disaggregated LLM serving."""
 
-from kvbus import control, fake
+from kvbus import control, fake, weights
 from kvbus.errors import BusError, ErrorCode, KVBusError, TransferError, UsageError
 from kvbus.layout.buffer import Buffer
 from kvbus.layout.model import KVLayout, Rank
@@ -45,4 +45,5 @@ __all__ = [
     "page_count",
     "page_indices",
     "poll_and_all_reduce",
+    "weights",
 ]

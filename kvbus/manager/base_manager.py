@@ -78,7 +78,7 @@ class BaseManager(ABC):
         self.role = role
         self.name = limits.name("name", name)
         self.pool = pool
-        self._settings = Settings.resolve(options)
+        self._settings = self._resolve(options)
         self._rank_name = rank_name(role, name, pool.spec.position)
         self._weights_version = self._settings.weights_version
         self._aliases = set(self._settings.aliases)
@@ -225,6 +225,10 @@ class BaseManager(ABC):
 
     @abstractmethod
     def _handle(self, kind: type[Command], handler: Callable[[Any, float], object]) -> None: ...
+
+    @staticmethod
+    def _resolve(options: Mapping[str, Any]) -> Settings:
+        return Settings.resolve(options)
 
     def _request(
         self, role: str, call: str, room: Any, timeout: Any, tag: Any, origin: Any, **more: Any

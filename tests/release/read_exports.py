@@ -11,6 +11,7 @@ import sys
 import msgspec
 
 MODULES = ("kvbus", "kvbus.control", "kvbus.fake", "kvbus.transport", "kvbus.transport.conformance")
+NEWER_MODULES = ("kvbus.weights",)  # which a released tree may lack
 
 # Callers are handed these. Their constructors take kvbus's internals, and so are not public.
 _MADE_BY_KVBUS = {"KVSender", "KVReceiver"}
@@ -21,12 +22,14 @@ _PROTOCOLS = {
 
 
 def facts():
+    package = importlib.import_module("kvbus")
+    newer = [name for name in NEWER_MODULES if hasattr(package, name.removeprefix("kvbus."))]
     exports = {
         f"{name}.{export}": value
-        for name in MODULES
+        for name in (*MODULES, *newer)
         for export, value in _exports(importlib.import_module(name))
     }
-    if hasattr(sys.modules["kvbus"], "__version__"):
+    if hasattr(package, "__version__"):
         yield ("python kvbus.__version__",)
     for path, value in exports.items():
         subject = f"python {path}"
