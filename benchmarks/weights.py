@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import mmap
 import time
 from statistics import median
 from typing import Any
@@ -42,6 +43,14 @@ class Trainer:
         self._offer.close()
 
 
+def wake_free_memory(nbytes: int) -> None:
+    """A hypervisor may take a guest's free pages away, and is then slow to give each one back.
+
+    Touching and freeing some undoes that. The fetch still faults in and zeroes its own memory.
+    """
+    np.empty(nbytes, np.uint8)[:: mmap.PAGESIZE] = 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run weights", description=__doc__)
     parser.add_argument("--repeats", type=int, default=9)
@@ -56,6 +65,7 @@ def main() -> None:
 
             def fetch() -> None:
                 offer_s = trainer.call("offer", name := f"step-{len(runs)}")
+                wake_free_memory(2 * nbytes)
                 pids = [trainer.pid]
                 started, cpu_s = time.perf_counter(), cpu_seconds(pids) + time.process_time()
                 with weights.Source(name, **options) as source:

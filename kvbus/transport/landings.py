@@ -76,6 +76,7 @@ class Landings:
         devices: PoolDevices | None = None,
     ) -> None:
         self._checksums = checksums
+        self.summed = checksums is not None  # then each piece is read again once it has landed
         self._pool = pool  # spans hold bare addresses, so this keeps their memory alive
         self._sections = sections
         self._spans = Spans(sections, pool.addresses, source=False)

@@ -22,7 +22,7 @@ from kvbus.manager.handles import KVSender
 from kvbus.messages import codec
 from kvbus.weights import boxes, endpoint, messages
 from kvbus.weights.messages import PAGE_BYTES, ROOM_BYTES, Answer, Entry, List, Run, Send
-from kvbus.weights.tensors import Offered, storage
+from kvbus.weights.tensors import Offered
 
 # Each receiver takes two at a time, so one that hangs leaves the others most of them.
 _SLOTS = 8
@@ -135,11 +135,11 @@ class Offer:
     def _holds(self, run: Run) -> bool:
         if run.entry >= len(self._tensors):
             return False
-        entry = self._tensors[run.entry].entry
+        tensor = self._tensors[run.entry]
         return (
-            len(run.box) == len(entry.box)
-            and boxes.common(run.box, entry.box) == run.box
-            and run.first + run.nbytes <= boxes.count(run.box) * storage(entry.dtype).itemsize
+            len(run.box) == len(tensor.entry.box)
+            and boxes.common(run.box, tensor.entry.box) == run.box
+            and run.first + run.nbytes <= boxes.count(run.box) * tensor.storage.itemsize
             and run.at + run.nbytes <= ROOM_BYTES
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
+import threading
 import time
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -93,8 +94,11 @@ class Source:
             if plan.rooms:
                 pool = KVPool.wrap(endpoint.LAYOUT, kv=[plan.block])
                 name = f"receiver-{secrets.token_hex(8)}"
-                with endpoint.Manager("decode", name, pool, settings=self._settings) as manager:
+                manager = endpoint.Manager("decode", name, pool, settings=self._settings)
+                try:
                     self._endpoint.run(self._receive_all, manager, plan.rooms)
+                finally:  # its farewells take a while, and the caller need not wait for them
+                    threading.Thread(target=manager.close, args=[0], name="kvbus-weights").start()
         dtypes = [self.tensors[name].dtype for name, _ in asked]
         return list(map(to_torch, plan.arrays(), dtypes)) if as_torch else plan.arrays()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 from collections.abc import Sequence
@@ -56,6 +57,7 @@ class Offered:
         except UsageError as error:
             raise UsageError(f"can't offer {name!r}: {error}") from None
         self.entry = Entry(name, dtype, shape, box)
+        self.storage = storage(dtype)
         self._watched, self._writes = shard.data, _writes(shard.data)
 
     @property
@@ -65,15 +67,16 @@ class Offered:
 
     def pack(self, box: Box, first: int, target: NDArray[np.uint8]) -> None:
         """Fill `target` with the bytes of `box`, in C order, from its byte `first` on."""
-        elements: Any = target.view(storage(self.entry.dtype))
+        elements: Any = target.view(self.storage)
         if self.gpu is not None:
             elements = importlib.import_module("torch").from_numpy(target).view(self._data.dtype)
         source = self._data[(*boxes.within(self.entry.box, box), ...)]
-        _copy_flat(elements, source, first // storage(self.entry.dtype).itemsize)
+        _copy_flat(elements, source, first // self.storage.itemsize)
         if _writes(self._watched) != self._writes:
             raise KVBusError(f"{self.entry.name!r} was changed while it was on offer")
 
 
+@functools.cache
 def storage(dtype: str) -> np.dtype[Any]:
     """The NumPy type that holds `dtype`: itself, or unsigned integers of its width."""
     return np.dtype(dtype) if dtype in _COMPLEX else dtypes.storage(dtypes.name_of(dtype))

@@ -311,3 +311,29 @@ def test_torch_tensors_keep_their_dtypes(offer, source):
     with torch.no_grad():
         tensors["parameter"] += 1  # as an optimizer's step does
     assert "'parameter' was changed while it was on offer" in failure(receiver.fetch)[1]
+
+
+@pytest.mark.long
+def test_the_dtensors_of_a_real_group_make_a_whole(fleet, source, tmp_path):
+    shared = {"store": str(tmp_path / "store"), "options": fleet.options}
+    kind = "tests.weights.trainer:ShardedTrainer"
+    for rank in [
+        fleet.enter_context(Child("trainer", kind, {"rank": r, **shared})) for r in (0, 1)
+    ]:
+        rank.ready()
+    whole, got = np.arange(35, dtype=np.float32).reshape(5, 7), source().fetch()
+    assert same(got.pop("one row"), whole[:1])
+    assert [name for name in got if same(got[name], whole)] == ["rows", "columns", "copied"]
+
+
+@pytest.mark.long
+def test_a_gpus_way_of_packing_gives_the_same_bytes(offer, source, monkeypatch):
+    """Host tensors, taken for a GPU's, and so sliced and copied by torch."""
+    import torch
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    whole = torch.randn(1031, 33, 129).bfloat16().transpose(0, 2)
+    assert offer({"w": whole, "scalar": whole[0, 0, 0]})._tensors[0].gpu is not None
+    part, scalar = source().fetch_slices([("w", np.s_[3:, 1:]), ("scalar", ())], as_torch=True)
+    assert torch.equal(part, whole[3:, 1:])
+    assert torch.equal(scalar, whole[0, 0, 0])

@@ -1,5 +1,6 @@
 """An offer in a process of its own, and tensors that a test can draw again to compare."""
 
+import os
 import threading
 
 import numpy as np
@@ -30,3 +31,23 @@ class Trainer:
         yield "armed"
         reached.wait()
         yield "stalled"
+
+
+class ShardedTrainer:
+    """One rank of a real gloo group, which offers DTensors."""
+
+    def __init__(self, rank, store, options):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        import torch
+        from torch.distributed import tensor
+
+        torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+        mesh, whole = tensor.init_device_mesh("cpu", (2,)), torch.arange(35.0).reshape(5, 7)
+        placements = {
+            "rows": tensor.Shard(0),
+            "columns": tensor.Shard(1),
+            "copied": tensor.Replicate(),
+        }
+        tensors = {k: tensor.distribute_tensor(whole, mesh, [v]) for k, v in placements.items()}
+        tensors["one row"] = tensor.distribute_tensor(whole[:1], mesh, [tensor.Shard(0)])
+        self._offer = weights.Offer("step", tensors, rank=rank, ranks=2, **options)

@@ -34,10 +34,11 @@ def most_threads() -> int:
     return min(_MAX_THREADS, len(os.sched_getaffinity(0)))
 
 
-def copy(target: Span, source: Span, start: int, stop: int) -> None:
+def copy(target: Span, source: Span, start: int, stop: int, *, cached: bool = False) -> None:
+    """With `cached`, the target stays in the cache, for a caller that reads it next."""
     wanted = (stop - start) // _BYTES_PER_THREAD
     threads = min(wanted, most_threads()) if wanted > 1 else 1
-    loop.copy(target, source, start, stop, threads, _stores(stop))
+    loop.copy(target, source, start, stop, threads, 0 if cached else _stores(stop))
 
 
 def receive(fd: int, span: Span, start: int, stop: int) -> int:

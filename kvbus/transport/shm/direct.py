@@ -59,6 +59,7 @@ class DirectInlet(StreamEnd, Inlet):
     def serve(self, landings: Landings) -> None:
         segment, _ = receive_shared(self._sock, 0)
         spans = self._map(segment)
+        self._summed = landings.summed
         while True:
             ticket, move = self._receive_header()
             landings.size(move)
@@ -102,5 +103,5 @@ class DirectInlet(StreamEnd, Inlet):
     def _fill(self, target: Span | None, start: int, stop: int) -> int:
         if target is not None:
             stop = min(stop, start + _COPY_TURN_BYTES)
-            copy.copy(target, self._source, start, stop)
+            copy.copy(target, self._source, start, stop, cached=self._summed)
         return stop
