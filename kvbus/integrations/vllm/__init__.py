@@ -18,6 +18,9 @@ def register() -> None:
     """The `vllm.general_plugins` entry point. It lets the connector be named without its module."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from kvbus.integrations.vllm import windows
+
+    windows.keep_off_by_default()
     KVConnectorFactory.register_connector("KVBusConnector", __name__, "KVBusConnector")
 
 

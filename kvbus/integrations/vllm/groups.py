@@ -13,7 +13,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvbus import page_count
+from kvbus import UsageError, page_count
 from kvbus.integrations.vllm import versions
 from kvbus.integrations.vllm.config import unsupported
 
@@ -55,10 +55,12 @@ class Group:
     def moving(self, blocks: list[int], num_tokens: int, cached_tokens: int) -> list[int]:
         """The blocks of a request's list that lie past its cached prefix, and that vLLM keeps."""
         end = page_count(num_tokens, self.block_size)
-        if cached_tokens >= num_tokens:
+        if not blocks or cached_tokens >= num_tokens:
             return []
-        if self.keeps is Keeps.STATE:  # any after it are scratch space for draft tokens
-            return blocks[end - 1 : end]
+        if self.keeps is Keeps.STATE:  # any later blocks are scratch space for draft tokens
+            if len(blocks) < end or blocks[end - 1] == NULL_BLOCK:
+                raise UsageError(f"no block holds the state after token {num_tokens}")
+            return [blocks[end - 1]]
         first = end
         while first > cached_tokens // self.block_size and blocks[first - 1] != NULL_BLOCK:
             first -= 1
@@ -77,6 +79,11 @@ def groups_of(config: VllmConfig, plan: KVCacheConfig) -> list[Group]:
     if not plan.kv_cache_groups:
         raise unsupported("a model with no KV cache")
     return [_group(group) for group in plan.kv_cache_groups]
+
+
+def is_plain(groups: list[Group]) -> bool:
+    """Whether one list of blocks holds every token of every layer."""
+    return len(groups) == 1 and groups[0].keeps is Keeps.ALL
 
 
 def _group(group: Any) -> Group:

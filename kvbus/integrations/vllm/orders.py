@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
-from kvbus.integrations.vllm.ticket import PrefillRoom
+from kvbus.integrations.vllm.ticket import PrefillRoom, Prompt
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Transfer:
 
     request_id: str
     source: PrefillRoom
-    tag: str
+    prompt: Prompt
     blocks: tuple[list[int], ...]  # for each KV cache group
     num_tokens: int
     cached_tokens: int = 0
@@ -26,15 +26,15 @@ class Orders(KVConnectorMetadata):
     """The connector metadata of one step: the rooms that workers must open, fill or end."""
 
     sends: list[Transfer] = field(default_factory=list)
-    # Rooms whose request has joined decode's queue, with their tags. While one is open, prefill
+    # Rooms whose request has joined decode's queue, with their prompts. While one is open, prefill
     # holds its blocks. Each is named once more, in `loads`, `skipped` or `declined`.
-    queued: dict[PrefillRoom, str] = field(default_factory=dict)
+    queued: dict[PrefillRoom, Prompt] = field(default_factory=dict)
     loads: list[Transfer] = field(default_factory=list)
     # Requests that wait for a load which can't be tried.
     rejected: list[str] = field(default_factory=list)
     # Requests that ended in the middle of their load.
     cancelled: list[str] = field(default_factory=list)
-    # Rooms whose prompt decode computes by itself, with the prompt's length.
+    # Rooms whose prompt decode computes by itself, with the tokens in the room.
     skipped: dict[PrefillRoom, int] = field(default_factory=dict)
     # Rooms whose request ended before its load. One that ended at once was never `queued`.
     declined: list[PrefillRoom] = field(default_factory=list)

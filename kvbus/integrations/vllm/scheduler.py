@@ -13,10 +13,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
 from kvbus import UsageError
+from kvbus.integrations.vllm import last_token
 from kvbus.integrations.vllm.config import log, role_of
-from kvbus.integrations.vllm.groups import groups_of
+from kvbus.integrations.vllm.groups import groups_of, is_plain
 from kvbus.integrations.vllm.orders import Orders, Transfer
-from kvbus.integrations.vllm.ticket import PrefillRoom, tag_of
+from kvbus.integrations.vllm.ticket import PrefillRoom, Prompt
 
 _REMEMBERED_ROOMS = 4096
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -26,11 +27,11 @@ _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPP
 class _QueuedRoom:
     """A room that the workers hold open, and the waiting requests that may load from it.
 
-    With n > 1 or a list of prompts, several requests name one room. It is opened with the tag of
-    the first, and prefill checks that tag alone. So a request with another tag must not load.
+    With n > 1 or a list of prompts, several requests name one room. It is opened for the prompt of
+    the first, and prefill checks that one alone. So a request with another prompt must not load.
     """
 
-    tag: str
+    prompt: Prompt
     request_ids: set[str] = field(default_factory=set)
 
 
@@ -38,7 +39,8 @@ class SchedulerSide:
     """Tracks which requests send or load KV, and builds each step's `Orders` for the workers."""
 
     def __init__(self, config: VllmConfig, plan: KVCacheConfig) -> None:
-        self._groups = groups_of(config, plan)
+        self._config, self._plan = config, plan
+        self._leaves_last_token = not is_plain(groups_of(config, plan))
         self._role = role_of(config)
         self._name: str = config.kv_transfer_config.engine_id
         self._orders = Orders()
@@ -46,6 +48,8 @@ class SchedulerSide:
         # preemption it is computed here. None stands for parameters that were refused.
         self._to_load: dict[str, PrefillRoom | None] = {}
         self._loading: set[str] = set()
+        # Prefill's requests whose last token was cut off, as they were before.
+        self._shortened: dict[str, Prompt] = {}
         # A room moves from `_queued` to `_used`, which says by which request.
         self._queued: dict[PrefillRoom, _QueuedRoom] = {}
         self._used: OrderedDict[PrefillRoom, str] = OrderedDict()
@@ -57,6 +61,9 @@ class SchedulerSide:
             source = self._to_load[request.request_id] = self._source_of(request)
             if source and source not in self._used:
                 self._join_queue(source, request)
+        elif self._must_stop_short(request):
+            self._shortened[request.request_id] = Prompt.of(request)
+            last_token.cut_off(request, self._config, self._plan)
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """None asks vLLM to come back later."""
@@ -66,7 +73,9 @@ class SchedulerSide:
         if source and not self._may_load(source, request.request_id):
             # If another request is loading this room, wait to find that in the prefix cache.
             return None if self._used.get(source) in self._loading else 0
-        return int(request.num_prompt_tokens - cached_tokens)
+        if self._leaves_last_token and not last_token.can_leave(request):
+            return 0
+        return max(0, self._tokens_in_room(request) - cached_tokens)
 
     def allocated(
         self, request: Request, blocks: tuple[list[int], ...], tokens_to_load: int
@@ -74,18 +83,18 @@ class SchedulerSide:
         request_id = request.request_id
         if request_id not in self._to_load:
             return
-        source, total = self._to_load.pop(request_id), request.num_prompt_tokens
+        source, total = self._to_load.pop(request_id), self._tokens_in_room(request)
         if not tokens_to_load:
             if source and self._leave_queue(source, request_id):
                 self._orders.skipped[source] = total
         elif source is None:
             self._orders.rejected.append(request_id)
         else:
-            tag = self._queued[source].tag
+            prompt = self._queued[source].prompt
             self._use(source, request_id)
             self._loading.add(request_id)
             self._orders.loads.append(
-                Transfer(request_id, source, tag, blocks, total, total - tokens_to_load)
+                Transfer(request_id, source, prompt, blocks, total, total - tokens_to_load)
             )
 
     def loads_ended(self, request_ids: Iterable[str]) -> None:
@@ -97,12 +106,13 @@ class SchedulerSide:
         source = self._to_load.pop(request_id, None)
         if source and self._leave_queue(source, request_id):
             # vLLM reports a request that it refused as one with a made-up prompt, which ends at
-            # once. Its tag means nothing, so it is not sent.
+            # once. That prompt means nothing, so it is not sent.
             self._orders.queued.pop(source, None)
             self._orders.declined.append(source)
         if request_id in self._loading:
             self._orders.cancelled.append(request_id)  # vLLM keeps its blocks until the load ends
 
+        shortened = self._shortened.pop(request_id, None)
         wanted = (request.kv_transfer_params or {}).get("do_remote_decode")
         if not wanted or request.status not in _COMPLETED:
             return None
@@ -110,9 +120,12 @@ class SchedulerSide:
             log.warning("%s has do_remote_decode, but this is a kv_consumer", request_id)
             return None
         source = PrefillRoom(self._name, secrets.randbits(64))
-        self._orders.sends.append(
-            Transfer(request_id, source, tag_of(request), blocks, request.num_prompt_tokens)
-        )
+        total = request.num_prompt_tokens if shortened else self._tokens_in_room(request)
+        if self._leaves_last_token and request.num_computed_tokens != total:
+            # Its state has moved on. The room is empty, and fails a decode that wants to load.
+            blocks = tuple([] for _ in blocks)
+        prompt = shortened or Prompt.of(request)
+        self._orders.sends.append(Transfer(request_id, source, prompt, blocks, total))
         return source.to_params()
 
     def has_orders(self) -> bool:
@@ -121,6 +134,13 @@ class SchedulerSide:
     def take_orders(self) -> Orders:
         orders, self._orders = self._orders, Orders()
         return orders
+
+    def _must_stop_short(self, request: Request) -> bool:
+        for_decode = self._role == "prefill" and request.kv_transfer_params.get("do_remote_decode")
+        return bool(for_decode) and self._leaves_last_token and last_token.can_leave(request)
+
+    def _tokens_in_room(self, request: Request) -> int:
+        return int(request.num_prompt_tokens) - self._leaves_last_token
 
     def _source_of(self, request: Request) -> PrefillRoom | None:
         try:
@@ -132,11 +152,11 @@ class SchedulerSide:
             return None
 
     def _join_queue(self, source: PrefillRoom, request: Request) -> None:
-        tag = tag_of(request)
+        prompt = Prompt.of(request)
         if source not in self._queued:
-            self._queued[source] = _QueuedRoom(tag)
-            self._orders.queued[source] = tag
-        if self._queued[source].tag == tag:
+            self._queued[source] = _QueuedRoom(prompt)
+            self._orders.queued[source] = prompt
+        if self._queued[source].prompt == prompt:
             self._queued[source].request_ids.add(request.request_id)
 
     def _may_load(self, source: PrefillRoom, request_id: str) -> bool:

@@ -1,4 +1,4 @@
-"""What ties a decode request to its prefill: `kv_transfer_params`, and the room's tag."""
+"""What ties a decode request to its prefill: `kv_transfer_params`, and the prompt's digests."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import hashlib
 import re
 from array import array
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.v1.request import Request
 
 from kvbus import UsageError
+from kvbus.integrations import origin
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class PrefillRoom:
 
     prefill: str
     room: int
+    engine: str = "vllm"
 
     def to_params(self) -> dict[str, Any]:
         return {
@@ -36,22 +38,50 @@ class PrefillRoom:
             raise _malformed("remote_engine_id", "a string", prefill)
         if not isinstance(room, str) or not re.fullmatch("[0-9a-f]{16}", room):
             raise _malformed("remote_room", "16 hexadecimal digits", room)
-        return cls(prefill, int(room, 16))
+        if (engine := params.get("remote_engine") or "vllm") not in ("vllm", "sglang"):
+            raise _malformed("remote_engine", "vllm or sglang", engine)
+        return cls(prefill, int(room, 16), engine)
 
 
-def tag_of(request: Request) -> str:
-    """Names all that the prompt's KV depends on.
+class Lora(NamedTuple):
+    """A LoRA as one server knows it. Only its workers know what it holds."""
+
+    name: str
+    number: int
+    path: str
+
+    @classmethod
+    def of(cls, request: Any) -> Lora:
+        return cls(request.lora_name, request.lora_int_id, request.lora_path)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """All of a request that its KV depends on.
 
     Decode caches what it loads. So parameters sent with another prompt must fail, or they would
-    spoil the answers of later requests too.
+    spoil the answers of later requests too. `digest` goes in the room's origin, which SGLang
+    shares. `tag` says nearly the same, and is all that an older connector checks.
     """
-    lora = request.lora_request.lora_name if request.lora_request else ""
-    media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
-    digest = hashlib.sha256(ascii((lora, request.cache_salt, media)).encode())
-    digest.update(array("q", request.prompt_token_ids or ()))
-    if request.prompt_embeds is not None:
-        digest.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy())
-    return f"prompt {digest.hexdigest()[:32]}" + (f" with LoRA {lora!a:.64}" if lora else "")
+
+    tag: str
+    digest: str
+    lora: Lora | None
+
+    @classmethod
+    def of(cls, request: Request) -> Prompt:
+        lora = Lora.of(request.lora_request) if request.lora_request else None
+        tokens, salt = array("q", request.prompt_token_ids or ()), request.cache_salt
+        media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
+        others = [ascii((salt, media)).encode()] if salt or media else []
+        tag = hashlib.sha256(ascii((lora.name if lora else "", salt, media)).encode())
+        tag.update(tokens)
+        if request.prompt_embeds is not None:
+            others.append(request.prompt_embeds.contiguous().view(torch.uint8).numpy())
+            tag.update(others[-1])
+        with_lora = f" with LoRA {lora.name!a:.64}" if lora and lora.name else ""
+        digest = origin.of_prompt(tokens, *others)
+        return cls(f"prompt {tag.hexdigest()[:32]}{with_lora}", digest, lora)
 
 
 def _malformed(field: str, wanted: str, found: object) -> UsageError:

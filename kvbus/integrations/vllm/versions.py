@@ -44,6 +44,13 @@ def is_prefix_cacheable(group: Any) -> bool:
     return bool((group if HAS_MANAGER_CONFIGS else group.kv_cache_spec).prefix_cacheable)
 
 
+def reads_cached_kv(request: Request) -> bool:
+    """False for a request that needs its whole prompt computed, as for prompt log-probs."""
+    if HAS_MANAGER_CONFIGS:
+        return not request.skip_reading_external_kv
+    return not request.skip_reading_prefix_cache
+
+
 def forget_stale_hashes(request: Request, config: Any, plan: Any) -> None:
     """After a prompt was shortened. 0.32 never reads a hash of tokens that it did not compute."""
     if HAS_MANAGER_CONFIGS:

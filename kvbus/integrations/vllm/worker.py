@@ -7,20 +7,26 @@ room. That is all it takes to keep blocks from being reused while a peer may tou
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvbus import ErrorCode, KVManager, KVPoll, KVReceiver, KVSender, UsageError, page_count
-from kvbus.integrations.vllm.cache import Cache
+from kvbus import ErrorCode, KVManager, KVPoll, KVReceiver, KVSender, UsageError
+from kvbus.integrations.vllm.cache import Cache, Place
 from kvbus.integrations.vllm.config import log, manager_options, role_of
 from kvbus.integrations.vllm.orders import Orders, Transfer
-from kvbus.integrations.vllm.ticket import PrefillRoom
+from kvbus.integrations.vllm.origins import Origins
+from kvbus.integrations.vllm.ticket import PrefillRoom, Prompt
 
-Readiness = Callable[[], bool]
+
+class _Queued(NamedTuple):
+    """A room whose request waits in decode's queue, and the origin that it was opened with."""
+
+    receiver: KVReceiver
+    origin: dict[str, str]
 
 
 class WorkerSide:
@@ -28,16 +34,16 @@ class WorkerSide:
 
     def __init__(self, config: VllmConfig, cache: Cache) -> None:
         self._cache = cache
+        self._origins = Origins(config)
         # vLLM gives each DP rank an engine id of its own, so each is an instance.
         name = config.kv_transfer_config.engine_id
         self.manager = KVManager(role_of(config), name, cache.pool, **manager_options(config))
         # vLLM fails on a report that it does not expect. So a room is in `_request_ids` only from
         # its `Transfer` on, and one that fails in `_queued` stays there until its next order.
-        self._queued: dict[PrefillRoom, KVReceiver] = {}
-        self._skipped: set[KVSender | KVReceiver] = set()  # a dropped handle would abort its room
+        self._queued: dict[PrefillRoom, _Queued] = {}
+        self._live: set[KVSender | KVReceiver] = set()  # a dropped handle would abort its room
         self._request_ids: dict[KVSender | KVReceiver, str] = {}
         self._receivers: dict[str, KVReceiver] = {}
-        self._unfilled: deque[tuple[Readiness, KVReceiver, Transfer]] = deque()
         self._rejected: set[str] = set()
         # Sees each room once, as it ends: loads, sends, and those that ended in the queue.
         self.on_room_end: Callable[[KVSender | KVReceiver], None] = lambda handle: None
@@ -50,28 +56,27 @@ class WorkerSide:
                 receiver.abort("its request ended")
         for source in orders.declined:
             self._decline(source)
-        for source, tag in orders.queued.items():
-            if receiver := self._open(source, tag):
-                self._queued[source] = receiver
+        for source, prompt in orders.queued.items():
+            self._queue(source, prompt)
         for source, num_tokens in orders.skipped.items():
             self._skip(source, num_tokens)
         if orders.sends or orders.loads:
-            # kvbus copies on a stream of its own, which does not wait for vLLM's kernels.
-            kernels_done = _queued_kernels_done(self._cache.device)
+            # kvbus copies on a stream of its own, which does not wait for vLLM's kernels. They may
+            # still be writing a prompt's blocks, or, on decode, zeroing them or using them for a
+            # request that has ended.
+            kernels_done = _after_queued_kernels(self._cache.device)
             for transfer in orders.sends:
                 self._send(transfer, kernels_done)
             for transfer in orders.loads:
                 self._load(transfer, kernels_done)
-            self._start_filling()
 
     def results(self) -> KVConnectorTransferResults:
-        self._start_filling()
         rejected, self._rejected = self._rejected, set()
         results = KVConnectorTransferResults(finished_recving={*rejected}, failed_recving=rejected)
         for handle in self.manager.completed():
             self.on_room_end(handle)
             handle.clear()
-            self._skipped.discard(handle)
+            self._live.discard(handle)
             if (request_id := self._request_ids.pop(handle, None)) is None:
                 continue
             _log_end(request_id, handle)
@@ -87,62 +92,77 @@ class WorkerSide:
     def close(self) -> None:
         self.manager.close()
 
-    def _send(self, transfer: Transfer, kernels_done: Readiness) -> None:
-        sender = self.manager.sender(transfer.source.room, tag=transfer.tag)
+    def _send(self, transfer: Transfer, kernels_done: Any) -> None:
+        prompt = transfer.prompt
+        origin = self._origins.of(prompt)
+        sender = self.manager.sender(transfer.source.room, tag=prompt.tag, origin=origin)
         self._request_ids[sender] = transfer.request_id
-        sender.init(transfer.num_tokens)
-        sender.send(self._cache.pages(transfer.blocks, transfer.num_tokens), ready=kernels_done)
-
-    def _open(self, source: PrefillRoom, tag: str | None) -> KVReceiver | None:
         try:
-            return self.manager.receiver(source.prefill, source.room, tag=tag, queued=True)
+            place = self._cache.place(transfer.blocks, transfer.num_tokens, 0)
+            sender.init(transfer.num_tokens)
+            sender.send(place.pages, state=place.state, ready=kernels_done)
+        except UsageError as error:
+            sender.abort(f"vLLM's blocks can't be sent: {error}")
+
+    def _queue(self, source: PrefillRoom, prompt: Prompt) -> None:
+        origin = self._origins.of(prompt)
+        tag = prompt.tag if source.engine == "vllm" else None  # SGLang gives only the origin
+        if receiver := self._open(source, tag=tag, origin=origin):
+            self._queued[source] = _Queued(receiver, origin)
+
+    def _open(self, source: PrefillRoom, **labels: Any) -> KVReceiver | None:
+        try:
+            receiver = self.manager.receiver(source.prefill, source.room, queued=True, **labels)
         except UsageError as error:  # the parameters came from a client
             log.warning("can't load the KV in room %d: %s", source.room, error)
             return None
+        self._live.add(receiver)
+        return receiver
 
-    def _load(self, transfer: Transfer, kernels_done: Readiness) -> None:
+    def _load(self, transfer: Transfer, kernels_done: Any) -> None:
         request_id = transfer.request_id
-        receiver = self._queued.pop(transfer.source, None)
-        if receiver is None:
+        if transfer.source not in self._queued:
             log.warning("can't load the KV of %s: its room could not be opened", request_id)
             self._rejected.add(request_id)
             return
-        if receiver.poll() is KVPoll.Failed:  # in the queue, so `completed` may have passed it
+        receiver, origin = self._queued.pop(transfer.source)
+        if receiver not in self._live:  # it failed in the queue, and `completed` has passed it
             _log_end(request_id, receiver)
-            receiver.clear()
             self._rejected.add(request_id)
             return
         self._request_ids[receiver] = request_id
         self._receivers[request_id] = receiver
-        self._unfilled.append((kernels_done, receiver, transfer))
-
-    def _start_filling(self) -> None:
-        while self._unfilled and self._unfilled[0][0]():
-            _, receiver, transfer = self._unfilled.popleft()
-            pages = self._cache.pages(transfer.blocks, transfer.num_tokens)
-            receiver.init(pages, transfer.num_tokens, prefix_tokens=transfer.cached_tokens)
+        if origin != self._origins.of(transfer.prompt):
+            receiver.abort("decode loaded other weights while the request waited")
+            return
+        try:
+            place = self._cache.place(transfer.blocks, transfer.num_tokens, transfer.cached_tokens)
+            _fill(receiver, place, transfer.num_tokens, kernels_done)
+        except UsageError as error:
+            receiver.abort(f"vLLM's blocks can't be filled: {error}")
 
     def _skip(self, source: PrefillRoom, num_tokens: int) -> None:
         """Ends the room as a success in which nothing moves, since nothing has gone wrong."""
-        receiver = self._queued.pop(source, None)
-        if receiver and receiver.poll() is not KVPoll.Failed:
-            self._skipped.add(receiver)
-            # A prefix's pages are never touched, so any will do.
-            pages = range(page_count(num_tokens, self._cache.pool.layout.page_size))
-            receiver.init(pages, num_tokens, prefix_tokens=num_tokens)
+        queued = self._queued.pop(source, None)
+        if queued and queued.receiver.poll() is not KVPoll.Failed:
+            _fill(queued.receiver, self._cache.nowhere(num_tokens), num_tokens, None)
 
     def _decline(self, source: PrefillRoom) -> None:
-        if receiver := self._queued.pop(source, None) or self._open(source, None):
+        queued = self._queued.pop(source, None)
+        if receiver := queued.receiver if queued else self._open(source):
             receiver.abort("its request ended")
-            receiver.clear()
 
 
-def _queued_kernels_done(device: torch.device) -> Readiness:
+def _fill(receiver: KVReceiver, place: Place, num_tokens: int, ready: Any) -> None:
+    pages, prefix_tokens, state = place
+    receiver.init(pages, num_tokens, prefix_tokens=prefix_tokens, state=state, ready=ready)
+
+
+def _after_queued_kernels(device: torch.device) -> Any:
+    """An event that fires once all that vLLM has queued so far is done. A CPU queues nothing."""
     if device.type == "cpu":
-        return lambda: True
-    event = torch.get_device_module(device).Event()
-    event.record()
-    return lambda: bool(event.query())
+        return None
+    return torch.get_device_module(device).current_stream(device).record_event()
 
 
 def _log_end(request_id: str, handle: KVSender | KVReceiver) -> None:
