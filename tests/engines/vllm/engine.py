@@ -1,11 +1,8 @@
-"""vLLM's real scheduler, allocator and connector hooks, with a stand-in for the forward pass.
-
-The stand-in writes numbers that depend on the tokens so far, the layer and the global head. Like
-attention, it first reads those of all earlier tokens, and it raises if any is wrong.
-"""
+"""vLLM's real scheduler, allocator and connector hooks, with stand-ins for a model's layers."""
 
 import copy
 import dataclasses
+import functools
 import itertools
 from types import SimpleNamespace
 
@@ -14,137 +11,139 @@ from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.utils import get_pp_indices
 from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
-from vllm.v1.attention.ops.paged_attn import PagedAttention
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    MLAAttentionSpec,
-    SlidingWindowSpec,
-    get_kv_quant_mode,
-    replace_as,
-)
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvbus.integrations.vllm import versions
 from tests.engines.servers import wait_until
 from tests.engines.vllm import models
+from tests.engines.vllm.layers import Attention, Index, Recurrent
 
-_FULL_ONLY = ("attention_chunk_size", "non_causal")
 _request_numbers = itertools.count()
 kv_cache_utils.init_none_hash(sha256)
-
-
-class WrongKV(AssertionError):
-    pass
 
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
     model: str = "gqa"
+    layers: str = "F" * models.LAYERS  # a letter for each, as in layers.py
+    index: bool = False  # whether each layer also has sparse MLA's
     backend: type = FlashAttentionBackend
     layout: str = "LBNHC"
     tp: int = 1
     pp: int = 1
+    cp: int = 1  # ranks that share a prefill's computing
     block_size: int = 16
     kernel_block_size: int | None = None
     blocks: int = 40
     cache_dtype: str = "auto"
     isa: str = "vec"
-    draft_layers: int = 0
-    sliding_layers: tuple[int, ...] = ()
+    hybrid_manager: bool = True
+    prefix_caching: bool = True
+    draft: str | None = None  # the name of a draft's one layer, which is of the model "gqa"
+    draft_tokens: int = 0
+
+    @property
+    def has_state(self):
+        return bool(set(self.layers) & set("GML"))
 
 
 class Worker:
     def __init__(self, config, shape, rank):
-        self.config = copy.copy(config)
+        self.config, self.shape = copy.copy(config), shape
         self.config.parallel_config = copy.copy(config.parallel_config)
         self.config.parallel_config.rank = rank
-        self.shape = shape
-        model, parallel = config.model_config, self.config.parallel_config
-        first, end = model.get_layers_start_end_indices(parallel)
-        end += shape.draft_layers if end == models.LAYERS else 0
-        self.layers = {f"model.layers.{n}.self_attn.attn": n for n in range(first, end)}
-        heads = model.get_num_kv_heads(parallel)
-        first_head = 0 if model.use_mla else rank % shape.tp * 4 // shape.tp
-        self.heads = torch.arange(first_head, first_head + heads)
-        spec = (MLAAttentionSpec if model.use_mla else FullAttentionSpec)(
-            block_size=shape.block_size,
-            num_kv_heads=heads,
-            head_size=model.get_head_size(),
-            dtype=torch.float32 if shape.cache_dtype == "auto" else torch.uint8,
-            kv_quant_mode=get_kv_quant_mode(shape.cache_dtype),
-        )
-        self.spec = shape.backend.customize_spec(spec)
-        self.specs = {
-            name: replace_as(self.spec, SlidingWindowSpec, drop=_FULL_ONLY, sliding_window=32)
-            if layer in shape.sliding_layers
-            else self.spec
-            for name, layer in self.layers.items()
-        }
-        attention = SimpleNamespace(
-            get_attn_backend=lambda: shape.backend, kv_cache_dtype=shape.cache_dtype, isa=shape.isa
-        )
-        config.compilation_config.static_forward_context |= dict.fromkeys(self.layers, attention)
+        self.layers = dict(self._layers(rank % shape.tp, rank // (shape.tp * shape.cp)))
+        self.config.compilation_config = copy.copy(config.compilation_config)
+        self.config.compilation_config.static_forward_context = self.layers
+        if shape.draft:
+            draft = models.model_config("gqa")
+            self.config.speculative_config = SimpleNamespace(draft_model_config=draft)
 
     def start(self, plan):
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
-        self.page_size = self.shape.kernel_block_size or self.shape.block_size
-        self.caches = allocate_kv_cache(plan, torch.device("cpu"), layout, [self.page_size])
+        groups = plan.kv_cache_groups
+        self._group_of = {name: n for n, group in enumerate(groups) for name in group.layer_names}
+        sizes = [
+            versions.block_size_of(group)
+            if any(isinstance(self.layers[name], Recurrent) for name in group.layer_names)
+            else self.shape.kernel_block_size or versions.block_size_of(group)
+            for group in groups
+        ]
+        self.caches = allocate_kv_cache(plan, torch.device("cpu"), layout, sizes)
+        next(iter(self.caches.values())).untyped_storage().fill_(0xFF)  # NaN, in any float
+        for name, layer in self.layers.items():
+            layer.bind_kv_cache(self.caches[name])
         self.connector = KVConnectorFactory.create_connector(
             self.config, KVConnectorRole.WORKER, plan
         )
         self.connector.register_kv_caches(self.caches)
 
-    def attend(self, blocks, tokens, computed):
-        position = torch.arange(len(tokens))
-        slot = torch.tensor(blocks)[position // self.shape.block_size] * self.shape.block_size
-        slot += position % self.shape.block_size
-        page, row = slot // self.page_size, slot % self.page_size
-        history = torch.tensor(tokens).cumsum(0) + position
+    def zero(self, blocks):
         for name, layer in self.layers.items():
-            for number, view in enumerate(self._views(self.caches[name])):
-                values = history[:, None] + 31 * layer + 7 * self.heads + 101 * number
-                values = values[..., None] + torch.arange(view[0, 0, 0].numel())
-                values = (values % 251).to(view.dtype).view(len(tokens), *view.shape[2:])
-                if not torch.equal(view[page[:computed], row[:computed]], values[:computed]):
-                    raise WrongKV(f"in {name}, heads {self.heads.tolist()}")
-                view[page[computed:], row[computed:]] = values[computed:]
+            if not isinstance(layer, Recurrent):
+                self.caches[name].unflatten(0, (self.shape.blocks, -1))[blocks] = 0
 
-    def _views(self, cache):
-        """K and V as the backend's kernels find them, each [page, row, head, ...]."""
-        heads, size = len(self.heads), self.spec.head_size
-        if self.spec.num_head_slots == 2:
-            k, v = PagedAttention.split_kv_cache(cache.transpose(0, 1), heads, size)
-            return k.permute(0, 3, 1, 2, 4), v.permute(0, 3, 1, 2)
-        if self.shape.backend.get_name() == "CPU_ATTN":
-            k, v = cache.view(len(cache), heads, 2, -1).unbind(2)
-            tiled_k = k.unflatten(2, (size, -1)).permute(0, 3, 1, 2)
-            return tiled_k, v.unflatten(2, (-1, size)).transpose(1, 2)
-        return cache.transpose(1, 2).split(size, dim=-1)
+    def forward(self, blocks, tokens, computed):
+        history = torch.tensor(tokens).cumsum(0) + torch.arange(len(tokens))
+        for name, layer in self.layers.items():
+            layer.run(blocks[self._group_of[name]], history, computed)
+
+    def _layers(self, tp_rank, pp_rank):
+        shape, model = self.shape, self.config.model_config
+        full = Attention("F", 0, model, shape, tp_rank, shape.backend)
+        full.declared()
+        for number in range(*get_pp_indices(models.LAYERS, pp_rank, shape.pp)):
+            letter, name = shape.layers[number], f"model.layers.{number}"
+            if letter in "GML":
+                yield f"{name}.mixer", Recurrent(letter, number, shape, tp_rank, full.page_bytes)
+                continue
+            if shape.index:
+                yield f"{name}.self_attn.indexer.k_cache", Index(number, shape)
+            attention = Attention(letter, number, model, shape, tp_rank, shape.backend)
+            yield f"{name}.self_attn.attn", attention
+        if shape.draft and pp_rank == shape.pp - 1:
+            backend = FlashAttentionBackend if model.use_mla else shape.backend
+            draft = models.model_config("gqa")
+            yield shape.draft, Attention("F", models.LAYERS, draft, shape, tp_rank, backend)
+
+
+def _plans(config, workers):
+    """Each worker's caches and the scheduler's, as vLLM's engine core works them out."""
+    declared = [{name: each.declared() for name, each in w.layers.items()} for w in workers]
+    arguments = config, declared, [1 << 24] * len(workers)
+    if versions.HAS_MANAGER_CONFIGS:
+        from vllm.v1.core import kv_cache_planning
+
+        groups = kv_cache_planning.get_global_kv_cache_groups(config, declared)
+        plans = kv_cache_planning.get_kv_cache_configs(*arguments, groups)
+    else:
+        plans = kv_cache_utils.get_kv_cache_configs(*arguments)
+    return plans, kv_cache_utils.generate_scheduler_kv_cache_config(plans)
 
 
 class Engine:
     def __init__(self, kv_role, shape, **transfer):
-        sizes = {name: getattr(shape, name) for name in ("tp", "pp", "block_size", "layout")}
-        self.config = config = models.vllm_config(shape.model, kv_role, **sizes, **transfer)
-        config.cache_config.num_gpu_blocks_override = shape.blocks
-        config.cache_config.num_gpu_blocks = shape.blocks
-        self.workers = [Worker(config, shape, rank) for rank in range(shape.tp * shape.pp)]
-        specs = [worker.specs for worker in self.workers]
-        plans = kv_cache_utils.get_kv_cache_configs(config, specs, [1 << 24] * len(specs))
+        self.config = config = models.vllm_config(shape, kv_role, **transfer)
+        self.workers = [Worker(config, shape, n) for n in range(shape.tp * shape.cp * shape.pp)]
+        plans, self.plan = _plans(config, self.workers)
+        sizes = kv_cache_utils.resolve_kv_cache_block_sizes(self.plan, config)
+        alignment = kv_cache_utils.resolve_cache_hit_alignment_tokens(self.plan, config, *sizes)
+        for plan in (*plans, self.plan):
+            plan.hash_block_size, plan.cache_hit_alignment_tokens = sizes[1], alignment
         for worker, plan in zip(self.workers, plans, strict=True):
             worker.start(plan)
-        self.plan = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
-        self.scheduler = Scheduler(
-            config, self.plan, StructuredOutputManager(config), block_size=shape.block_size
-        )
+        self.scheduler = Scheduler(config, self.plan, StructuredOutputManager(config), *sizes)
         self._aggregator = KVOutputAggregator(len(self.workers))
-        self._hasher = kv_cache_utils.get_request_block_hasher(shape.block_size, sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
+        self.launch = lambda kernel: kernel()  # a GPU would only queue it
         self.answers = {}  # the last output, by request id
         self.computed_tokens = 0
 
@@ -179,21 +178,25 @@ class Engine:
             worker.connector.shutdown()
 
     def _execute(self, worker, batch):
+        if batch.new_block_ids_to_zero:  # each of vLLM's model runners does this first
+            self.launch(functools.partial(worker.zero, batch.new_block_ids_to_zero))
         worker.connector.bind_connector_metadata(batch.kv_connector_metadata)
         names, sampled = list(batch.num_scheduled_tokens), []
         for name, count in batch.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
             end = request.num_computed_tokens
-            blocks = self.scheduler.kv_cache_manager.get_block_ids(name)[0]
-            worker.attend(blocks, request.all_token_ids[:end], end - count)
+            blocks = self.scheduler.kv_cache_manager.get_block_ids(name)
+            tokens = request.all_token_ids[:end]
+            self.launch(functools.partial(worker.forward, blocks, tokens, end - count))
             sampled.append([7] if end == request.num_tokens else [])
         results = worker.connector.get_transfer_results(batch.finished_req_ids)
         worker.connector.clear_connector_metadata()
+        places = {"req_id_to_index": {name: index for index, name in enumerate(names)}}
         return ModelRunnerOutput(
             req_ids=names,
-            req_id_to_index={name: index for index, name in enumerate(names)},
+            **({} if versions.HAS_MANAGER_CONFIGS else places),
             sampled_token_ids=sampled,
-            kv_connector_output=KVConnectorOutput(**vars(results)),
+            kv_connector_output=KVConnectorOutput(**dataclasses.asdict(results)),
         )
 
 

@@ -30,25 +30,32 @@ _MODELS = {
 }
 
 
-def vllm_config(model, kv_role, *, tp, pp, block_size, layout, **transfer):
+def vllm_config(shape, kv_role, **transfer):
     config = VllmConfig(
-        model_config=_model_config(model),
-        parallel_config=ParallelConfig(tensor_parallel_size=tp, pipeline_parallel_size=pp),
+        model_config=model_config(shape.model),
+        parallel_config=ParallelConfig(
+            tensor_parallel_size=shape.tp, pipeline_parallel_size=shape.pp
+        ),
         scheduler_config=SchedulerConfig(
             max_model_len=256, is_encoder_decoder=False, max_num_seqs=8, async_scheduling=False
         ),
         cache_config=CacheConfig(),
-        kv_transfer_config=KVTransferConfig(**KVBUS, kv_role=kv_role, **transfer),
+        kv_transfer_config=KVTransferConfig(**{**KVBUS, "kv_role": kv_role, **transfer}),
     )
     # Set afterwards, because the CPU platform overrules what only a GPU can do.
-    config.cache_config.block_size = block_size
-    config.cache_config.kv_cache_layout = layout
-    config.cache_config.enable_prefix_caching = True
+    config.parallel_config.prefill_context_parallel_size = shape.cp
+    config.scheduler_config.disable_hybrid_kv_cache_manager = not shape.hybrid_manager
+    cache = config.cache_config
+    cache.block_size, cache.kv_cache_layout = shape.block_size, shape.layout
+    cache.num_gpu_blocks = cache.num_gpu_blocks_override = shape.blocks
+    cache.enable_prefix_caching = shape.prefix_caching
+    if shape.has_state and shape.prefix_caching:
+        cache.mamba_cache_mode, cache.mamba_block_size = "align", shape.block_size
     return config
 
 
 @functools.cache
-def _model_config(model):
+def model_config(model):
     model_class, fields = _MODELS[model]
     # Given the class, vLLM starts no process to inspect it.
     ModelRegistry.register_model(model_class.__name__, model_class)

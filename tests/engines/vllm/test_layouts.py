@@ -5,25 +5,22 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
-import vllm
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.attention.backends.flex_attention import FlexAttentionBackend
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 from vllm.v1.attention.backends.mla.flashmla import FlashMLABackend
-from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseBackend
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
 from vllm.v1.attention.backends.rocm_aiter_fa import AiterFlashAttentionBackend
-from vllm.v1.attention.backends.rocm_aiter_unified_attn import RocmAiterUnifiedAttentionBackend
 from vllm.v1.attention.backends.rocm_attn import RocmAttentionBackend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
-from vllm.v1.kv_cache_interface import KVCacheGroupSpec, MambaSpec
 
 from kvbus import UsageError
 from kvbus.integrations.vllm import KVBusConnector
-from tests.engines.vllm.engine import Shape, WrongKV
+from tests.engines.vllm.backends import RocmAiterUnifiedAttentionBackend
+from tests.engines.vllm.engine import Shape
+from tests.engines.vllm.layers import WrongKV
 
 PROMPT = range(100, 183)
 NHD, HND = Shape(layout="LBNHC"), Shape(layout="LBHNC")
@@ -32,6 +29,8 @@ ROCM = Shape(backend=RocmAttentionBackend, layout="LHBNC")
 AITER = Shape(backend=AiterFlashAttentionBackend, layout="LBHNC")
 MLA = Shape(model="mla", backend=FlashMLABackend, block_size=64)
 FP8 = Shape(cache_dtype="fp8")
+EAGLE = "model.layers.5.self_attn.attn"
+MIXED = Shape(layers="WFWFF", hybrid_manager=False)
 
 CONVERTED = {
     "NHD to HND": (NHD, HND),
@@ -47,9 +46,21 @@ CONVERTED = {
     "Triton to Flex": (Shape(backend=TritonAttentionBackend), Shape(backend=FlexAttentionBackend)),
     "AITER to AITER unified": (AITER, replace(AITER, backend=RocmAiterUnifiedAttentionBackend)),
     "FP8": (FP8, replace(FP8, cache_dtype="fp8_e4m3", tp=2)),
-    "draft layers": (Shape(draft_layers=1, pp=2), Shape(draft_layers=1)),
-    "draft layers on prefill only": (Shape(draft_layers=1), NHD),
-    "sliding and full layers": (Shape(sliding_layers=(0, 2)), Shape(sliding_layers=(0, 2), pp=2)),
+    "draft layers": (Shape(draft=EAGLE, pp=2), Shape(draft=EAGLE)),
+    "draft layers on prefill only": (Shape(draft=EAGLE), NHD),
+    "sliding and full layers in one group": (MIXED, replace(MIXED, pp=2, block_size=32)),
+    "an MLA target with a Llama draft": (
+        replace(MLA, draft=EAGLE, tp=2),
+        replace(MLA, draft=EAGLE, tp=8),
+    ),
+    "a draft that numbers its layers from 0": (
+        Shape(draft="mtp.layers.0.attn"),
+        Shape(draft=EAGLE),
+    ),
+    "context-parallel prefill": (Shape(cp=2, tp=2), Shape(tp=4)),
+    "context parallelism on both sides": (Shape(cp=3, pp=2), Shape(cp=2, tp=2)),
+    "CPU to a GPU's rows": (CPU, HND),
+    "CPU, unequal block sizes": (CPU, replace(CPU, block_size=64)),
     "CPU, TP2 to TP4": (replace(CPU, tp=2), replace(CPU, tp=4)),
     "ROCm, TP4 to TP1": (replace(ROCM, tp=4), replace(ROCM, layout="LBHNC")),
     "MLA, TP2 to TP4": (replace(MLA, tp=2), replace(MLA, backend=TritonMLABackend, tp=4)),
@@ -84,9 +95,13 @@ def test_the_stand_in_notices_one_wrong_number(engines):
 @pytest.mark.parametrize(
     ("prefill", "decode", "named"),
     [
-        (CPU, replace(HND, block_size=32), "cpu-vec"),
+        (replace(CPU, isa="amx"), replace(HND, block_size=32), "cpu-amx"),
         (CPU, replace(CPU, isa="amx"), "cpu-"),
-        (CPU, replace(CPU, block_size=64), "prefill has 32, decode has 64"),
+        (
+            replace(CPU, isa="amx"),
+            replace(CPU, isa="amx", block_size=64),
+            "prefill has 32, decode has 64",
+        ),
         (FP8, replace(FP8, cache_dtype="fp8_e5m2"), "float8_e"),
         (FP8, NHD, "kv"),
         (MLA, NHD, "prefill has 'mla', decode has 'gqa'"),
@@ -98,63 +113,23 @@ def test_what_cannot_be_converted_fails_the_request(engines, log, prefill, decod
     assert named in log.text.partition("(incompatible)")[2]
 
 
-class NewBackend(TritonAttentionBackend):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("shape", "named"),
-    [
-        (Shape(backend=NewBackend), "NewBackend"),
-        (Shape(sliding_layers=(0, 1, 2, 3, 4)), "SlidingWindowSpec"),
-        (replace(MLA, backend=FlashMLASparseBackend), "FlashMLASparseBackend"),
-        (
-            Shape(backend=TritonAttentionBackend, cache_dtype="fp8_per_token_head"),
-            "kv_cache_dtype=fp8_per_token_head",
-        ),
-    ],
-)
-def test_an_unknown_cache_format_is_refused_at_start_up(engines, shape, named):
-    with pytest.raises(UsageError, match=named):
-        engines(shape)
-
-
 @pytest.mark.parametrize(
     ("part", "option", "value", "named"),
     [
-        ("parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
-        ("parallel_config", "prefill_context_parallel_size", 2, "context parallelism"),
-        ("model_config", "enable_sleep_mode", True, "sleep mode"),
-        ("kv_transfer_config", "kv_role", "kv_both", "kv_both"),
+        ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
+        ("cache_config", "use_replayssm", True, "--use-replayssm"),
     ],
 )
 def test_an_unsupported_option_is_refused(engines, monkeypatch, part, option, value, named):
     engine = engines().decode
     monkeypatch.setattr(getattr(engine.config, part), option, value)
     with pytest.raises(UsageError, match=named):
-        KVBusConnector(engine.config, KVConnectorRole.WORKER, engine.plan)
-
-
-def test_a_hybrid_model_is_refused(engines):
-    spec = MambaSpec(block_size=16, shapes=((4, 4),), dtypes=(torch.float32,))
-    engine = engines().decode
-    groups = [*engine.plan.kv_cache_groups, KVCacheGroupSpec(["model.layers.9.mixer"], spec)]
-    plan = replace(engine.plan, kv_cache_groups=groups)
-    with pytest.raises(UsageError, match="MambaSpec"):
-        KVBusConnector(engine.config, KVConnectorRole.WORKER, plan)
+        KVBusConnector(engine.config, KVConnectorRole.SCHEDULER, engine.plan)
 
 
 def test_a_misspelt_option_is_refused(engines):
     with pytest.raises(UsageError, match="did you mean 'peer_timeout'"):
         engines(peer_timout=3)
-
-
-def test_an_untested_version_is_warned_of(engines, monkeypatch, log):
-    engines()
-    assert "was tested with" not in log.text
-    monkeypatch.setattr(vllm, "__version__", "0.33.1")
-    engines()
-    assert "was tested with vLLM 0.32.0, and this is 0.33.1" in log.text
 
 
 def test_importing_kvbus_does_not_import_vllm():

@@ -13,7 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvbus import KVReceiver, control
 from kvbus.integrations.vllm import worker
-from kvbus.integrations.vllm.ticket import tag_of
+from kvbus.integrations.vllm.ticket import Prompt
 from tests.engines.vllm.engine import Shape
 
 PROMPT = range(100, 183)
@@ -56,7 +56,7 @@ def where(ticket):
 def kernels(monkeypatch):
     """Stands in for a GPU's event. Transfers opened while it is clear wait until it is set."""
     done = threading.Event()
-    monkeypatch.setattr(worker, "_queued_kernels_done", lambda device: done.is_set)
+    monkeypatch.setattr(worker, "_after_queued_kernels", lambda device: done)
     return done
 
 
@@ -344,7 +344,7 @@ def lora(name, number=1):
     return {"lora_request": LoRARequest(name, number, "unused")}
 
 
-def test_a_lora_is_known_by_its_name(engines):
+def test_a_loras_number_may_differ(engines):
     pair = engines()
     request = pair.decode.add(PROMPT, pair.ticket(PROMPT, **lora("sql", 1)), **lora("sql", 2))
     assert pair.finish(request) == ["length"]
@@ -361,9 +361,9 @@ def test_a_ticket_for_another_prompt_fails(engines, log, tokens, fields):
     assert "(mismatch)" in log.text
 
 
-def test_media_and_embeddings_are_part_of_the_tag():
+def test_media_and_embeddings_are_part_of_the_tag_and_the_origin():
     def tag(tokens=None, **fields):
-        return tag_of(Request("request", tokens, SamplingParams(), None, **fields))
+        return Prompt.of(Request("request", tokens, SamplingParams(), None, **fields))
 
     def image(name):
         return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(1, 2))]
@@ -378,7 +378,7 @@ def test_media_and_embeddings_are_part_of_the_tag():
             tag(prompt_embeds=2 * embeddings),
         ]
 
-    assert len(set(tags())) == 5
+    assert len({each.tag for each in tags()}) == len({each.digest for each in tags()}) == 5
     assert tags() == tags()
 
 
@@ -388,6 +388,7 @@ def test_media_and_embeddings_are_part_of_the_tag():
         ({"remote_engine_id": None}, "remote_engine_id must be a string, not None"),
         ({"remote_engine_id": ""}, "prefill"),
         ({"remote_engine_id": "p" * 1000}, "256"),
+        ({"remote_engine": "other"}, "remote_engine must be vllm or sglang, not 'other'"),
         ({"remote_room": 12}, "remote_room must be 16 hexadecimal digits, not 12"),
         ({"remote_room": "-" + "1" * 15}, "remote_room"),
         ({"remote_room": "f" * 17}, "remote_room"),
