@@ -43,7 +43,7 @@ class Has:
     def missing(self) -> Iterator[str]:
         owner = _find(self.target)
         for member in self.members.split():
-            if not hasattr(owner, member) and member not in _instance_attributes(owner):
+            if not hasattr(owner, member) and not _instances_have(owner, member):
                 yield f"{_short(self.target)}.{member}"
 
 
@@ -151,13 +151,15 @@ def _parameters(function: Any, *, positional: bool = False) -> list[str]:
     return [each.name for each in parameters if each.kind.name in kinds and each.name != "self"]
 
 
-def _instance_attributes(owner: Any) -> set[str]:
-    names: set[str] = set()
+def _instances_have(owner: Any, name: str) -> bool:
     for base in getattr(owner, "__mro__", ()):
-        names.update(inspect.get_annotations(base))
+        if name in inspect.get_annotations(base):
+            return True
         for code in _code_of(base):
-            names.update(i.argval for i in dis.get_instructions(code) if i.opname == "STORE_ATTR")
-    return names
+            steps = dis.get_instructions(code) if name in code.co_names else ()
+            if any(step.opname == "STORE_ATTR" and step.argval == name for step in steps):
+                return True
+    return False
 
 
 def _code_of(owner: Any) -> Iterator[CodeType]:

@@ -1,13 +1,17 @@
 """The SGLang backend: `--disaggregation-transfer-backend kvbus`. See docs/sglang.md.
 
 SGLang runs `register` in each of its processes, whichever backend is chosen. So the rest of this
-package is imported only once kvbus is asked for.
+package is imported, and SGLang's classes are hooked, only once kvbus is asked for.
 """
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+
+from kvbus import UsageError
 
 __all__ = ["register"]
 
@@ -17,18 +21,44 @@ _HOOKED = "sglang.srt.disaggregation.utils"
 
 def register() -> None:
     """The `sglang.srt.plugins` entry point."""
-    from sglang.srt.disaggregation.utils import TransferBackend
+    from kvbus.integrations.sglang import needs
+
+    try:
+        needs.check_plugin()
+    except UsageError as error:
+        # SGLang only logs a plugin's exception, and would then call kvbus an unknown backend.
+        if {_NAME, f"--disaggregation-transfer-backend={_NAME}"} & {*sys.argv}:
+            raise SystemExit(error) from None
+        raise
+
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.server_args import add_disagg_transfer_backend_choices
 
-    # The enum is closed. This lets TransferBackend("kvbus") succeed, and changes nothing else.
+    HookRegistry.register(f"{_HOOKED}.TransferBackend._missing_", _find_backend, HookType.AROUND)
+    HookRegistry.register(f"{_HOOKED}.get_kv_class", _pick_class, HookType.AROUND)
+    add_disagg_transfer_backend_choices([_NAME])
+
+
+def _find_backend(original: Callable[..., Any], value: object) -> Any:
+    """The enum of backends is closed. This lets `TransferBackend("kvbus")` succeed."""
+    return _start() if value == _NAME else original(value)
+
+
+@functools.cache
+def _start() -> Any:
+    """Runs when a process first learns that kvbus is its backend. Returns the enum's member."""
+    from kvbus.integrations.sglang import needs
+
+    needs.check()  # before any module that a changed SGLang might break
+
+    from sglang.srt.disaggregation.utils import TransferBackend
+
+    from kvbus.integrations.sglang import hooks
+
+    hooks.install()
     member = object.__new__(TransferBackend)
     member._name_, member._value_ = _NAME.upper(), _NAME
-    TransferBackend._value2member_map_[_NAME] = member
-
-    HookRegistry.register(f"{_HOOKED}.get_kv_class", _pick_class, HookType.AROUND)
-    HookRegistry.register(f"{_HOOKED}.setup_state_kv_args", _show_caches, HookType.BEFORE)
-    add_disagg_transfer_backend_choices([_NAME])
+    return member
 
 
 def _pick_class(original: Callable[..., Any], transfer_backend: Any, class_type: Any) -> Any:
@@ -37,9 +67,3 @@ def _pick_class(original: Callable[..., Any], transfer_backend: Any, class_type:
     from kvbus.integrations.sglang.backend import CLASSES
 
     return CLASSES[class_type]
-
-
-def _show_caches(kv_args: Any, *args: Any, **kwargs: Any) -> None:
-    """KVArgs lists addresses but not what lies at them. This call is where the two meet."""
-    if hasattr(kv_args, "remember_caches"):
-        kv_args.remember_caches(*args, **kwargs)

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from sglang.srt.disaggregation.base.conn import BaseKVBootstrapServer, BaseKVManager, KVArgs
-from sglang.srt.disaggregation.utils import KVClassType, setup_state_kv_args
+from sglang.srt.disaggregation.utils import KVClassType
 from sglang.srt.environ import envs
 
 import kvbus
-from kvbus.integrations.sglang import names, options, pools, versions
+from kvbus.integrations.sglang import names, options, pools
+from kvbus.integrations.sglang.first_token import FirstTokenRows
+from kvbus.integrations.sglang.origins import Origins
+from kvbus.integrations.sglang.recompute import Recomputer
 from kvbus.integrations.sglang.rooms import Receiver, Sender
 
 log = logging.getLogger("kvbus")
 
+_managers: list[Manager] = []
+
+
+def managers() -> list[Manager]:
+    """Those that have started in this process: one in a scheduler, and none elsewhere."""
+    return _managers
+
 
 class Args(KVArgs):
-    """SGLang's list of what to transfer, and the caches that it was made from."""
+    """SGLang's list of what to transfer. It is the first thing that a scheduler asks for."""
 
     def __init__(self) -> None:
         options.check_support()  # before SGLang sets up a feature that is to be refused
-
-    def remember_caches(self, *args: Any, **kwargs: Any) -> None:
-        arguments = inspect.signature(setup_state_kv_args).bind(self, *args, **kwargs).arguments
-        self.cache, self.draft_cache, self.request_table = versions.caches(arguments)
 
 
 class _AnyPrefill:
@@ -42,11 +46,14 @@ class _AnyPrefill:
 
 
 class Manager(BaseKVManager):
-    """SGLang's KV manager for one scheduler process, over a kvbus `KVManager`."""
+    """SGLang's KV manager for one scheduler process, over a kvbus `KVManager`, which is `bus`."""
 
     supports_deferred_decode_kv_release = True
-    deferred_bootstrap = None
     prefill_info_table = _AnyPrefill()
+    deferred_bootstrap = None  # a feature of the `prefill_complete` allocation policy
+    # SGLang is not to divide a request's pages among ranks: kvbus's plan says who sends what.
+    enable_all_cp_ranks_for_transfer = False
+    kv_shard_size = 1
 
     def __init__(
         self,
@@ -55,30 +62,50 @@ class Manager(BaseKVManager):
         server_args: Any,
         is_mla_backend: bool | None = False,
     ) -> None:
-        role, pool = disaggregation_mode.value, pools.describe(args)
         self.kv_args = args
+        self.is_hybrid_mla_backend: bool = args.is_hybrid_mla_backend
         self.enable_deferred_decode_kv_release = (
             envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE.get()
         )
         self.transfer_limit_s = envs.SGLANG_MORI_TRANSFER_TIMEOUT_MS.get() / 1000
         self.receiving: dict[int, kvbus.KVReceiver] = {}  # rooms that hold SGLang's pages
+        self._role = disaggregation_mode.value
         self._state_names = pools.state_names(args)
 
-        name = names.instance_name(role)
+    def start(self, queue: Any) -> None:
+        """Join the bus. `queue` made this manager, and has the caches behind `kv_args`."""
+        args, role = self.kv_args, self._role
+        self.scheduler = queue.scheduler
+        self.origins = Origins(self.scheduler.tp_worker.model_runner)
+        self.first_token = FirstTokenRows(queue.metadata_buffers)
+        caches = pools.Caches(
+            queue.token_to_kv_pool, queue.draft_token_to_kv_pool, self.scheduler.req_to_token_pool
+        )
+        pool = pools.describe(args, caches, self.first_token.buffers())
+        self.device: str = str(caches.target.device)
+
+        name, http_port = names.of_instance(role)
         self.bus = kvbus.KVManager(role, name, pool, **options.manager_options(args))
         self.names = names.Names(self.bus)
-        if role == "decode":
-            try:
-                options.check_deferred_release(self.bus.max_fence_s)
-            except kvbus.UsageError:
-                self.bus.close(0)
-                raise
+        try:
+            options.check_direct_writes(role, self.bus.max_fence_s)
+        except kvbus.UsageError:
+            self.bus.close(0)
+            raise
+        if role == "prefill":
+            self.first_token.write_port(http_port)
+        self._recomputer = Recomputer(self.bus.settings["waiting_timeout"])
+        _managers.append(self)
         log.info("kvbus serves as %s %r", role, name)
 
     def state(self, state_indices: Sequence[Any] | None) -> dict[str, Any]:
-        """SGLang's index lists by name. Its Mamba list is a list of arrays."""
+        """SGLang's index lists by name. Its Mamba list is a list of one array."""
         lists = zip(self._state_names, state_indices or (), strict=False)
-        return {name: np.ravel(indices) for name, indices in lists if name}
+        return {
+            name: (indices[0] if isinstance(indices, list) else indices).reshape(-1)
+            for name, indices in lists
+            if name
+        }
 
     def register_to_bootstrap(self) -> None:
         """There is no registry: ranks answer look-ups on the bus themselves."""
@@ -88,10 +115,13 @@ class Manager(BaseKVManager):
         return receiver is None or receiver.poll() in (kvbus.KVPoll.Success, kvbus.KVPoll.Failed)
 
     def clear_deferred_abort_state(self, bootstrap_room: int) -> None:
-        """SGLang clears the receiver next, and that is all the state there is."""
+        """SGLang clears the receiver too, and that is all the state there is."""
 
-    def submit_prefill_recompute(self, kv_receiver: Receiver, payload: Any) -> None:
-        kv_receiver.fail("kvbus can't have prefill recompute a request that a pause retracted")
+    def submit_prefill_recompute(self, kv_receiver: Receiver, payload: dict[str, Any]) -> None:
+        rank = self.bus.pool.rank
+        if rank.tp == rank.pp == 0:  # every rank is asked, and one request feeds them all
+            body = payload | kv_receiver.request_fields
+            self._recomputer.submit(body, kv_receiver.prefill_port, kv_receiver.fail)
 
 
 class BootstrapServer(BaseKVBootstrapServer):

@@ -15,17 +15,20 @@ from kvbus import KVManager, KVSender, UsageError
 OBJECTION_S = 0.25
 
 
-def instance_name(role: str) -> str:
-    """The best guess at what the router calls this server. Every rank gets the same."""
+def of_instance(role: str) -> tuple[str, int]:
+    """The best guess at what the router calls this server, and its HTTP port.
+
+    Every rank gets the first node's, since the others serve no HTTP and need neither flag.
+    """
     serving, parallel = get_serving(), get_parallel()
     host = serving.host
     if host in ("", "0.0.0.0", "::"):
         host = os.environ.get("SGLANG_HOST_IP") or socket.gethostname()
     port = get_disagg().disaggregation_bootstrap_port if role == "prefill" else serving.port
-    name: str = NetworkAddress(host, port).to_host_port_str()
+    instance: tuple[str, int] = NetworkAddress(host, port).to_host_port_str(), serving.port
     if parallel.nnodes > 1:
-        name = parallel.world_group.broadcast_object(name, src=0)
-    return name
+        instance = parallel.world_group.broadcast_object(instance, src=0)
+    return instance
 
 
 class Names:

@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 import sglang
-from packaging.version import Version
 from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
     get_ib_devices_for_gpu,
 )
@@ -15,7 +14,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving
 
 from kvbus import UsageError
-from kvbus.integrations.sglang.versions import NEWEST, OLDEST
+from kvbus.integrations.sglang import versions
 
 log = logging.getLogger("kvbus")
 
@@ -36,11 +35,10 @@ _WITHOUT_EFFECT = (
 
 def check_support() -> None:
     """Refuse what would give wrong answers, and warn of what is untested or ignored."""
-    if not OLDEST <= Version(sglang.__version__) <= NEWEST:
+    if not versions.is_tested(sglang.__version__):
         log.warning(
-            "kvbus was tested with SGLang %s to %s, and this is %s",
-            OLDEST,
-            NEWEST,
+            "kvbus was tested with SGLang %s, and this is %s",
+            versions.SUPPORTED,
             sglang.__version__,
         )
     for variable in _WITHOUT_EFFECT:
@@ -48,14 +46,16 @@ def check_support() -> None:
             log.warning("%s has no effect on kvbus", variable.name)
     parallel, disagg, memory = get_parallel(), get_disagg(), get_memory()
     in_use = {
-        "context parallelism (--attn-cp-size)": parallel.attn_cp_size > 1,
-        "decode context parallelism (--dcp-size)": parallel.attn_dcp_size > 1,
+        "KV that is sharded by token (--dcp-size)": parallel.attn_dcp_size > 1,
+        **{
+            f"KV that is sharded over ranks (--{name.replace('_', '-')})": getattr(parallel, name)
+            for name in versions.SHARDING
+        },
         "role switching (--enable-pd-role-switch)": disagg.enable_pd_role_switch,
         "host destinations (--disaggregation-decode-host-receive-threshold)": (
             disagg.disaggregation_decode_host_receive_threshold < 1
         ),
         "HiSparse (--enable-hisparse)": memory.enable_hisparse,
-        "unmapping the cache (--enable-memory-saver)": get_exec().features.enable_memory_saver,
         "Mooncake's memory pools (SGLANG_MOONCAKE_CUSTOM_MEM_POOL)": (
             envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get()
         ),
@@ -72,7 +72,9 @@ def manager_options(args: Any) -> dict[str, Any]:
     if interval.is_set() or misses.is_set():
         options["peer_timeout"] = interval.get() * misses.get()
     options["rdma_devices"] = get_ib_devices_for_gpu(args.ib_device, args.gpu_id)
-    local_only = get_serving().host in ("127.0.0.1", "::1", "localhost")
+    # --host is only the HTTP address. Nodes other than the first leave it at its default.
+    loopback = get_serving().host in ("127.0.0.1", "::1", "localhost")
+    local_only = loopback and get_parallel().nnodes == 1
     options["host"] = os.environ.get("SGLANG_HOST_IP") or (None if local_only else "auto")
     for name in list(options):
         if os.environ.get(f"KVBUS_{name.upper()}"):
@@ -81,12 +83,23 @@ def manager_options(args: Any) -> dict[str, Any]:
     return {**options, "dp_follows_room": False}
 
 
-def check_deferred_release(max_fence_s: float) -> None:
+def check_direct_writes(role: str, max_fence_s: float) -> None:
+    """What an RDMA engine asks of SGLang. Without one, `max_fence_s` is 0."""
+    if not max_fence_s:
+        return
+    if get_exec().features.enable_memory_saver:
+        raise UsageError(
+            "kvbus does not support --enable-memory-saver with an RDMA engine, "
+            "because a cache that is unmapped loses its registration"
+        )
+    if role == "decode":
+        _check_deferred_release(max_fence_s)
+
+
+def _check_deferred_release(max_fence_s: float) -> None:
     """A direct write may land up to `max_fence_s` after a failure. Its pages must be held."""
     switch = envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE
     timeout = envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT
-    if not max_fence_s:
-        return
     danger = f"a direct write may land up to {max_fence_s:g} s after its request has failed"
     if not switch.get():
         raise UsageError(f"{switch.name} must be on, because {danger}")

@@ -5,31 +5,31 @@ This imports nothing of SGLang's but its version, so `needs.py` can use it with 
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 import sglang
 from packaging.version import Version
 
-OLDEST, NEWEST = Version("0.5.23"), Version("1.0.1")
+OLDEST, NEWEST = "0.5.23", "1.0.1"
+SUPPORTED = f"{OLDEST} to {NEWEST}"
 SINCE_1_0 = Version(sglang.__version__).major >= 1
 
 # The attribute that SGLang sets on a sender, to an event that follows the kernels that may still
 # write its next chunk.
 WAIT_EVENT = "_next_send_wait_event" if SINCE_1_0 else "_early_send_wait_event"
 
+# The module of SGLang's `Req`, and its attribute that holds the cache salt as the client gave it.
+REQUESTS = "sglang.srt.managers." + ("req" if SINCE_1_0 else "schedule_batch")
+SALT = "_user_cache_salt" if SINCE_1_0 else "cache_salt"
 
-class Caches(NamedTuple):
-    """A scheduler's KV caches, and its table of requests, which may own Mamba state."""
+# The module that defines MM_PAD_SHIFT_VALUE, the lowest token id that stands for media.
+MEDIA_IDS = "sglang.srt.managers." + ("req_types" if SINCE_1_0 else "schedule_batch")
 
-    target: Any
-    draft: Any
-    requests: Any
+# Settings with which a rank holds only a part of a prompt's KV, or of its layers.
+SHARDING = (
+    "enable_kv_cache_sharding",
+    "enable_dsa_cache_layer_split",
+    *(["cp_kv_layout"] if SINCE_1_0 else []),
+)
 
 
-def caches(arguments: dict[str, Any]) -> Caches:
-    """From the arguments of SGLang's `setup_state_kv_args`, by name."""
-    draft = arguments.get("draft_token_to_kv_pool")
-    if SINCE_1_0:
-        storage = arguments["storage"]
-        return Caches(storage._allocator.get_kvcache(), draft, storage.requests)
-    return Caches(arguments["token_to_kv_pool"], draft, arguments.get("req_to_token_pool"))
+def is_tested(version: str) -> bool:
+    return Version(OLDEST) <= Version(Version(version).base_version) <= Version(NEWEST)

@@ -15,11 +15,13 @@ from sglang.srt.configs.mamba_utils import (
     Mamba2CacheParams,
     Mamba2StateShape,
 )
+from sglang.srt.layers.quantization import fp4_kv_cache_quant_method as recipes
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 LAYERS, HEADS, HEAD_DIM, TOKENS, WINDOW_PAGES = 6, 4, 16, 512, 2
 FULL_LAYERS = (1, 5)  # in a hybrid model. Of three PP stages, the second has none.
+FEWEST_PAGES = 4
 CANARY = 0xA5
 
 
@@ -38,7 +40,7 @@ class Part:
 
     def common(self, **more):
         return {
-            "size": TOKENS,
+            "size": max(TOKENS, FEWEST_PAGES * self.page_size),
             "page_size": self.page_size,
             "dtype": torch.float16,
             "device": "cpu",
@@ -60,6 +62,7 @@ class Contents:
     def __init__(self, part):
         self.part = part
         self._buffers = []
+        self._unsent = None  # a word in the names of buffers that prefill does not have
 
     def track(self, name, tensor, heads, index="kv", rows=None, head_major=False):
         rows, data = rows or self.part.page_size, tensor.view(torch.uint8).numpy()
@@ -69,6 +72,16 @@ class Contents:
             view = data.reshape(pages, len(heads), rows, -1).swapaxes(1, 2)
         view[...] = CANARY
         self._buffers.append((name, view, heads, index))
+
+    def track_whole(self, name, tensor, index="kv", rows=1):
+        """A buffer that every rank holds, whose entries of so many rows are moved whole."""
+        data = tensor.view(torch.uint8).numpy()
+        view = data[: len(data) // rows * rows].reshape(len(data) // rows, 1, 1, -1)
+        view[...] = CANARY
+        self._buffers.append((name, view, [0], index))
+
+    def expect_no_draft(self):
+        self._unsent = "draft"
 
     def compute(self, pages, mamba_slot):
         for name, view, heads, index in self._buffers:
@@ -83,8 +96,9 @@ class Contents:
                 index, cached // self.part.page_size
             )
             expected = np.full_like(view, CANARY)
-            expected[where[first:]] = _values(name, view, heads, len(where))[first:]
-            if index != "mamba" and (used := tokens % self.part.page_size):
+            if self._unsent not in name.split():
+                expected[where[first:]] = _values(name, view, heads, len(where))[first:]
+            if view.shape[1] > 1 and index != "mamba" and (used := tokens % self.part.page_size):
                 expected[pages[-1], used:] = view[pages[-1], used:]  # past the prompt's end
             np.testing.assert_array_equal(view, expected, err_msg=name)
             view[...] = CANARY
@@ -142,6 +156,56 @@ def shuffled(part, contents):
     return cache
 
 
+def _track_scales(contents, cache, layers, **how):
+    heads = contents.part.heads()
+    for name in ("k_scale", "v_scale", "native_k_scale", "native_v_scale"):
+        for layer, scales in zip(
+            layers, getattr(cache, f"{name}_buffer", None) or (), strict=False
+        ):
+            contents.track(f"{name} {layer}", scales, heads, head_major=scales.dim() > 3, **how)
+
+
+def _block_scaled(part, contents, kind=memory_pool.MHATokenToKVPool, **more):
+    cache = kind(**part.common(**_stage(part), **_heads(part) | {"head_dim": 64}, **more))
+    _track_kv(contents, cache, part.layers, part.heads())
+    _track_scales(contents, cache, part.layers)
+    assert any(getattr(cache, name, None) for name in ("k_scale_buffer", "native_k_scale_buffer"))
+    return cache
+
+
+def mxfp8(part, contents):
+    """With pages of 128 tokens, its scales are interleaved."""
+    return _block_scaled(
+        part, contents, memory_pool.MHATokenToKVPoolMXFP8, dtype=torch.float8_e4m3fn
+    )
+
+
+def mxfp4(part, contents):
+    recipe = recipes.FP4MXBlock16KVCacheMethod()
+    return _block_scaled(part, contents, dtype=torch.float4_e2m1fn_x2, quant_method=recipe)
+
+
+def nvfp4(part, contents, native=False):
+    recipe = recipes.NVFP4KVCacheMethod(LAYERS, "cpu", part.page_size, native_scale_layout=native)
+    return _block_scaled(part, contents, dtype=torch.float4_e2m1fn_x2, quant_method=recipe)
+
+
+def native_nvfp4(part, contents):
+    """As on Blackwell, where the scales are also kept in the order that TensorRT's kernels read."""
+    cache = nvfp4(part, contents, native=True)
+    assert cache.native_k_scale_buffer
+    return cache
+
+
+def mla_fp4(part, contents):
+    shape = {"kv_lora_rank": 48, "qk_rope_head_dim": 16, "dtype": torch.float4_e2m1fn_x2}
+    cache = memory_pool.MLATokenToKVPoolFP4(**part.common(**_stage(part), **shape))
+    _track_latents(contents, cache, part.layers)
+    for layer, scales in zip(part.layers, cache.kv_scale_buffer, strict=True):
+        contents.track(f"scales {layer}", scales, [0])
+    return cache
+
+
 def draft(part, contents):
     cache = memory_pool.MHATokenToKVPool(**part.common(layer_num=2, **_heads(part, 8)))
     _track_kv(contents, cache, ["draft 0", "draft 1"], part.heads(8))
@@ -175,15 +239,22 @@ def sparse_draft(part, contents):
     return sparse(part, contents, layers=["draft 0"])
 
 
-def sliding_window(part, contents):
+def sliding_window(part, contents, **more):
     cache = SWAKVPool(
-        **part.common(size_swa=TOKENS, **_heads(part)),
+        **part.common(size_swa=TOKENS, **_heads(part) | more),
         full_attention_layer_ids=part.full_layers,
         swa_attention_layer_ids=part.other_layers,
     )
     _track_kv(contents, cache.full_kv_pool, part.full_layers, part.heads())
     _track_kv(contents, cache.swa_kv_pool, part.other_layers, part.heads(), index="swa")
+    _track_scales(contents, cache.full_kv_pool, part.full_layers)
+    _track_scales(contents, cache.swa_kv_pool, part.other_layers, index="swa")
     return cache
+
+
+def mxfp8_window(part, contents):
+    kind, dtype = memory_pool.MHATokenToKVPoolMXFP8, torch.float8_e4m3fn
+    return sliding_window(part, contents, token_to_kv_pool_class=kind, dtype=dtype, head_dim=64)
 
 
 def gated_delta(part, contents, groups=(32, 32, 64)):

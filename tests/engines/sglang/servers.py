@@ -8,10 +8,13 @@ import re
 import tempfile
 from pathlib import Path
 
+import requests
+
 from tests.engines import cases
-from tests.engines.servers import MODEL, Server, free_port, wait_until
+from tests.engines.servers import MODEL, RELEASE, Server, free_port, program, wait_until
 
 PAGE_SIZE = 16
+ADMIN_KEY = "for-tests"
 ON_A_CPU = f"""
     --device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
     --dtype float32 --disable-overlap-schedule --max-total-tokens 4096 --context-length 1024
@@ -33,15 +36,16 @@ def _other_models(model):
     """A scheduler imports each of SGLang's models unless told not to, which takes seconds."""
     folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     own = json.loads(Path(model, "config.json").read_text())["model_type"]
+    own = {"gemma3_text": "gemma3_causal"}.get(own, own)
     return ",".join(path.stem for path in folder.glob("*.py") if path.stem != own)
 
 
 class Engine(Server):
-    def __init__(self, name, flags="", env=None, ranks=1, model=MODEL):
+    def __init__(self, name, flags="", env=None, ranks=1, model=MODEL, release=RELEASE):
         port = free_port()
         command = f"""
-            python -m sglang.launch_server --host 127.0.0.1 --port {port} {ON_A_CPU}
-            --sleep-on-idle --enable-metrics {flags} --model-path
+            -m sglang.launch_server --host 127.0.0.1 --port {port} {ON_A_CPU}
+            --sleep-on-idle --enable-metrics --admin-api-key {ADMIN_KEY} {flags} --model-path
         """
         env = {
             "SGLANG_USE_CPU_ENGINE": "1",
@@ -50,7 +54,15 @@ class Engine(Server):
             "SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(rank % 2) for rank in range(ranks)),
             **(env or {}),
         }
-        super().__init__(f"sglang-{name}", [*command.split(), model], port, env)
+        command = [program("python", release), *command.split(), model]
+        super().__init__(f"sglang-{name}", command, port, env)
+
+    def admin(self, path, **body):
+        """Calls a route that needs the server's admin key."""
+        key = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        answer = requests.post(self.url + path, json=body, headers=key, timeout=300)
+        assert answer.ok, answer.text
+        return answer
 
     def generate(self, prompt, max_tokens=16, **more):
         return self.post("/generate", greedy(prompt, max_tokens, **more)).json()
@@ -61,6 +73,9 @@ class Engine(Server):
     def tokens_in_use(self):
         return sum(load["num_used_tokens"] for load in json.loads(self.get("/v1/loads"))["loads"])
 
+    def running_requests(self):
+        return sum(load["num_running_reqs"] for load in json.loads(self.get("/v1/loads"))["loads"])
+
     def metric(self, name, label=""):
         """The sum of its series that have `label`."""
         pattern = rf"^sglang:{name}\{{.*{label}.*\}} (\S+)$"
@@ -70,7 +85,8 @@ class Engine(Server):
 class Site:
     """Makes servers that can reach each other through one backend."""
 
-    def __init__(self, nats_url, backend="kvbus", model=MODEL, **env):
+    def __init__(self, nats_url, backend="kvbus", model=MODEL, release=RELEASE, **env):
+        self._release = release
         self._backend = backend
         self._model = model
         self._switches = tempfile.TemporaryDirectory()
@@ -93,6 +109,12 @@ class Site:
         mode = f"decode --disaggregation-decode-retraction-backup cpu_tensor {flags}"
         return self._engine(name, mode, ranks)
 
+    def single(self, name, flags=""):
+        return Engine(name, flags, self._env, model=self._model)
+
+    def is_on(self, switch):
+        return Path(self._switches.name, switch).exists()
+
     @contextlib.contextmanager
     def switched_on(self, switch):
         """See plugin/kvbus_test_switches.py."""
@@ -105,7 +127,7 @@ class Site:
 
     def _engine(self, name, mode, ranks):
         flags = f"--disaggregation-transfer-backend {self._backend} --disaggregation-mode {mode}"
-        return Engine(name, flags, self._env, ranks, self._model)
+        return Engine(name, flags, self._env, ranks, self._model, self._release)
 
 
 class Pair(cases.Pair):
@@ -149,6 +171,16 @@ class Pair(cases.Pair):
             calls = self.post(prompt, **more)
             wait_until(lambda: all(self.pages_in_use()), "both servers to take pages")
             yield calls
+
+    def generate_across_a_retraction(self, prompt, max_tokens, **more):
+        """Decode drops the request's KV in mid-answer, as it does before it loads new weights."""
+        body = {"temperature": 0, "max_new_tokens": max_tokens, "ignore_eos": True}
+        on_prefill, on_decode = self.post(prompt, sampling_params=body, **more)
+        on_prefill.text()
+        wait_until(self.decode.running_requests, "decode to begin", every=0.01)
+        self.decode.admin("/pause_generation", mode="retract")
+        self.decode.admin("/continue_generation")
+        return on_decode.json()
 
     def pages_in_use(self):
         return self.prefill.tokens_in_use(), self.decode.tokens_in_use()

@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 import torch.distributed
+from sglang.srt.disaggregation import decode
 from sglang.srt.disaggregation.decode import DecodeRequest, DecodeTransferQueue
 from sglang.srt.runtime_context import get_parallel
 
 from kvbus import KVPoll, UsageError
+from kvbus.integrations.sglang.versions import SINCE_1_0
 from tests.engines.servers import wait_until
-from tests.engines.sglang.ranks import Request, Side
+from tests.engines.sglang.ranks import Request, new_req
 from tests.support import direct
 
 SWITCH = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
@@ -27,16 +29,24 @@ class Queue(DecodeTransferQueue):
         scheduler = mock.Mock(enable_decode_hicache=False)
         scheduler.output_streamer.stream_output = self.told_client
         with get_parallel().override(attn_tp_group=mock.Mock(cpu_group=None, world_size=1)):
-            super().__init__(mock.Mock(), rank.aux, scheduler, mock.Mock())
-        req = mock.Mock(bootstrap_room=request.room, return_logprob=False)
-        self.add(DecodeRequest(req, receiver, metadata_buffer_index=2))
+            retirer = [mock.Mock(release=self._release_request)] if SINCE_1_0 else []
+            super().__init__(mock.Mock(), rank.aux, scheduler, *retirer, mock.Mock())
+        entry = DecodeRequest(new_req(request.room, [0]), receiver, metadata_buffer_index=2)
+        entry.req.bootstrap_host = "prefill"
+        if SINCE_1_0:
+            decode.move([entry], self.queue)
+        else:
+            self.add(entry)
 
     def step(self):
         self.resolve_deferred_releases()
-        self.pop_transferred()
+        if SINCE_1_0:
+            self.move_transferred(mock.Mock())
+        else:
+            self.pop_transferred()
         return self.freed
 
-    def _release_request(self, decode_req):
+    def _release_request(self, request, checkpoint=False):
         self.freed = True
 
 
@@ -45,7 +55,6 @@ def start(lab):
     def start():
         request = Request(lab.start("prefill"), lab.start("decode"))
         request.give_pages()
-        lab.enter_context(lab.context(lab.server_args("decode", Side())))
         return request, Queue(request)
 
     store = torch.distributed.HashStore()
@@ -134,6 +143,6 @@ def test_direct_writes_need_a_deferred_release_that_outlasts_the_fence(
 def test_sglangs_defaults_allow_a_real_engine(lab, monkeypatch):
     monkeypatch.setenv("KVBUS_TRANSPORTS", "mooncake")
     monkeypatch.setenv("KVBUS_MOONCAKE_PROTOCOL", "tcp")
-    prefill, decode = lab.start("prefill"), lab.start("decode")
-    Request(prefill, decode).run()
-    assert [link.transport for link in decode[0].manager.bus.health().links] == ["mooncake"]
+    senders, receivers = lab.start("prefill"), lab.start("decode")
+    Request(senders, receivers).run()
+    assert [link.transport for link in receivers[0].manager.bus.health().links] == ["mooncake"]

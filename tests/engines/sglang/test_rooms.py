@@ -1,14 +1,23 @@
 """Requests that go wrong. Each fails alone, with its reason, and no call raises but the last."""
 
+import functools
+import json
 import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.lora.lora_registry import LoRARef
 
 from kvbus import KVPoll
-from tests.engines.servers import wait_until
-from tests.engines.sglang.ranks import Request, Side, reach
+from kvbus.integrations import origin
+from kvbus.integrations.sglang.origins import Origins
+from tests.engines.servers import free_port, wait_until
+from tests.engines.sglang import tiny
+from tests.engines.sglang.ranks import Request, Side, hold_next_chunk, new_req, reach
 
 
 @pytest.fixture
@@ -105,22 +114,127 @@ def test_a_prefix_that_ends_inside_a_page_fails(sides):
     assert_failed("6 tokens ends inside a page", *request.handles)
 
 
-def test_a_recompute_after_a_pause_fails_by_name(sides):
+def test_only_a_clients_abort_is_called_one(sides):
+    for first, expected in (("prefill", True), ("decode", False)):
+        request = Request(*sides)
+        request.give_pages()
+        sender, receiver = request.handles
+        if first == "decode":
+            receiver.fail("it broke")
+            reach(KVPoll.Failed, sender)
+        sender.abort()
+        assert sender.failed_by_requested_abort() is expected
+
+
+@pytest.mark.parametrize(
+    ("port", "reason"), [(0, "its kvbus is too old"), (free_port(), "did not recompute .* refused")]
+)
+def test_a_recompute_that_cannot_be_asked_for_fails_by_name(sides, port, reason):
     request = Request(*sides)
     request.give_pages()
-    sides[1][0].manager.submit_prefill_recompute(request.handles[1], {})
-    assert_failed("recompute", *request.handles)
+    request.handles[1].prefill_port = port
+    body = {"rid": "a", "bootstrap_host": "127.0.0.1", "bootstrap_room": request.room}
+    sides[1][0].manager.submit_prefill_recompute(request.handles[1], body)
+    assert_failed(reason, *request.handles)
 
 
-def test_pages_are_not_read_before_the_early_send_event(sides):
-    request, written, asked = Request(*sides), threading.Event(), threading.Event()
+def test_an_earlier_pp_stage_may_leave_aux_to_the_last_but_the_last_may_not(lab):
+    prefill, decode = lab.start("prefill", Side(pp=2)), lab.start("decode")
+    request = Request(prefill, decode)
+    first, _ = request.senders.values()
+    first.send = functools.partial(first.send, send_aux=False)
+    request.run()
+    request = Request(prefill, decode)
     request.give_pages()
-    request.handles[0]._early_send_wait_event = lambda: asked.set() or written.is_set()
+    request.send(send_aux=False)
+    assert_failed("last PP stage sent no first token", request.handles[1], request.handles[2])
+
+
+def test_a_later_pp_stage_that_is_released_early_finishes_its_transfer(lab):
+    """SGLang 1.0 asks only the first stage, whose own receiver may be done long before."""
+    request = Request(lab.start("prefill", Side(pp=3)), lab.start("decode", Side(pp=3)))
+    first, middle, _ = request.senders.values()
+    request.give_pages()
+    hold_next_chunk(middle, (written := threading.Event()).is_set)
     request.send()
-    assert asked.wait(60)
-    assert request.handles[0].get_transfer_metric().transfer_total_bytes == 0
-    written.set()
+    wait_until(lambda: first.poll_pp_release() is KVPoll.Success, "the first stage")
+    threading.Timer(0.1, written.set).start()
+    middle.clear()
+    assert written.is_set()
     request.check()
+
+
+def picture(hashed):
+    def make(room):
+        req = new_req(room, [*range(30), *[10**6 + hashed] * 7])
+        req.multimodal_inputs = object()
+        return req
+
+    return make
+
+
+def plain(ids=range(37), **more):
+    return lambda room: new_req(room, ids, **more)
+
+
+@pytest.mark.parametrize(
+    ("on_prefill", "on_decode", "cause"),
+    [
+        (plain(), plain(range(1, 38)), "prompt"),
+        (plain(cache_salt="a"), plain(cache_salt="b"), "prompt"),
+        (plain(input_embeds=[[1.0]] * 37), plain(input_embeds=[[2.0]] * 37), "prompt"),
+        (picture(1), picture(2), "media in SGLang .*"),
+    ],
+    ids=["tokens", "salt", "embeddings", "picture"],
+)
+def test_a_room_is_refused_unless_both_sides_have_one_prompt(sides, on_prefill, on_decode, cause):
+    Request(*sides, reqs=lambda rank, room: on_prefill(room)).run()
+    mixed = Request(*sides, reqs=lambda rank, room: (on_decode, on_prefill)[rank.prefills](room))
+    assert_failed(f"{cause} differs", *mixed.handles)
+
+
+def test_pictures_are_not_compared_where_sglang_does_not_hash_them(lab, monkeypatch):
+    prefill = lab.start("prefill")
+    monkeypatch.setenv("SGLANG_MM_SKIP_COMPUTE_HASH", "1")
+    Request(
+        prefill, lab.start("decode"), reqs=lambda rank, room: picture(rank.prefills)(room)
+    ).run()
+
+
+def test_a_text_prompts_origin_is_what_vllm_computes(sides, tmp_path):
+    model = origin.of_model(str(tmp_path), str(tmp_path))
+    expected = origin.of_room(model, None, origin.of_prompt([5, 6, 7]))
+    for (rank,) in sides:
+        req = new_req(1, [5, 6, 7])
+        assert rank.manager.origins.of(req, req.origin_input_ids) == expected
+
+
+def test_a_lora_that_is_not_loaded_fails_only_its_request(sides):
+    request = Request(*sides, reqs=lambda rank, room: plain(lora_id="gone")(room))
+    assert_failed("LoRA, 'gone', is not loaded", *request.handles)
+
+
+def test_a_lora_has_one_name_whether_it_came_as_a_folder_or_as_tensors(sides, tmp_path):
+    folders = [tiny.lora(tmp_path / str(seed), seed) for seed in (1, 2)]
+    config = json.loads((folders[0] / "adapter_config.json").read_text())
+    lora = LoRARef(lora_name="a", lora_path=str(folders[0]))
+    loras = SimpleNamespace(lora_refs={lora.lora_id: lora})
+    runner = SimpleNamespace(lora_manager=loras, model_config=SimpleNamespace(model_path="none"))
+    origins = Origins(runner)
+    names = [origins.adapters[lora.lora_id]]
+    for folder in folders:
+        origins.load_adapter(lora, load_file(folder / "adapter_model.safetensors"), config)
+        names.append(origins.adapters[lora.lora_id])
+    assert names[0] == names[1] != names[2]
+
+
+def test_weights_that_came_as_tensors_have_no_name_to_compare(sides):
+    origins = sides[1][0].manager.origins
+    with mock.patch.dict("os.environ", KVBUS_MODEL_ID="another"):
+        origins.load_model("anywhere")
+    assert_failed("model differs", *Request(*sides).handles)
+    origins.forget_model()
+    Request(*sides).run()
 
 
 def test_the_transfer_metric_leaves_out_the_cached_prefix(sides):
@@ -154,7 +268,7 @@ def test_moris_transfer_timeout_ends_a_slow_transfer(lab, monkeypatch):
     monkeypatch.setenv("SGLANG_MORI_TRANSFER_TIMEOUT_MS", "50")
     request = Request(lab.start("prefill"), lab.start("decode"))
     request.give_pages()
-    request.handles[0]._early_send_wait_event = threading.Event()
+    hold_next_chunk(request.handles[0], lambda: False)
     request.send()
     assert_failed("SGLANG_MORI_TRANSFER_TIMEOUT_MS", *request.handles)
 

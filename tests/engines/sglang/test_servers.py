@@ -3,6 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 
+from kvbus.integrations.sglang.versions import SINCE_1_0
 from tests.engines import prompts, reference
 from tests.engines.cases import PairCases
 from tests.engines.servers import MODEL, RequestFailed, running, wait_until
@@ -29,7 +30,6 @@ def test_a_chunked_prompt_gives_the_text_of_plain_transformers(pair):
     assert "kvbus serves as decode" in pair.decode.log()
 
 
-@pytest.mark.short
 def test_sglangs_own_metrics_survive_the_plugin(pair):
     """The HTTP process counts these, and loses them if prometheus_client is imported too early."""
     names = ("num_requests_total", "prompt_tokens_total", "generation_tokens_total")
@@ -88,12 +88,26 @@ def test_an_abort_ends_both_calls_and_goes_through_deferred_release(pair, aborte
     before = drained()
     one_chunk = prompts.story(22, sentences=4)  # between chunks, prefill reports no error
     with pair.both_stalled(one_chunk, rid=aborter) as calls:
-        getattr(pair, aborter).post("/abort_request", {"rid": aborter}).text()
-        for call in calls:
+        getattr(pair, aborter).admin("/abort_request", rid=aborter)
+        on_prefill, on_decode = calls
+        with pytest.raises(RequestFailed, match=f"{aborter} .* aborted room"):
+            on_decode.text()
+        if aborter == "prefill" and SINCE_1_0:  # which tells a client's abort from a failure
+            assert on_prefill.json()["meta_info"]["finish_reason"]["type"] == "abort"
+        else:
             with pytest.raises(RequestFailed, match=f"{aborter} .* aborted room"):
-                call.text()
+                on_prefill.text()
         pair.wait_until_no_pages_are_held()
     wait_until(lambda: drained() == before + 1, "SGLang to count a drained release")
+
+
+def test_prefill_hears_of_no_pages_while_decode_has_kernels_queued(pair, single):
+    pair.wait_until_no_pages_are_held()
+    with pair.site.switched_on("busy"):
+        _, on_decode = pair.post(prompts.story(25, 4))
+        wait_until(lambda: pair.site.is_on("asked"), "kvbus to poll decode's streams")
+        assert pair.prefill.tokens_in_use() == 0
+    assert on_decode.json()["text"] == single.complete(prompts.story(25, 4))
 
 
 @pytest.mark.parametrize("room", [0, -1, 2**63])

@@ -1,38 +1,30 @@
 """Real servers around tiny models with random weights, for what SmolLM2 can't show.
 
-It has no MLA, and SGLang can't split its tied embeddings over PP stages.
+It has no MLA or sliding window, and SGLang can't split its tied embeddings over PP stages.
 """
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DeepseekV2Config, LlamaConfig
+from transformers import DeepseekV2Config, Gemma3TextConfig
 
 from tests.engines import prompts
-from tests.engines.servers import MODEL, RequestFailed, running
+from tests.engines.servers import RequestFailed, running
 from tests.engines.sglang.servers import Pair, Site
+from tests.engines.sglang.tiny import Tiny, log_probs, same
 
 
-class Tiny:
-    def __init__(self, folder, kind, **fields):
-        torch.manual_seed(0)
-        self._tokenizer = AutoTokenizer.from_pretrained(MODEL)
-        config = kind(
-            vocab_size=len(self._tokenizer),
-            hidden_size=128,
-            intermediate_size=128,
-            num_hidden_layers=3,
-            num_attention_heads=4,
-            initializer_range=0.1,  # large enough for the prompt to matter
-            **fields,
-        )
-        self._model = AutoModelForCausalLM.from_config(config).eval()
-        self._model.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
-
-    def agrees_with(self, pair, seed):
-        tokens = self._tokenizer.encode(prompts.story(seed))
-        output = self._model.generate(torch.tensor([tokens]), max_new_tokens=8, do_sample=False)
-        return pair.generate(tokens, 8)["output_ids"] == output[0, len(tokens) :].tolist()
+def test_gemma_3_with_its_sliding_window(real_servers, nats, tmp_path):
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    shape = {"num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 32}
+    model = Tiny(tmp_path, Gemma3TextConfig, sliding_window=40, layer_types=kinds, **shape)
+    site = Site(nats.url, model=tmp_path)
+    pair = Pair(site, site.prefill("prefill-gemma"), site.decode("decode-gemma"))
+    single = site.single("single-gemma")
+    with running(pair.prefill, pair.decode, single):
+        for prompt in (model.prompt(46), model.prompt(47)[:23]):
+            assert log_probs(pair, prompt) == same(log_probs(single, prompt))
+        with site.switched_on("zero-window"):
+            assert log_probs(pair, model.prompt(48)) != same(log_probs(single, model.prompt(48)))
+        pair.wait_until_no_pages_are_held()
 
 
 def test_mla_from_tp1_to_tp2(real_servers, nats, tmp_path):
@@ -58,7 +50,7 @@ def test_mla_from_tp1_to_tp2(real_servers, nats, tmp_path):
 
 
 def test_pp2_prefill_to_a_plain_decode(real_servers, nats, tmp_path):
-    model = Tiny(tmp_path, LlamaConfig, num_key_value_heads=2)
+    model = Tiny(tmp_path, num_key_value_heads=2)
     site = Site(nats.url, model=tmp_path)
     decode = site.decode("decode-pp1", "--disaggregation-decode-enable-radix-cache")
     pair = Pair(site, site.prefill("prefill-pp2", "--pp-size 2", 2), decode)
@@ -66,7 +58,7 @@ def test_pp2_prefill_to_a_plain_decode(real_servers, nats, tmp_path):
         assert model.agrees_with(pair, 43)
         assert model.agrees_with(pair, 43)  # most of it is cached by now
         with pair.both_stalled(prompts.story(44), rid="unwanted") as calls:
-            pair.decode.post("/abort_request", {"rid": "unwanted"}).text()
+            pair.decode.admin("/abort_request", rid="unwanted")
             for call in calls:
                 with pytest.raises(RequestFailed, match="aborted room"):
                     call.text()

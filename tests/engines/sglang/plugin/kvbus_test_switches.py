@@ -1,12 +1,18 @@
 """An SGLang plugin for tests. Files in the folder TEST_SWITCHES make a running server misbehave.
 
-`stall`: prefill holds back each chunk. `zero`: decode finds zeros where the KV has landed.
-It also steers MLA and Mooncake around code that needs a GPU.
+`stall`: prefill holds back each chunk. `zero`: decode finds zeros where the KV has landed, and
+`zero-window` only in the sliding window's pages. `busy`: decode's streams seem to have kernels
+queued, and the file `asked` appears once kvbus has polled them.
+
+It also steers MLA, LoRA and Mooncake around code that needs a GPU.
 """
 
+import functools
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 ROOMS = "kvbus.integrations.sglang.rooms"
@@ -16,10 +22,22 @@ def register():
     HookRegistry.register(f"{ROOMS}.Sender.send", stall, HookType.BEFORE)
     HookRegistry.register(f"{ROOMS}.Receiver.send_metadata", note_pages, HookType.BEFORE)
     HookRegistry.register(f"{ROOMS}.Receiver.clear", zero, HookType.BEFORE)
+    HookRegistry.register("torch.cpu.Stream.record_event", busy, HookType.AFTER)
+    if "TEST_LORA" in os.environ:
+        pin_no_memory()
     if "TEST_MLA" in os.environ:
         always_attend_to_latents()
     if os.environ.get("TEST_BACKEND") == "mooncake_tcp":
         pin_no_memory_for_mooncake()
+
+
+def pin_no_memory():
+    def unpinned(make, *args, pin_memory=False, **kwargs):
+        return make(*args, **kwargs)
+
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    for name in ("tensor", "zeros", "empty"):
+        setattr(torch, name, functools.partial(unpinned, getattr(torch, name)))
 
 
 def pin_no_memory_for_mooncake():
@@ -42,17 +60,29 @@ def is_on(switch):
 
 
 def stall(sender, *args, **kwargs):
+    from kvbus.integrations.sglang.versions import WAIT_EVENT
+
     if is_on("stall"):
-        from kvbus.integrations.sglang.versions import WAIT_EVENT
-
-        setattr(sender, WAIT_EVENT, lambda: not is_on("stall"))
+        setattr(sender, WAIT_EVENT, SimpleNamespace(query=lambda: not is_on("stall")))
 
 
-def note_pages(receiver, pages, *args, **kwargs):
-    receiver.pages = pages
+def busy(event, stream):
+    def query():
+        Path(os.environ["TEST_SWITCHES"], "asked").touch()
+        return not is_on("busy")
+
+    return SimpleNamespace(query=query) if is_on("busy") else event
+
+
+def note_pages(receiver, pages, aux_index, state, **kwargs):
+    receiver.pages, receiver.state = pages, state
 
 
 def zero(receiver):
     if is_on("zero"):
         for layer in receiver.kv_mgr.bus.pool.kv:
             layer[receiver.pages] = 0
+    if is_on("zero-window"):
+        window = receiver.kv_mgr.scheduler.token_to_kv_pool_allocator.get_kvcache().swa_kv_pool
+        for layer in [*window.k_buffer, *window.v_buffer]:
+            layer.unflatten(0, (-1, window.page_size))[receiver.state[0]] = 0
