@@ -9,7 +9,8 @@ from kvbus.transport.engines import fragments
 def random_span(rng, heads, item, rows, page_rows, first_row):
     """Groups of routes that share their pages, some with padding after each row or page."""
     count = -(-(first_row + rows) // page_rows)
-    pages = np.arange(count) if rng.integers(2) else rng.permutation(count + 2)[:count]
+    orders = np.arange(count), np.arange(count)[::-1], rng.permutation(count + 2)[:count]
+    pages = orders[rng.integers(3)]
     table, base = [], 0
     while len(table) < len(heads):
         group = range(len(table), min(len(heads), len(table) + rng.integers(1, 5)))
@@ -53,3 +54,17 @@ def test_they_hold_each_byte_once_and_stay_within_their_regions(monkeypatch):
         ), seed
         joined += len(set(found.route.tolist())) < routes
     assert joined > 5
+
+
+def test_head_major_pages_that_descend_on_both_sides_are_one_fragment():
+    heads, rows, item = 2, 16, 256  # a page of 8 KiB, which by itself would be packed
+    page_bytes = heads * rows * item
+    table = np.array([(h * rows * item, page_bytes, item, item, 1, item) for h in range(heads)])
+    source, target = (Span(table, np.arange(n, n - 40, -1), rows, 0, 40 * rows) for n in (50, 90))
+    found = fragments.merged_fragments(source, target, np.zeros((heads, 2), np.int64))
+    assert [column.tolist() for column in found] == [
+        [0],
+        [11 * page_bytes],
+        [51 * page_bytes],
+        [40 * page_bytes],
+    ]

@@ -56,6 +56,10 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)  # every load is asynchronous
 
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        return self._scheduler.loads_fill_any_gap
+
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         # vLLM zeroes a hybrid model's new blocks, unless they are named here. A load leaves the
         # tail of its last block as it was, where old state could read as NaN. The zeroing is

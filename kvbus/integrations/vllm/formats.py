@@ -70,7 +70,7 @@ def describe(layer: Layer) -> list[Buffer]:
 def opaque(layer: Layer, name: str) -> Buffer:
     """Whole blocks, under a kind that names all that the order of their bytes may depend on."""
     cache = layer.cache
-    axes = sorted((1, 2, 3), key=lambda axis: (cache.shape[axis] > 1, -cache.stride(axis)))
+    axes = sorted((1, 2, 3), key=lambda axis: (cache.shape[axis] > 1, -cache.stride()[axis]))
     blocks = cache.permute(0, *axes)
     if not blocks[0].is_contiguous():
         raise unsupported(
@@ -127,7 +127,7 @@ def _dense_form(layer: Layer, backend: Any, encoding: str) -> list[Buffer] | Non
         heads, isa, parts = _by_head(layer, layer.cache), layer.module.isa, []
         if isa in _ISAS_THAT_ONLY_TRANSPOSE_K and not encoding and size == layer.spec.head_size_v:
             k, v = heads.chunk(2, dim=2)
-            k, v = k.unflatten(2, (size, -1)), v.unflatten(2, (-1, size))
+            k, v = torch.unflatten(k, 2, (size, -1)), torch.unflatten(v, 2, (-1, size))
             parts = _k_and_v(layer, k.permute(0, 3, 1, 2), v.transpose(1, 2))
         return [layer.buffer(heads, f"cpu-{isa}{encoding}", opaque=True, parts=parts)]
     return None

@@ -86,6 +86,14 @@ def is_plain(groups: list[Group]) -> bool:
     return len(groups) == 1 and groups[0].keeps is Keeps.ALL
 
 
+def loads_fill_any_gap(groups: list[Group]) -> bool:
+    """Whether a cached prefix of full attention is of use, though the other groups lack it.
+
+    A load brings the recurrent state in any case. It brings no attention from within the prefix.
+    """
+    return [group.keeps for group in groups if group.keeps is not Keeps.STATE] == [Keeps.ALL]
+
+
 def _group(group: Any) -> Group:
     policies = versions.policies_of(group)
     if others := sorted({policy.name for policy in policies} - _KEEPS.keys()):

@@ -15,7 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvbus import UsageError
 from kvbus.integrations.vllm import last_token
 from kvbus.integrations.vllm.config import log, role_of
-from kvbus.integrations.vllm.groups import groups_of, is_plain
+from kvbus.integrations.vllm.groups import groups_of, is_plain, loads_fill_any_gap
 from kvbus.integrations.vllm.orders import Orders, Transfer
 from kvbus.integrations.vllm.ticket import PrefillRoom, Prompt
 
@@ -39,9 +39,11 @@ class SchedulerSide:
     """Tracks which requests send or load KV, and builds each step's `Orders` for the workers."""
 
     def __init__(self, config: VllmConfig, plan: KVCacheConfig) -> None:
-        self._config, self._plan = config, plan
-        self._leaves_last_token = not is_plain(groups_of(config, plan))
         self._role = role_of(config)
+        self._config, self._plan = config, plan
+        groups = groups_of(config, plan)
+        self._leaves_last_token = not is_plain(groups)
+        self.loads_fill_any_gap = self._role == "decode" and loads_fill_any_gap(groups)
         self._name: str = config.kv_transfer_config.engine_id
         self._orders = Orders()
         # By request id. A request leaves `_to_load` for good, so after a failed load or a

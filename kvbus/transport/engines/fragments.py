@@ -42,7 +42,7 @@ def merged_fragments(source: Span, target: Span, regions: Column) -> Fragments |
     """
     if not (_heads_adjacent(source) and _heads_adjacent(target)):
         return None
-    parts = _join_routes(source, target, regions)
+    parts = _join_routes(*_ascending(source, target), regions)
     starts = [np.flatnonzero(~(_follows(part.source) & _follows(part.target))) for part in parts]
     count = sum(len(part.routes) * len(rows) for part, rows in zip(parts, starts, strict=True))
     if source.rows * _row_bytes(source).sum() < MIN_FRAGMENT_BYTES * count:
@@ -51,6 +51,23 @@ def merged_fragments(source: Span, target: Span, regions: Column) -> Fragments |
     order = np.argsort(columns[0], kind="stable") if len(parts) > 1 else slice(None)
     fragments = Fragments(*(column[order] for column in columns))
     return fragments if fragments.size.max() <= MAX_FRAGMENT_BYTES else None
+
+
+def _ascending(source: Span, target: Span) -> tuple[Span, Span]:
+    """The same copy, in an order in which pages that descend on both sides follow each other.
+
+    vLLM frees a request's pages last first, so a warm server's lists often descend. Only whole
+    pages can change places, and only where the two sides' pages hold the same rows.
+    """
+    if (source.page_rows, source.first_row) != (target.page_rows, target.first_row):
+        return source, target
+    whole = slice(bool(source.first_row), (source.first_row + source.rows) // source.page_rows)
+    if not ((np.diff(source.pages[whole]) == -1) & (np.diff(target.pages[whole]) == -1)).any():
+        return source, target
+    order = np.argsort(source.pages[whole])
+    ours, theirs = source.pages.copy(), target.pages.copy()
+    ours[whole], theirs[whole] = ours[whole][order], theirs[whole][order]
+    return source._replace(pages=ours), target._replace(pages=theirs)
 
 
 def _join_routes(source: Span, target: Span, regions: Column) -> list[_Part]:

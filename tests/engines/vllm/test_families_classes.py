@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.rocm_attn import RocmAttentionBackend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.attention.backends.triton_flash_attn import TritonFlashAttentionBackend
 
-from kvbus import UsageError
+from kvbus import KVReceiver, UsageError
 from kvbus.integrations import drift
 from kvbus.integrations.vllm import KVBusConnector, last_token, needs_caches
 from tests.engines.vllm import layers
@@ -202,6 +202,35 @@ def test_a_cached_prefix_is_not_written_to(engines, shape):
         cache[[block for blocks in lists for block in blocks[:5]]] = -1
     assert pair.finish(pair.decode.add(range(90), ticket)) == ["length"]
     assert pair.decode.computed_tokens == 2
+
+
+@pytest.mark.parametrize("failing", [False, True])
+def test_cached_attention_is_not_sent_again_for_want_of_its_state(engines, monkeypatch, failing):
+    shape = Shape(layers="GGFGG", blocks=100)
+    pair = engines(shape, shape, "recompute")
+    pair.hand_off(range(90))  # decode now has attention up to token 80, and no state there
+    pages_asked_for, init = [], KVReceiver.init
+
+    def spy(receiver, *args, state, **more):
+        pages_asked_for.append(len(state["full, group 1"]))
+        return receiver.abort() if failing else init(receiver, *args, state=state, **more)
+
+    monkeypatch.setattr(KVReceiver, "init", spy)
+    assert pair.hand_off(range(120)) == ("length", 120 if failing else 1)
+    assert pages_asked_for == [3]
+
+
+def test_warm_servers_whose_blocks_descend(engines):
+    pair = engines(replace(BLACKWELL, blocks=17), replace(BLACKWELL, blocks=17))
+    pair.hand_off(range(250))
+    ticket = pair.ticket(range(1, 251))
+    request = pair.decode.add(range(1, 251), ticket)
+    pair.decode.step()
+    for engine in (pair.prefill, pair.decode):
+        [held] = engine.scheduler.requests
+        [blocks] = engine.scheduler.kv_cache_manager.get_block_ids(held)
+        assert blocks[1:] == sorted(blocks[1:], reverse=True)
+    assert pair.finish(request) == ["length"]
 
 
 @pytest.mark.parametrize("layer", [0, 3])

@@ -48,11 +48,11 @@ def test_log_probs_are_a_single_servers(family, length):
 def test_a_longer_prompt_loads_only_what_decode_lacks(family):
     prefill, decode, _ = family
     single, pair, start = tiny.new_salt(), tiny.new_salt(), tiny.prompt(1, 320)
-    for length, rest in ((320, []), (420, tiny.prompt(2, 100))):
+    for rest in ([], tiny.prompt(2, 100)):
         tokens, expected = tiny.alone(decode, start + rest, **single)
         result, loaded = tiny.handed_off(prefill, decode, tokens, **pair)
         assert result == expected
-        assert loaded == length - (320 if rest else 0)
+        assert loaded in ((420 - 320, 420 - 288) if rest else (320,))  # in blocks of 32 or 96
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["its own kind", "full attention"])
