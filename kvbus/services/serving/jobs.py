@@ -41,13 +41,18 @@ class Turn(msgspec.Struct, frozen=True):
 
 
 class PrefillJob(msgspec.Struct, frozen=True):
-    """The prompt is `messages` if there are any. Without `max_tokens`, the context is the limit."""
+    """The prompt is `messages` if there are any. Without `max_tokens`, the context is the limit.
+
+    In a session, the prompt follows `history`, which is that session's tokens so far.
+    """
 
     room: Id
     prompt: str | list[int] = ""
     messages: tuple[Turn, ...] = ()
     max_tokens: Positive | None = None
     sampling: Sampling = Sampling()
+    lora: str | None = None
+    history: list[int] | None = None
 
 
 class DecodeJob(msgspec.Struct, frozen=True):
@@ -59,13 +64,22 @@ class DecodeJob(msgspec.Struct, frozen=True):
     max_tokens: Positive
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
+    lora: str | None = None
 
 
-class Accepted(msgspec.Struct, frozen=True, tag=True):
-    """Prefill's first line."""
+class SessionJob(msgspec.Struct, frozen=True):
+    """Asks for a session's tokens, after replacing them if `tokens` is given."""
+
+    id: str
+    tokens: list[int] | None = None
+
+
+class Accepted(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    """Prefill's first line. In a session it has the `tokens` that were added to the history."""
 
     num_tokens: int
     max_tokens: int
+    tokens: list[int] = []
 
 
 class Sent(msgspec.Struct, frozen=True, tag=True):

@@ -68,6 +68,8 @@ class WorkerSettings(ServiceSettings, Settings):
         256, parse.count(1), "Tokens that prefill computes before it sends, rounded up to pages."
     )
     max_requests: int = option(64, parse.count(1, limits.OPEN_ROOMS), "Requests served at once.")
+    max_loras: int = option(8, parse.count(1), "LoRAs in memory. Others are loaded when asked for.")
+    max_sessions: int = option(1024, parse.count(1), "Sessions that may be open.")
 
     def manager_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Settings.__dataclass_fields__}

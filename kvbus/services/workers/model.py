@@ -22,20 +22,23 @@ Weights = Mapping[str, NDArray[np.float32]]
 class Model(Protocol):
     """What a worker needs of a language model: its tokenizer, its steps, and its KV.
 
-    A `cache` is one request's KV, in whatever form the model likes. On a GPU, `store` and `load`
-    may return while their kernels are still queued.
+    A `cache` is one request's KV, in whatever form the model likes, and knows the key of that
+    request's LoRA. On a GPU, `store` and `load` may return while their kernels are still queued.
     """
 
     name: str
     context_tokens: int
     vocabulary: int
     stop_tokens: Container[int]
+    tied: Mapping[str, str]  # a weight's second name, and the one that `weights` has
 
     def layout(self, page_size: int) -> kvbus.KVLayout: ...
-    def encode(self, prompt: str) -> list[int]: ...
+    def encode(self, prompt: str, *, continues: bool = False) -> list[int]: ...
     def encode_chat(self, messages: Sequence[Turn]) -> list[int]: ...
     def decode(self, tokens: list[int]) -> str: ...
-    def new_cache(self, room: int) -> Any: ...
+    def new_cache(self, room: int, lora: str | None = None) -> Any: ...
+    def load_lora(self, key: str, folder: str) -> None: ...
+    def unload_lora(self, key: str) -> None: ...
 
     def step(
         self, cache: Any, tokens: list[int], layer_done: Callable[[int], None] | None = None
@@ -53,7 +56,13 @@ class Model(Protocol):
     def weights(self) -> Weights:
         """In host memory, to be read. From a GPU, each is copied when it is looked up."""
 
+    def parameters(self) -> Mapping[str, Any]:
+        """The weights as the model's own arrays or tensors, wherever they lie."""
+
     def write_weights(self, new: Weights) -> None: ...
+
+    def adopt_weight(self, name: str, array: NDArray[np.float32]) -> None:
+        """For a model in host memory: use this very array from now on."""
 
     def read_weights(self, folder: str) -> Weights: ...
 

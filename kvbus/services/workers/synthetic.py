@@ -2,6 +2,8 @@
 
 Its tokens are bytes. Each token's KV spells out the token, and the rest of it is a pattern of the
 room, the position and the weights. Decode reads the prompt back from the KV, and checks every byte.
+
+Its LoRA is one tensor, `shift`, which is added to each byte of the answer, and to the pattern.
 """
 
 from __future__ import annotations
@@ -27,9 +29,10 @@ _WORDS = _HEADS * _HEAD_DIM
 
 @dataclass
 class _Cache:
-    """The synthetic model's state for one request: its room and its tokens so far."""
+    """The synthetic model's state for one request: its room, its LoRA, its tokens so far."""
 
     room: int
+    shift: int = 0
     tokens: list[int] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the prompt is whole
 
@@ -45,6 +48,8 @@ class Synthetic:
     def __init__(self, device: Device | None = None) -> None:
         self._device = device or Device()
         self._token_rows = functools.lru_cache(1)(self._device.token_rows)
+        self._shifts: dict[str | None, int] = {None: 0}
+        self.tied: Mapping[str, str] = {}
         self._embedding = np.random.default_rng(0).random((self.vocabulary, _WORDS), np.float32)
 
     def layout(self, page_size: int) -> kvbus.KVLayout:
@@ -57,7 +62,7 @@ class Synthetic:
             model=self.name,
         )
 
-    def encode(self, prompt: str) -> list[int]:
+    def encode(self, prompt: str, *, continues: bool = False) -> list[int]:
         return list(prompt.encode())
 
     def encode_chat(self, messages: Sequence[Turn]) -> list[int]:
@@ -66,8 +71,21 @@ class Synthetic:
     def decode(self, tokens: list[int]) -> str:
         return bytes(token for token in tokens if token != _END).decode(errors="replace")
 
-    def new_cache(self, room: int) -> _Cache:
-        return _Cache(room)
+    def new_cache(self, room: int, lora: str | None = None) -> _Cache:
+        return _Cache(room, self._shifts[lora])
+
+    def load_lora(self, key: str, folder: str) -> None:
+        from safetensors.numpy import load_file
+
+        try:
+            shift = load_file(Path(folder, "adapter_model.safetensors"))["shift"]
+            self._shifts[key] = int(shift.item()) % _END
+        except Exception as error:  # safetensors has its own
+            reason = f"a LoRA of the synthetic model is one number, `shift` ({describe(error)})"
+            raise kvbus.UsageError(reason) from None
+
+    def unload_lora(self, key: str) -> None:
+        del self._shifts[key]
 
     def step(
         self, cache: _Cache, tokens: list[int], layer_done: Callable[[int], None] | None = None
@@ -79,7 +97,8 @@ class Synthetic:
         prompt_tokens = cache.prompt_tokens or len(cache.tokens)
         answered = len(cache.tokens) - prompt_tokens
         logits = np.full(self.vocabulary, -np.inf, np.float32)
-        logits[cache.tokens[answered] if answered < prompt_tokens else _END] = 0
+        token = cache.tokens[answered] if answered < prompt_tokens else _END
+        logits[token if token == _END else (token + cache.shift) % _END] = 0
         return logits
 
     def store(self, cache: _Cache, layer: int, pool: kvbus.KVPool, rows: Pages) -> None:
@@ -87,7 +106,7 @@ class Synthetic:
         tokens = np.array(cache.tokens[start:], np.uint32)
         buffers, upload = self._token_rows(pool, "int32"), self._device.upload
         for number in (layer, _LAYERS + layer):
-            words = self._pattern(cache.room, number, tokens, start).view(np.int32)
+            words = self._pattern(cache, number, tokens, start).view(np.int32)
             buffers[number][upload(rows)] = upload(words.reshape(-1, _HEADS, _HEAD_DIM))
 
     def load(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages) -> None:
@@ -98,7 +117,7 @@ class Synthetic:
         ]
         tokens = np.minimum(buffers[0][:, 0], _END)
         for number, words in enumerate(buffers):
-            wrong = (words != self._pattern(cache.room, number, tokens, 0)).any(axis=1)
+            wrong = (words != self._pattern(cache, number, tokens, 0)).any(axis=1)
             if wrong.any():
                 where = f"token {wrong.argmax()} in buffer {number}"
                 raise kvbus.KVBusError(f"the KV of room {cache.room} is corrupt at {where}")
@@ -109,6 +128,12 @@ class Synthetic:
 
     def weights(self) -> Mapping[str, NDArray[np.float32]]:
         return {"embedding": self._embedding}
+
+    def parameters(self) -> Mapping[str, NDArray[np.float32]]:
+        return self.weights()
+
+    def adopt_weight(self, name: str, array: NDArray[np.float32]) -> None:
+        self._embedding = array
 
     def write_weights(self, new: Mapping[str, NDArray[np.float32]]) -> None:
         for name, weight in new.items():
@@ -122,11 +147,12 @@ class Synthetic:
             raise kvbus.UsageError(f"can't read {path}: {describe(error)}") from None
 
     def _pattern(
-        self, room: int, buffer: int, tokens: NDArray[np.uint32], start: int
+        self, cache: _Cache, buffer: int, tokens: NDArray[np.uint32], start: int
     ) -> NDArray[np.uint32]:
-        salt = np.random.default_rng([room, buffer]).integers(1 << 32, size=_WORDS, dtype=np.uint32)
+        random = np.random.default_rng([cache.room, buffer])
+        salt = random.integers(1 << 32, size=_WORDS, dtype=np.uint32)
         positions = np.arange(start + 1, start + 1 + len(tokens), dtype=np.uint32)
         words: NDArray[np.uint32] = self._embedding.view(np.uint32)[tokens]
-        words += positions[:, None] * (salt | 1)
+        words += positions[:, None] * (salt | 1) + np.uint32(cache.shift)
         words[:, 0] = tokens
         return words

@@ -30,6 +30,7 @@ class _Cache(transformers.DynamicCache):
     """A transformers cache that calls `layer_done` as soon as a layer's K and V exist."""
 
     layer_done: Callable[[int], None] | None = None
+    lora: str | None = None
 
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
@@ -43,8 +44,8 @@ class _Cache(transformers.DynamicCache):
 class _Weights(Mapping[str, NDArray[np.float32]]):
     """A network's weights as NumPy arrays. Only those that are looked up leave the GPU."""
 
-    def __init__(self, network: Any) -> None:
-        self._parameters = dict(network.named_parameters())
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self._parameters = parameters
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:
         return np.asarray(self._parameters[name].detach().cpu())
@@ -70,6 +71,15 @@ class Transformer:
             self._network = _load(name, _network).to(self._device)
         except torch.cuda.OutOfMemoryError:
             raise KVBusError(f"model {name!r} does not fit on {self._device} in float32") from None
+        # Listed now, because peft adds parameters, and renames those of the layers that it wraps.
+        self._parameters = dict(self._network.named_parameters())
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self.tied: Mapping[str, str] = {
+            name: names[id(parameter)]
+            for name, parameter in self._network.named_parameters(remove_duplicate=False)
+            if name not in self._parameters
+        }
+        self._loras: Any = None
         self._tokenizer: Any = _load(name, transformers.AutoTokenizer.from_pretrained)
         config = self._network.config
         self.context_tokens = (
@@ -101,8 +111,8 @@ class Transformer:
             model=Path(self.name).name,
         )
 
-    def encode(self, prompt: str) -> list[int]:
-        return list(self._tokenizer(prompt)["input_ids"])
+    def encode(self, prompt: str, *, continues: bool = False) -> list[int]:
+        return list(self._tokenizer(prompt, add_special_tokens=not continues)["input_ids"])
 
     def encode_chat(self, messages: Sequence[Turn]) -> list[int]:
         if self._tokenizer.chat_template is None:
@@ -117,14 +127,28 @@ class Transformer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def new_cache(self, room: int) -> Any:
-        return _Cache()
+    def new_cache(self, room: int, lora: str | None = None) -> Any:
+        cache = _Cache()
+        cache.lora = lora
+        return cache
+
+    def load_lora(self, key: str, folder: str) -> None:
+        from kvbus.services.workers.peft_loras import PeftLoras  # peft is slow to import
+
+        self._loras = self._loras or PeftLoras(self._network)
+        self._loras.load(key, folder)
+
+    def unload_lora(self, key: str) -> None:
+        self._loras.unload(key)
 
     @torch.inference_mode()
     def step(
         self, cache: Any, tokens: list[int], layer_done: Callable[[int], None] | None = None
     ) -> NDArray[np.float32]:
         cache.layer_done = layer_done
+        if self._loras:
+            with torch.inference_mode(False):  # peft sets `requires_grad`
+                self._loras.use(cache.lora)
         given = {self._cache_argument: cache}
         output = self._network(self._indices([tokens]), use_cache=True, logits_to_keep=1, **given)
         return np.asarray(output.logits[0, -1].cpu())
@@ -146,15 +170,21 @@ class Transformer:
             cache.update(tensors[layer], tensors[layers + layer], layer)
 
     def weights(self) -> Mapping[str, NDArray[np.float32]]:
-        return _Weights(self._network)
+        return _Weights(self._parameters)
+
+    def parameters(self) -> Mapping[str, Any]:
+        return self._parameters
+
+    def adopt_weight(self, name: str, array: NDArray[np.float32]) -> None:
+        self._parameters[name].data = torch.from_numpy(array)
 
     @torch.no_grad()
     def write_weights(self, new: Mapping[str, NDArray[np.float32]]) -> None:
         for name, weight in new.items():
-            self._network.get_parameter(name).copy_(torch.from_numpy(weight.astype(np.float32)))
+            self._parameters[name].copy_(torch.from_numpy(np.asarray(weight, np.float32)))
 
     def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
-        return _Weights(_load(folder, _network))
+        return _Weights(dict(_load(folder, _network).named_parameters()))
 
     def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
         """Plain `generate()`, with no kvbus involved."""

@@ -1,0 +1,70 @@
+"""A trainer's torch.distributed group, joined as SGLang joins it, so the same trainers work."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from kvbus.errors import KVBusError, UsageError
+
+
+class TrainerGroup:
+    """One rank of a group whose rank 0, the trainer, broadcasts weights. Its calls block."""
+
+    def __init__(
+        self, name: str, host: str, port: int, rank: int, size: int, backend: str, timeout_s: float
+    ) -> None:
+        if not 0 < rank < size:
+            raise UsageError(f"rank_offset must be from 1 to {size - 1}: the trainer is rank 0")
+        if backend not in ("gloo", "nccl") or not dist.is_backend_available(backend):
+            raise UsageError(f"this worker's torch has no backend {backend!r}")
+        self._name = name
+        self._device = "cuda" if backend == "nccl" else "cpu"
+        timeout = timedelta(seconds=timeout_s)
+        with self._naming("join"):
+            store = dist.PrefixStore(
+                name, dist.TCPStore(host.strip("[]"), port, size, False, timeout)
+            )
+            # torch has no public call for a group that is not cut from the default one.
+            c10d: Any = dist.distributed_c10d
+            self._group, _ = c10d._new_process_group_helper(
+                size, rank, [], dist.Backend(backend), store, group_name=name, timeout=timeout
+            )
+        c10d._world.pg_group_ranks[self._group] = {each: each for each in range(size)}
+
+    def receive(
+        self, dtypes: Sequence[str], shapes: Sequence[Sequence[int]], timeout_s: float
+    ) -> list[torch.Tensor]:
+        """One broadcast for each tensor, in order."""
+        tensors = [
+            torch.empty(tuple(shape), dtype=_dtype(dtype), device=self._device)
+            for dtype, shape in zip(dtypes, shapes, strict=True)
+        ]
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 0, timedelta(seconds=timeout_s)
+        with self._naming("receive from"):
+            for tensor in tensors:
+                self._group.broadcast([tensor], options).wait()
+        return tensors
+
+    def leave(self) -> None:
+        dist.destroy_process_group(self._group)
+
+    @contextlib.contextmanager
+    def _naming(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise KVBusError(f"can't {verb} the weights group {self._name!r}: {cause}") from None
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name.removeprefix("torch."), None), torch.dtype):
+        raise UsageError(f"torch has no dtype {name!r}")
+    return dtype
