@@ -19,7 +19,7 @@ from kvbus.messages.fleet import Order
 
 KNOWN = {
     commands.name_of(kind): kind
-    for kind in (*commands.BUILT_IN, *commands.FOR_WORKERS)
+    for kind in (*commands.BUILT_IN, *commands.FOR_SERVERS)
     if kind not in (commands.Glance, commands.Why)
 }
 

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, MutableMapping
+from collections.abc import Callable, Coroutine, Hashable, MutableMapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvbus import limits
 from kvbus.config.options import seconds
 from kvbus.config.settings import BusSettings
-from kvbus.control import results, timeline
-from kvbus.control.pending_command import PendingCommand
+from kvbus.control import results, steps, timeline
+from kvbus.control.courier import Courier
+from kvbus.control.pending_command import Address, PendingCommand
 from kvbus.control.results import Result
-from kvbus.control.roll_call import OperatorClient
 from kvbus.errors import UsageError
 from kvbus.messages import arguments, fleet
-from kvbus.messages.codec import Malformed
 from kvbus.messages.commands import CancelRoom, Command, Query, Why
-from kvbus.messages.fleet import Order, Part
+from kvbus.messages.fleet import Order
 
 T = TypeVar("T")
 
@@ -40,10 +38,8 @@ class Client:
     def __init__(self, **options: Any) -> None:
         settings = BusSettings.resolve(options)
         self._cluster = settings.cluster
-        self._bus_client = OperatorClient(settings)
-        self._numbers = itertools.count()
-        self._pending: dict[int, PendingCommand] = {}
-        self._queries: dict[tuple[str | None, bytes, float], asyncio.Future[PendingCommand]] = {}
+        self._courier = Courier(settings)
+        self._queries: dict[Hashable, asyncio.Future[Any]] = {}
         self._turns: MutableMapping[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._cancels: MutableMapping[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._stack = contextlib.AsyncExitStack()
@@ -54,13 +50,13 @@ class Client:
         )
         self._thread.start()
         try:
-            self._start(self._connect).result()
+            self._start(lambda: self._courier.connect(self._stack)).result()
         except BaseException:
             self.close()
             raise
 
     def send(self, instance: str, command: Command, timeout: float = 30.0) -> Result:
-        """Have every rank of `instance` run `command`, and wait at most `timeout` seconds."""
+        """Have a server and all its ranks run `command`, and wait at most `timeout` seconds."""
         return self.submit(instance, command, timeout).result()
 
     def submit(self, instance: str, command: Command, timeout: float = 30.0) -> Future[Result]:
@@ -76,11 +72,14 @@ class Client:
         each one's `timeout` runs from its turn.
         """
         order = arguments.order_for(CancelRoom(limits.integer("room", room, 0, limits.ROOM_ID)))
+        to, timeout_s = Address(limits.name("instance", prefill)), seconds("timeout", timeout)
 
-        def gate() -> asyncio.Semaphore:
-            return self._cancels.setdefault(prefill, asyncio.Semaphore(_CANCELS_AT_ONCE))
+        async def run() -> Result:
+            async with self._cancels.setdefault(prefill, asyncio.Semaphore(_CANCELS_AT_ONCE)):
+                pending = await self._courier.send(to, order, time.monotonic() + timeout_s)
+            return pending.result(self._courier.nobody(prefill))
 
-        return self._submit(prefill, order, timeout, changes=False, gate=gate)
+        return self._start(lambda: self._share((to, room, timeout_s), run))
 
     def survey(self, query: Query, timeout: float = 1.0) -> Result:
         """Ask every rank of the cluster, and collect answers for `timeout` seconds."""
@@ -109,24 +108,18 @@ class Client:
         self.close()
 
     def _submit(
-        self,
-        instance: str,
-        order: Order,
-        timeout: float,
-        *,
-        changes: bool,
-        gate: Callable[[], asyncio.Semaphore] | None = None,
+        self, instance: str, order: Order, timeout: float, *, changes: bool
     ) -> Future[Result]:
         limits.name("instance", instance)
-        timeout_s, encoded = seconds("timeout", timeout), fleet.encode(order)
-        limits.integer("the command's size in bytes", len(encoded), 0, limits.COMMAND_BYTES)
-        nobody = f"no rank of an instance {instance!r} answered in cluster {self._cluster!r}"
+        timeout_s, encoded = seconds("timeout", timeout), _encoded(order)
 
         async def run() -> Result:
-            if not changes:
-                async with gate() if gate else contextlib.nullcontext():
-                    pending = await self._share(instance, encoded, timeout_s)
-                return pending.result(nobody)
+            return await steps.run(self._courier, instance, order, time.monotonic() + timeout_s)
+
+        if not changes:
+            return self._start(lambda: self._share((instance, encoded, timeout_s), run))
+
+        async def in_turn() -> Result:
             deadline = time.monotonic() + timeout_s
             turn = self._turns.setdefault(instance, asyncio.Lock())
             try:
@@ -134,19 +127,21 @@ class Client:
             except asyncio.TimeoutError:
                 return results.merge([], "it was not sent: earlier commands took all of its time")
             try:
-                pending = await self._run(instance, encoded, deadline)
+                return await steps.run(self._courier, instance, order, deadline)
             finally:
                 turn.release()
-            return pending.result(nobody)
 
-        return self._start(run)
+        return self._start(in_turn)
 
     def _survey(self, query: Query, timeout: float) -> PendingCommand:
         if not isinstance(query, Query):
             raise UsageError(f"only a Query can go to all ranks, and {query!r} is none")
-        encoded = fleet.encode(arguments.order_for(query))
-        timeout_s = seconds("timeout", timeout)
-        return self._start(lambda: self._share(None, encoded, timeout_s)).result()
+        order, timeout_s = arguments.order_for(query), seconds("timeout", timeout)
+
+        async def run() -> PendingCommand:
+            return await self._courier.send(Address(None), order, time.monotonic() + timeout_s)
+
+        return self._start(lambda: self._share((None, _encoded(order), timeout_s), run)).result()
 
     def _start(self, job: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         if self._closed:
@@ -155,11 +150,6 @@ class Client:
 
     # ---- On its loop ----
 
-    async def _connect(self) -> None:
-        bus_client = await self._stack.enter_async_context(self._bus_client)
-        bus_client.bus.subscribe(bus_client.subjects.operator(bus_client.id), self._hear)
-        await bus_client.settle()
-
     async def _disconnect(self) -> None:
         await self._stack.aclose()
         others = asyncio.all_tasks() - {asyncio.current_task()}
@@ -167,27 +157,16 @@ class Client:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
 
-    async def _share(self, instance: str | None, order: bytes, timeout_s: float) -> PendingCommand:
+    async def _share(self, key: Hashable, ask: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Send a query, or join an identical one that is under way."""
-        key = instance, order, timeout_s
         if key not in self._queries:
-            pending = self._run(instance, order, time.monotonic() + timeout_s)
-            self._queries[key] = asyncio.ensure_future(pending)
+            self._queries[key] = asyncio.ensure_future(ask())
             self._queries[key].add_done_callback(lambda _: self._queries.pop(key))
-        return await asyncio.shield(self._queries[key])
+        shared: asyncio.Future[T] = self._queries[key]
+        return await asyncio.shield(shared)
 
-    async def _run(self, instance: str | None, order: bytes, deadline: float) -> PendingCommand:
-        number = next(self._numbers)
-        pending = self._pending[number] = PendingCommand(self._bus_client, number, instance)
-        try:
-            await pending.run(order, deadline)
-        finally:
-            del self._pending[number]
-        return pending
 
-    def _hear(self, data: bytes) -> None:
-        # The sender of a malformed answer is already noted, and counts as silent.
-        with contextlib.suppress(Malformed):
-            part = fleet.decode(Part, data)
-            if pending := self._pending.get(part.flight):
-                pending.hear(part)
+def _encoded(order: Order) -> bytes:
+    encoded = fleet.encode(order)
+    limits.integer("the command's size in bytes", len(encoded), 0, limits.COMMAND_BYTES)
+    return encoded

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from kvbus.control.roll_call import OperatorClient
 from kvbus.errors import BusError
 from kvbus.messages import fleet, parts
 from kvbus.messages.fleet import Answer, Part
+from kvbus.messages.wire import Role
 
 _REPEAT_S = 0.25
 _REPEAT_BYTES_PER_S = 16 << 20
@@ -22,20 +24,29 @@ _NOBODY_S = 1.0
 _ROLL_CALL_S = 0.25
 
 
-class PendingCommand:
-    """An order that is being sent to an instance, or to all ranks, and the answers so far."""
+class Address(NamedTuple):
+    """Whom an order is for: the ranks or the agent that have a name, or with no name all."""
 
-    def __init__(self, bus_client: OperatorClient, number: int, instance: str | None) -> None:
+    name: str | None
+    role: Role | None = None
+    agent: bool = False
+
+
+class PendingCommand:
+    """An order that is being sent to an address, and the answers so far."""
+
+    def __init__(self, bus_client: OperatorClient, number: int, to: Address) -> None:
         self.answers: dict[int, Answer] = {}  # by incarnation
         self.heard_at: dict[int, float] = {}
+        self.unheard_of = False  # NATS says that nobody listens at the address
         self._bus_client = bus_client
         self._number = number
-        self._instance = instance
-        self._to_all = instance is None
+        self._to = to
+        self._to_all = to.name is None
         self._senders: set[int] = set()  # incarnations that sent any part of an answer
         self._roles: set[str] = set()  # those that a roll call has found
         self._counted = False  # a roll call came after the last of the answers
-        self._subject = bus_client.subjects.control(instance)
+        self._subject = _subject(bus_client, to)
         self._joiner = parts.Joiner()
         self._news = asyncio.Event()
         self._part_at = 0.0
@@ -62,6 +73,7 @@ class PendingCommand:
             if self._bus_client.denial:
                 raise BusError(self._bus_client.denial)
             if time.monotonic() - started > _NOBODY_S and await self._nobody_listens():
+                self.unheard_of = True
                 return
             long_answer_coming = time.monotonic() - self._part_at <= _REPEAT_S
             if not (self._complete or long_answer_coming):
@@ -75,24 +87,30 @@ class PendingCommand:
 
     def result(self, nobody: str) -> results.Result:
         """The merged answers. `nobody` is the message for when there are none."""
-        others = self._unheard()
+        return results.merge(self.answers.values(), nobody, self.others())
+
+    def others(self) -> list[str]:
+        """Silent ranks that the answers can't reveal."""
         if self._complete and not self._counted:
-            others = [f"any other rank named {self._instance!r}"]
-        return results.merge(self.answers.values(), nobody, others)
+            return [f"any other rank named {self._to.name!r}"]
+        return self._unheard()
 
     def _unheard(self) -> list[str]:
         """Those known to exist of whom no answer tells: whole roles, and senders of a fragment."""
         roles = self._roles - {answer.rank.role for answer in self.answers.values()}
         return [
-            *(f"{role} {self._instance!r}" for role in sorted(roles)),
+            *(f"{role} {self._to.name!r}" for role in sorted(roles)),
             *(f"the rank of incarnation {n:016x}" for n in self._senders - self.answers.keys()),
         ]
 
     async def _call_the_roll(self, deadline: float) -> None:
         """All known ranks have answered. Find out whether others have heard the order too."""
-        assert self._instance is not None
+        assert self._to.name is not None
+        if self._to.role:  # no other role is meant
+            self._counted = True
+            return
         timeout_s = max(deadline - time.monotonic(), _ROLL_CALL_S)
-        roles = await self._bus_client.roll_call(self._instance, timeout_s)
+        roles = await self._bus_client.roll_call(self._to.name, timeout_s)
         self._roles |= roles or set()
         self._counted = roles is not None and self._complete
 
@@ -132,3 +150,10 @@ class PendingCommand:
             return await self._bus_client.bus.request(self._subject, b"", _REPEAT_S) is None
         except (TimeoutError, BusError):
             return False
+
+
+def _subject(bus_client: OperatorClient, to: Address) -> str:
+    subjects = bus_client.subjects
+    if not to.agent:
+        return subjects.control(to.name)
+    return subjects.agent(to.role, to.name) if to.role and to.name else subjects.agents()

@@ -11,10 +11,14 @@ import msgspec
 from msgspec.structs import replace
 
 from kvbus.errors import KVBusError, printable
+from kvbus.layout.spec import Position
 from kvbus.messages.fleet import Answer, RankId
+from kvbus.messages.wire import Role
 from kvbus.protocol.pairing import rank_name
 
 T = TypeVar("T")
+
+FIRST_RANK = Position(tp=0, tp_size=1, pp=0, pp_size=1, dp=0, dp_size=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,11 @@ def missing(ranks: Iterable[RankId]) -> list[str]:
         for index, (dp, pp, tp) in enumerate(itertools.product(*map(range, grid)))
         if index not in known
     ]
+
+
+def server_id(role: Role, name: str, incarnation: int) -> RankId:
+    """An agent answers as the only rank of an instance that has the server's name."""
+    return RankId(role, name, FIRST_RANK, incarnation)
 
 
 def name(rank: RankId) -> str:

@@ -8,11 +8,12 @@ seat, and the server says at once when a request has no subscriber.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Collection
 from typing import get_args
 
 from kvbus.config.settings import BusSettings
+from kvbus.control.results import FIRST_RANK
 from kvbus.errors import BusError
-from kvbus.layout.spec import Position
 from kvbus.messages import codec, wire
 from kvbus.messages.bus_client import BusClient
 
@@ -21,7 +22,6 @@ from kvbus.messages.bus_client import BusClient
 _STRAGGLER_S = 0.05
 # The same, for when NATS can't say who listens.
 _BLIND_S = 0.25
-_FIRST_RANK = Position(tp=0, tp_size=1, pp=0, pp_size=1, dp=0, dp_size=1)
 _NO_ROLE = "nobody"
 
 
@@ -70,6 +70,23 @@ class OperatorClient(BusClient):
                 listens.cancel()
             await asyncio.gather(*asked.values(), return_exceptions=True)
 
+    async def subscribed(self, subjects: Collection[str], timeout_s: float) -> set[str] | None:
+        """Those of the agents' subjects that have a subscriber, or None if NATS can't say."""
+        unused = self.subjects.agent(_NO_ROLE, _NO_ROLE)
+        asked = {
+            subject: asyncio.ensure_future(self.bus.request(subject, b"", 86400))
+            for subject in (*subjects, unused)
+        }
+        try:
+            await asyncio.sleep(0)
+            await self.bus.flush(timeout_s)
+            unheard = {s for s, answer in asked.items() if answer.done() and not answer.exception()}
+            return set(subjects) - unheard if unused in unheard else None
+        finally:
+            for answer in asked.values():
+                answer.cancel()
+            await asyncio.gather(*asked.values(), return_exceptions=True)
+
     async def _listens(self, role: str, instance: str) -> bool:
         """Whether that role's first rank answers. It waits for as long as that is unknown."""
         if not self._may_ask:
@@ -78,4 +95,4 @@ class OperatorClient(BusClient):
         return await self.bus.request(self._seat(role, instance), question, 86400) is not None
 
     def _seat(self, role: str, instance: str) -> str:
-        return self.subjects.seat(role, instance, _FIRST_RANK)
+        return self.subjects.seat(role, instance, FIRST_RANK)

@@ -79,7 +79,12 @@ class Actor:
         self._settings = settings
         self._troubles = Troubles()
         self._listener = BusListener(self.name, self.mailbox, self._troubles)
-        self.dispatcher = CommandDispatcher(self._rank, self.name, self.mailbox, self._troubles)
+        self.dispatcher = CommandDispatcher(
+            self._rank,
+            self.name,
+            self.mailbox.post,
+            lambda: self._troubles.count("rejected_messages"),
+        )
         self._end_error: TransferError | None = None
         self._links_stopped = False
         self._alarm: asyncio.TimerHandle | None = None
@@ -266,7 +271,7 @@ class Actor:
 
         self.mailbox.post(self.node.start, settings.aliases)
         self._turn()
-        self.dispatcher.listen(bus, subjects)
+        self.dispatcher.listen(bus, subjects, map(subjects.control, (self._rank.instance, None)))
         self.reporter.publish()
         await bus.flush(PARTING_S)  # any refusal of a subject has arrived after this
         if complaint := self._troubles.complaint:

@@ -8,13 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from kvbus import limits
 from kvbus.config.settings import Settings
 from kvbus.errors import ErrorCode, KVBusError, TransferError, UsageError, hint
 from kvbus.manager import health
-from kvbus.manager.dispatcher import Handler, call
+from kvbus.manager.dispatcher import Handler, Runner, Terms, call
 from kvbus.manager.recorder import Recorder
 from kvbus.messages import commands
 from kvbus.messages.commands import Command
@@ -35,7 +33,8 @@ class BuiltinCommands:
     """Each method answers the command of its name, on one of the dispatcher's threads.
 
     They read the actor's snapshot, and change the node only through `Actor.ask`. The *engine's*
-    handler is one that the inference engine gave for the same command with `on_command`.
+    handler is one that the inference engine gave for the same command with `on_command`. It is
+    left out when the server's agent does the engine's part.
     """
 
     def __init__(self, manager: BaseManager, actor: Actor) -> None:
@@ -43,7 +42,7 @@ class BuiltinCommands:
         self._actor = actor
         self._engines: dict[type[Command], Handler] = {}
         self._profile: Profile | None = None
-        handlers: dict[type[Command], Handler] = {
+        handlers: dict[type[Command], Runner] = {
             commands.Loads: self.loads,
             commands.Glance: self.glance,
             commands.Get: self.get,
@@ -67,7 +66,7 @@ class BuiltinCommands:
         if kind in commands.BUILT_IN:
             self._engines[kind] = handler
         else:
-            self._actor.dispatcher.connect(kind, handler)
+            self._actor.dispatcher.connect(kind, partial(call, handler))
 
     def close(self) -> None:
         if self._profile:
@@ -75,7 +74,7 @@ class BuiltinCommands:
 
     # ---- Queries ----
 
-    def loads(self, query: commands.Loads, deadline: float) -> dict[str, Any] | None:
+    def loads(self, query: commands.Loads, terms: Terms) -> dict[str, Any] | None:
         position = self._actor.snapshot.rank.id.position
         if query.dp_rank is not None:
             limits.integer("dp_rank", query.dp_rank, 0, position.dp_size - 1)
@@ -83,91 +82,97 @@ class BuiltinCommands:
                 return None
         sections = self._loads()
         if not query.sections or set(query.sections) - sections.keys():
-            sections = {**(self._engine(query, deadline) or {}), **sections}
+            sections = {**(self._engine(query, terms) or {}), **sections}
         return _pick("section", query.sections, sections)
 
-    def glance(self, query: commands.Glance, deadline: float) -> dict[str, Any]:
+    def glance(self, query: commands.Glance, terms: Terms) -> dict[str, Any]:
         return self._loads()
 
-    def get(self, query: commands.Get, deadline: float) -> dict[str, Any]:
-        settings = {**(self._engine(query, deadline) or {}), **self._manager.settings}
+    def get(self, query: commands.Get, terms: Terms) -> dict[str, Any]:
+        settings = {**(self._engine(query, terms) or {}), **self._manager.settings}
         if nics := settings["rdma_devices"]:
             settings["rdma_devices"] = nics.get(None) or {str(gpu): nics[gpu] for gpu in nics}
         return _pick("setting", query.names, settings)
 
-    def why(self, query: commands.Why, deadline: float) -> list[timeline.RankTimeline]:
+    def why(self, query: commands.Why, terms: Terms) -> list[timeline.RankTimeline]:
         return self._actor.ask(partial(_timelines, query.room, self._actor.recorder))
 
     # ---- Commands ----
 
-    def set(self, command: commands.Set, deadline: float) -> str:
-        given = {k: v for k, v in msgspec.structs.asdict(command).items() if v is not None}
-        if not given:
-            raise UsageError(f"set needs one of {', '.join(command.__struct_fields__)}")
-        values = {name: Settings.parse(name, value) for name, value in given.items()}
-        self._engine(command, deadline)
+    def set(self, command: commands.Set, terms: Terms) -> str:
+        values = rank_settings(command)
+        self._need_engine(command, terms, "engine")
+        self._engine(command, terms)
         if "weights_version" in values:
             self._manager.weights_version = values["weights_version"]
         self._actor.change_settings(replace(self._actor.snapshot.settings, **values))
         return ", ".join(f"{name} is now {value!r}" for name, value in values.items())
 
-    def drain(self, command: commands.Drain, deadline: float) -> str:
+    def drain(self, command: commands.Drain, terms: Terms) -> str:
+        was_drained = _DRAINED in self._actor.snapshot.node.holds
         self._hold(_DRAINED, True)
-        self._engine(command, deadline)
-        self._wait_for_rooms(deadline)
+        try:
+            self._engine(command, terms)
+        except UsageError:  # a refusal, as opposed to a wait that ran out
+            self._hold(_DRAINED, was_drained)
+            raise
+        self._wait_for_rooms(terms)
         return "drained"
 
-    def resume(self, command: commands.Resume, deadline: float) -> str:
-        self._engine(command, deadline)
+    def resume(self, command: commands.Resume, terms: Terms) -> str:
+        self._engine(command, terms)
         self._hold(_DRAINED, False)
         if _RELEASED in self._actor.snapshot.node.holds:
             raise KVBusError("it is no longer drained, but its memory is still released")
         return "resumed"
 
-    def abort(self, command: commands.Abort, deadline: float) -> object:
+    def abort(self, command: commands.Abort, terms: Terms) -> object:
         count = self._actor.ask(partial(_abort_rooms, command))
-        return self._engine(command, deadline) or f"aborted {count} rooms"
+        return self._engine(command, terms) or f"aborted {count} rooms"
 
-    def cancel_room(self, command: commands.CancelRoom, deadline: float) -> str:
+    def cancel_room(self, command: commands.CancelRoom, terms: Terms) -> str:
         if self._actor.ask(partial(_cancel_room, command.room, self._actor.recorder)):
             return "cancelled"
         return "left alone: no room of that id waits here for a decode rank"
 
-    def flush(self, command: commands.Flush, deadline: float) -> object:
+    def flush(self, command: commands.Flush, terms: Terms) -> object:
         self._actor.recorder.forget()
         self._actor.ask(lambda node: node.flush())
-        return self._engine(command, deadline) or "flushed"
+        return self._engine(command, terms) or "flushed"
 
-    def slow_down(self, command: commands.SlowDown, deadline: float) -> str:
+    def slow_down(self, command: commands.SlowDown, terms: Terms) -> str:
         self._actor.ask(lambda node: node.slow_down(command.seconds))
-        self._engine(command, deadline)
+        self._engine(command, terms)
         return f"slowed by {command.seconds:g} s" if command.seconds else "at full speed"
 
-    def start_profile(self, command: commands.StartProfile, deadline: float) -> str:
+    def start_profile(self, command: commands.StartProfile, terms: Terms) -> str:
         if self._profile and self._profile.running:
             raise UsageError("a profile is already running")
-        self._engine(command, deadline)
+        self._need_engine(command, terms, *commands.TORCH_PROFILER)
+        self._engine(command, terms)
         self._profile = Profile(command.seconds)
         return f"profiling for at most {command.seconds:g} s"
 
-    def stop_profile(self, command: commands.StopProfile, deadline: float) -> dict[str, int]:
+    def stop_profile(self, command: commands.StopProfile, terms: Terms) -> dict[str, int]:
         profile, self._profile = self._profile, None
         if profile is None:
             raise UsageError("no profile was started")
         stacks = profile.stop()
-        self._engine(command, deadline)
+        self._engine(command, terms)
         return stacks
 
-    def release_memory(self, command: commands.ReleaseMemory, deadline: float) -> object:
-        if type(command) not in self._engines:
+    def release_memory(self, command: commands.ReleaseMemory, terms: Terms) -> object:
+        if not (terms.agent or type(command) in self._engines):
             raise UsageError("its engine has no handler for it, and may still need the pages")
+        if not commands.covers_pool(command.tags):
+            return self._engine(command, terms)
         if self._actor.snapshot.rank.one_sided:
             raise UsageError("the pool is registered with an RDMA engine, which pins it")
         was_released = _RELEASED in self._actor.snapshot.node.holds
         self._hold(_RELEASED, True)
         try:
-            self._wait_for_rooms(deadline)
-            said = self._engine(command, deadline)
+            self._wait_for_rooms(terms)
+            said = self._engine(command, terms)
         except Exception:
             self._hold(_RELEASED, was_released)
             raise
@@ -175,18 +180,28 @@ class BuiltinCommands:
             segment.release()
         return said or "released"
 
-    def resume_memory(self, command: commands.ResumeMemory, deadline: float) -> object:
+    def resume_memory(self, command: commands.ResumeMemory, terms: Terms) -> object:
+        if not commands.covers_pool(command.tags):
+            self._need_engine(command, terms, "tags")
+            return self._engine(command, terms)
         if _RELEASED not in self._actor.snapshot.node.holds:
             return "its memory was not released"
-        said = self._engine(command, deadline)
+        said = self._engine(command, terms)
         self._hold(_RELEASED, False)
         return said or "resumed"
 
     # ---- Steps ----
 
-    def _engine(self, command: Command, deadline: float) -> Any:
-        handler = self._engines.get(type(command))
-        return handler and call(handler, command, deadline)
+    def _engine(self, command: Command, terms: Terms) -> Any:
+        handler = None if terms.agent else self._engines.get(type(command))
+        return handler and call(handler, command, terms)
+
+    def _need_engine(self, command: Command, terms: Terms, *fields: str) -> None:
+        """Refuse fields that only an engine can act on, if none will."""
+        if not (terms.agent or type(command) in self._engines):
+            for name in commands.given(command):
+                if name in fields:
+                    raise UsageError(f"`{name}` is for an engine, and it has no agent or handler")
 
     def _loads(self) -> dict[str, Any]:
         return health.loads(self._actor.snapshot, self._actor.recorder.totals())
@@ -194,12 +209,19 @@ class BuiltinCommands:
     def _hold(self, reason: str, on: bool) -> None:
         self._actor.ask(lambda node: node.set_hold(reason, on))
 
-    def _wait_for_rooms(self, deadline: float) -> None:
+    def _wait_for_rooms(self, terms: Terms) -> None:
         while oldest := (snapshot := self._actor.snapshot).node.oldest_room:
-            if time.monotonic() > deadline or snapshot.end_error:
+            if time.monotonic() > terms.deadline or snapshot.end_error:
                 count = sum(snapshot.node.rooms.values())
                 raise KVBusError(f"{count} rooms are still open; the oldest is {oldest[0]}")
             time.sleep(0.01)
+
+
+def rank_settings(command: commands.Set) -> dict[str, Any]:
+    """The settings in it that are kvbus's own, checked."""
+    if not (names := commands.given(command)):
+        raise UsageError(f"set needs one of {', '.join(command.__struct_fields__)}")
+    return {n: Settings.parse(n, getattr(command, n)) for n in names if n != "engine"}
 
 
 # ---- On the actor's thread ----

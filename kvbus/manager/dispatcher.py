@@ -5,15 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from functools import partial
 from typing import Any, NamedTuple
 
 from kvbus import limits
 from kvbus.errors import KVBusError, UsageError, describe, hint, printable
-from kvbus.manager.mailbox import Mailbox
-from kvbus.manager.troubles import Troubles
 from kvbus.messages import arguments, fleet, parts
 from kvbus.messages.bus import Bus
 from kvbus.messages.codec import Malformed
@@ -30,11 +28,21 @@ Handler = Callable[[Any, float], object]
 _LINGER_S = 5.0
 
 
+class Terms(NamedTuple):
+    """What comes with a command: its deadline, and whether an agent does the engine's part."""
+
+    deadline: float
+    agent: bool
+
+
+Runner = Callable[[Any, Terms], object]
+
+
 class _Entry(NamedTuple):
     """A kind of command, its handler, and the queue that it runs in."""
 
     kind: type[Command]
-    handler: Handler
+    runner: Runner
     executor: SerialExecutor
 
 
@@ -45,9 +53,9 @@ class _OrderId(NamedTuple):
     number: int
 
 
-def call(handler: Handler, command: Command, deadline: float) -> object:
+def call(handler: Handler, command: Command, terms: Terms) -> object:
     """Run a handler, and wait for its future if it returns one."""
-    result = handler(command, deadline)
+    result = handler(command, terms.deadline)
     if not isinstance(result, futures.Future):
         return result
     # Even past the deadline, so that the next command can't overtake this one.
@@ -55,22 +63,33 @@ def call(handler: Handler, command: Command, deadline: float) -> object:
 
 
 class CommandDispatcher:
-    """Hears orders on the actor's thread, and runs their handlers on other threads.
+    """Hears orders on the bus's event loop, and runs their handlers on other threads.
 
     An order is repeated until it is answered, so the answer to each is kept for its repeats.
+    A rank has one, and so has a server's agent.
+
+    Args:
+        post: Runs a call on that loop, from any thread.
+        rejected: Told on that loop of each malformed order.
     """
 
-    def __init__(self, rank: RankId, name: str, mailbox: Mailbox, troubles: Troubles) -> None:
+    def __init__(
+        self,
+        rank: RankId,
+        name: str,
+        post: Callable[[Callable[[], None]], object],
+        rejected: Callable[[], None] = lambda: None,
+    ) -> None:
         self._rank = rank
         self._name = name
-        self._mailbox = mailbox
-        self._troubles = troubles
+        self._post = post
+        self._rejected = rejected
         self._entries: dict[str, _Entry] = {}
         self._changes = SerialExecutor("commands", limits.WAITING_COMMANDS)
         self._joiner = parts.Joiner()
         self._answers: dict[_OrderId, bytes] = {}
 
-    def connect(self, kind: type[Command], handler: Handler) -> None:
+    def connect(self, kind: type[Command], runner: Runner) -> None:
         """From any thread. Each kind of query has its own queue, so a slow one delays no other.
 
         So have Abort and CancelRoom, which free a drain that waits for a stuck room.
@@ -79,13 +98,13 @@ class CommandDispatcher:
         executor = (
             SerialExecutor(name_of(kind), limits.WAITING_COMMANDS) if passes else self._changes
         )
-        self._entries[name_of(kind)] = _Entry(kind, handler, executor)
+        self._entries[name_of(kind)] = _Entry(kind, runner, executor)
 
-    def listen(self, bus: Bus, subjects: Subjects) -> None:
+    def listen(self, bus: Bus, subjects: Subjects, on: Iterable[str]) -> None:
         self._bus, self._subjects = bus, subjects
         self._receipt = fleet.encode(Answer(self._rank))
-        for instance in (self._rank.instance, None):
-            bus.subscribe(self._subjects.control(instance), self._hear)
+        for subject in on:
+            bus.subscribe(subject, self._hear)
 
     def _hear(self, data: bytes) -> None:
         if not data:  # an operator is finding out whether anybody listens
@@ -101,15 +120,18 @@ class CommandDispatcher:
             elif (whole := self._joiner.add(part)) is not None:
                 self._take(order_id, fleet.decode(Order, whole), part.seconds_left)
         except Malformed:
-            self._mailbox.post(self._troubles.count, "rejected_messages")
+            self._post(self._rejected)
 
     def _take(self, order_id: _OrderId, order: Order, seconds_left: float) -> None:
+        if order.role not in (None, self._rank.role):
+            return
+        terms = Terms(time.monotonic() + seconds_left, self._rank.role in order.agents)
         try:
             if (entry := self._entries.get(order.command)) is None:
                 known = hint(order.command, self._entries.copy())
                 raise UsageError(f"there is no handler for {order.command!r}{known}")
             command = arguments.build(entry.kind, order)
-            run = partial(self._run, order_id, entry, command, time.monotonic() + seconds_left)
+            run = partial(self._run, order_id, entry, command, terms)
             if not entry.executor.add(run):
                 raise UsageError(
                     f"it has no thread for it, or {limits.WAITING_COMMANDS} are waiting"
@@ -120,19 +142,19 @@ class CommandDispatcher:
         self._answers[order_id] = self._receipt
         self._send(order_id, self._receipt)
 
-    def _run(self, order_id: _OrderId, entry: _Entry, command: Command, deadline: float) -> None:
+    def _run(self, order_id: _OrderId, entry: _Entry, command: Command, terms: Terms) -> None:
         name, changes = name_of(entry.kind), not isinstance(command, Query)
         try:
-            if time.monotonic() > deadline:
+            if time.monotonic() > terms.deadline:
                 raise KVBusError("its time ran out behind earlier commands, so it was not run")
             if changes and not isinstance(command, CancelRoom):  # a router's, and routine
                 log.warning("%s runs an operator's %s", self._name, name)
-            answer = self._outcome(True, call(entry.handler, command, deadline))
+            answer = self._outcome(True, entry.runner(command, terms))
         except BaseException as error:  # asyncio's cancellation is no Exception
             if not isinstance(error, KVBusError):
                 log.error("%s's handler for %s raised", self._name, name, exc_info=error)
             answer = self._outcome(False, describe(error))
-        self._mailbox.post(self._finish, order_id, answer, deadline if changes else None)
+        self._post(partial(self._finish, order_id, answer, terms.deadline if changes else None))
 
     def _finish(self, order_id: _OrderId, answer: bytes, keep_until: float | None) -> None:
         self._send(order_id, answer)

@@ -66,6 +66,8 @@ class Order(_Message, frozen=True):
     command: Name
     arguments: dict[str, Any] = {}
     as_text: bool = False  # the arguments are command-line text, for the rank to convert
+    role: Role | None = None  # of two instances that share a name, only this one is meant
+    agents: tuple[Role, ...] = ()  # roles whose server agent does the engine's part
 
 
 class Answer(_Message, frozen=True):
@@ -77,22 +79,50 @@ class Answer(_Message, frozen=True):
     value: Any = None
 
 
-class Worker(_Message, frozen=True):
-    """A serving worker tells gateways where it is, and how busy."""
+class Worker(_Message, frozen=True, kw_only=True):
+    """A server's announcement: its agent tells gateways where it is, what it serves and how busy.
+
+    Only kvbus's own workers have a `secret`. Released gateways require one, and so they pass over
+    the engines' servers, which they could not call.
+    """
 
     id: Id
     role: Role
     name: Name
     model: str
     url: str
-    secret: str
+    secret: str | None = None
     accepting: bool
     running: Count
     weights_version: Name | None = None
     leaving: bool = False
+    engine: Name = "kvbus"
+    host: str = ""
+    instances: tuple[Name, ...] = ()  # its ranks' instance names
+    other_models: tuple[str, ...] = ()  # more names for `model`
+    loras: dict[str, str] = {}  # each name's digest
+    reason: str | None = None  # why it is not accepting
+    drained: bool = False
+    queued: Count = 0
+    kv_usage: float | None = None
+    bootstrap_port: Count | None = None
 
     def __repr__(self) -> str:
         return f"Worker({self.name!r})"
+
+
+class ServerName(_Message, frozen=True):
+    """Agents tell each other this, so that one can name another that has frozen."""
+
+    role: Role
+    name: Name
+
+
+class Description(_Message, frozen=True):
+    """An agent's answer to Describe."""
+
+    server: Worker
+    others: tuple[ServerName, ...] = ()
 
 
 encode = msgspec.msgpack.encode

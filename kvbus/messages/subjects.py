@@ -47,9 +47,22 @@ class Subjects:
         """Heard by every rank of an instance, or of the cluster."""
         return f"{self._root}.control.{'all' if instance is None else 'named.' + token(instance)}"
 
+    def agent(self, role: str, name: str) -> str:
+        """Heard by the agent of a server that has this name, or ranks of this name."""
+        return f"{self._root}.control.server.{role}.{token(name)}"
+
+    def agents(self) -> str:
+        """Heard by every server's agent."""
+        return f"{self._root}.control.servers"
+
+    def introductions(self) -> str:
+        """Where agents tell each other their names. No name has this token."""
+        return f"{self._root}.find.%servers"
+
     def operator(self, operator_id: int) -> str:
         """Where the answers to one operator's orders go."""
         return f"{self._root}.operator.{operator_id:016x}"
 
     def workers(self) -> str:
+        """Where servers are announced."""
         return f"{self._root}.workers"

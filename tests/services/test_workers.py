@@ -9,9 +9,9 @@ import pytest
 
 import kvbus
 from kvbus import control
+from kvbus.control.weights_update import next_version
 from kvbus.services import devices
 from kvbus.services.serving.jobs import Sampling
-from kvbus.services.workers.commands import _next
 from kvbus.services.workers.model import sample
 from kvbus.services.workers.single import SingleWorker
 from kvbus.services.workers.synthetic import Synthetic
@@ -246,4 +246,4 @@ def test_sampling_follows_temperature_and_top_p():
 
 
 def test_the_next_weights_version():
-    assert [*map(_next, [None, "9", "v1.9", "base"])] == ["1", "10", "v1.10", "base1"]
+    assert [*map(next_version, [None, "9", "v1.9", "base"])] == ["1", "10", "v1.10", "base1"]

@@ -94,6 +94,8 @@ class Workers(Backend):
         except Malformed:
             return
         members = self.pool.members
+        if worker.engine != "kvbus":
+            return
         if worker.leaving:
             self._forget(worker.id, "has left")
             return

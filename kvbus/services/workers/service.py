@@ -12,21 +12,18 @@ from collections.abc import AsyncGenerator
 import msgspec
 from aiohttp import web
 
+from kvbus import control
 from kvbus.errors import UsageError, describe
-from kvbus.messages import fleet
-from kvbus.messages.bus_client import BusClient
 from kvbus.messages.wire import Role
 from kvbus.services.serving import jobs
 from kvbus.services.serving.jobs import Refusal
 from kvbus.services.serving.ports import http_url
 from kvbus.services.serving.service import Service, shows_key, until
 from kvbus.services.serving.settings import WorkerSettings
-from kvbus.services.workers.commands import Commands
+from kvbus.services.workers.server import WorkerServer
 from kvbus.services.workers.worker import Worker
 
 log = logging.getLogger("kvbus")
-
-ANNOUNCE_S = 0.25
 
 
 class WorkerService(Service):
@@ -39,28 +36,21 @@ class WorkerService(Service):
         self._role: Role = role
         self._name = name
         self._secret = secrets.token_hex(16)  # only those who can hear the bus may give it work
-        self._bus_client = BusClient(settings.access(), settings.cluster, f"worker {name!r}")
         self.app.router.add_post("/run", self._run)
 
     async def start(self) -> None:
-        await self.stack.enter_async_context(self._bus_client)
         self._worker = await asyncio.to_thread(Worker, self._role, self._name, self._settings)
         self.stack.push_async_callback(asyncio.to_thread, self._worker.manager.close, 0)
         self._worker.manager.join_registry(self.registry)
-        Commands(self._worker)
-        host = self._settings.http_host
-        if host.strip("[]") in ("0.0.0.0", "::"):
-            host = self._settings.advertise_host or self._settings.access().local_address()
-        self._url = http_url(host, self.port)
-        self._announce()
-        await self._bus_client.settle()
-        self.stack.callback(self._announce, leaving=True)
-        self.background(self._keep_announcing())
+        url = http_url(self._settings.http_host, self.port)
+        server = WorkerServer(self._worker, url, self._secret, lambda: self.why_not_ready)
+        self._agent = control.ServerAgent(server, **self._settings.manager_options())
+        await self.stack.enter_async_context(self._agent)
+        self._agent.answer_through(self._worker.manager)
 
     def trouble(self) -> str | None:
-        return (
-            self._worker.pause or self._worker.manager.health().reason or self._bus_client.trouble
-        )
+        worker, agent = self._worker, self._agent
+        return worker.pause or worker.manager.health().reason or agent.refusal or agent.bus_trouble
 
     def fault(self) -> str | None:
         health = self._worker.manager.health()
@@ -69,34 +59,13 @@ class WorkerService(Service):
     async def drain(self, deadline: float) -> None:
         worker = self._worker
         worker.pause = f"{self._name} is shutting down"
-        self._announce()
+        self._agent.announce()
         # Not the manager's drain: that would refuse the rooms of requests that were just admitted.
         if not await until(lambda: not worker.requests, deadline):
             await asyncio.to_thread(worker.manager.close, 0)
             for request in worker.requests.values():
                 request.stop(worker.pause, "closed")
             await until(lambda: not worker.requests, time.monotonic() + 1)
-
-    async def _keep_announcing(self) -> None:
-        while True:
-            self._announce()
-            await asyncio.sleep(ANNOUNCE_S)
-
-    def _announce(self, *, leaving: bool = False) -> None:
-        worker, bus_client = self._worker, self._bus_client
-        announcement = fleet.Worker(
-            bus_client.id,
-            self._role,
-            self._name,
-            worker.model.name,
-            self._url,
-            self._secret,
-            accepting=self.why_not_ready is None,
-            running=len(worker.requests),
-            weights_version=worker.manager.weights_version,
-            leaving=leaving,
-        )
-        bus_client.bus.publish(bus_client.subjects.workers(), fleet.encode(announcement))
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
         if not shows_key(request, self._secret):
@@ -110,7 +79,7 @@ class WorkerService(Service):
         started, code, outcome = time.monotonic(), "hung_up", "the gateway hung up"
         heartbeat = asyncio.ensure_future(_beat(response))
         try:
-            async with contextlib.aclosing(lines):
+            async with self._agent.admit(), contextlib.aclosing(lines):
                 async for line in lines:
                     await _write(response, line)
             code, outcome = "ok", "done"
@@ -138,6 +107,8 @@ class WorkerService(Service):
 def _as_refusal(error: Exception, room: int) -> Refusal:
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, control.Unavailable):
+        return Refusal(503, "unavailable", str(error))
     if isinstance(error, UsageError):
         return Refusal(400, "invalid_request", str(error))
     log.error("a request failed", exc_info=error, extra={"room": room})
