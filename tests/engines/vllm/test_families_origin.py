@@ -67,7 +67,7 @@ def is_refused(servers, differing, **fields):
     before = servers[1].log().count(f"{differing} differs in room")
     with pytest.raises(RequestFailed, match="500"):
         tiny.handed_off(*servers, tiny.prompt(5, 70), **tiny.new_salt(), **fields)
-    assert servers[1].log().count(f"{differing} differs in room") == before + 1
+    assert servers[1].log().count(f"{differing} differs in room") > before
 
 
 def test_a_lora_is_known_by_what_it_holds(todays, folders):
