@@ -1,7 +1,9 @@
 """SGLang's own DeepSeek-V4 cache at a small size, tracked as in caches.py."""
 
+from unittest import mock
+
 import torch
-from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from tests.engines.sglang.caches import FEWEST_PAGES
 
@@ -34,9 +36,13 @@ def cache(part, contents, ratios=RATIOS, name="", **more):
         "end_layer": layers.stop,
         "full_size": tokens,
     }
-    pool = DeepSeekV4TokenToKVPool(**settings | more)
-    for layer, window in zip(layers, pool.swa_kv_pool.kv_buffer, strict=True):
-        contents.track_whole(f"{name}window {layer}", window, "swa")
+    pool = deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool(**settings | more)
+    windows = pool.unified_kv_pool or pool.swa_kv_pool or pool.request_window.state
+    for layer, window in zip(layers, windows.kv_buffer, strict=True):
+        if pool.unified_kv_pool:
+            contents.track_whole(f"ring {layer}", window[: windows.swa_pages], "swa_ring")
+        else:
+            contents.track_whole(f"{name}window {layer}", window, "swa")
         if ratios[layer] and (ratios[layer] > 2 or layer in pool.kv_source_layers):
             _track_compressed(contents, pool, layer)
     return pool
@@ -45,7 +51,11 @@ def cache(part, contents, ratios=RATIOS, name="", **more):
 def _track_compressed(contents, pool, layer):
     """Finds a layer's tensors as the model does."""
     ratio, number, compressed = pool.layer_mapping[layer]
-    contents.track_whole(f"compressed {layer}", compressed.kv_buffer[number])
+    if unified := pool.unified_kv_pool:
+        rows = unified.kv_buffer[layer - pool.start_layer][unified.swa_pages :]
+        contents.track_whole(f"compressed {layer}", rows, rows=PAGE_SIZE // ratio)
+    else:
+        contents.track_whole(f"compressed {layer}", compressed.kv_buffer[number])
     if index := pool.index_pools.get(ratio):
         rows = PAGE_SIZE // ratio // index.page_size
         contents.track_whole(f"index {layer}", index.index_k_with_scale_buffer[number], rows=rows)
@@ -60,6 +70,25 @@ def _track_compressed(contents, pool, layer):
 def low_ratios(part, contents):
     """V4.1's ratios of 1 and 2, where layers share the KV of a source layer."""
     return cache(part, contents, (0, 2, 2, 2, 1, 1), kv_source_layers=(1, 3, 4))
+
+
+def unified(part, contents):
+    """ROCm's form, where a layer's window and compressed rows share a tensor."""
+    with mock.patch("sglang.srt.layers.attention.dsv4.unified_kv_gate.is_unified_kv_triton"):
+        pool = cache(part, contents)
+    assert pool.unified_kv_pool
+    return pool
+
+
+def request_window(part, contents):
+    """With encoder replay, each request has a window of its own."""
+    with mock.patch.object(deepseek_v4_memory_pool, "get_exec") as flags:
+        flags().features.enable_encoder_swa_bounded_replay = True
+        flags().kernel.enable_deepseek_v4_fp4_indexer = True
+        flags().graph.cuda_graph_config = None
+        pool = low_ratios(part, contents)
+    assert pool.request_window
+    return pool
 
 
 def half_precision_state(part, contents):

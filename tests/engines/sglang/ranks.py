@@ -88,6 +88,7 @@ class Rank:
             "dsa": pages[prefix_tokens // size :],
             "block_scale": pages[prefix_tokens // size :],
             "block_scale_swa": pages[-caches.WINDOW_PAGES :],
+            "swa_ring": pages[prefix_tokens // size :],
             "c128_state": np.array([mamba_slot]),
         }
         return [lists[state.value] for state in self.manager.kv_args.state_types]

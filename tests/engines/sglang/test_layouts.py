@@ -65,6 +65,8 @@ LARGE_PAGES = {
     "DeepSeek-V4 from PP2": (v4(pp=2), v4(tp=2)),
     "DeepSeek-V4 from CP2": (v4(tp=2, flags=CP2), v4()),
     "DeepSeek-V4 with its draft": (v4(draft=deepseek_v4.draft), v4(draft=deepseek_v4.draft)),
+    "DeepSeek-V4, unified": (v4(deepseek_v4.unified, pp=2), v4(deepseek_v4.unified)),
+    "DeepSeek-V4.1 with replay": (v4(deepseek_v4.request_window), v4(deepseek_v4.request_window)),
     "DeepSeek-V4.1": (v4(deepseek_v4.low_ratios), v4(deepseek_v4.low_ratios, tp=2)),
 }
 

@@ -1,6 +1,6 @@
 """Time to first token through kvbus and through Mooncake, both over TCP, in one run.
 
-tests/engines/isolated sglang python -m tests.engines.sglang.ttft
+tests/engines/isolated sglang-1.0.1 python -m tests.engines.sglang.ttft
 """
 
 from kvbus.tools.local.nats_server import NatsServer
