@@ -16,7 +16,7 @@ def test_gemma_3_with_its_sliding_window(real_servers, nats, tmp_path):
     kinds = ["sliding_attention", "full_attention", "sliding_attention"]
     shape = {"num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 32}
     model = Tiny(tmp_path, Gemma3TextConfig, sliding_window=40, layer_types=kinds, **shape)
-    site = Site(nats.url, model=tmp_path)
+    site = Site(nats.url, model=tmp_path, TEST_WINDOW="1")
     pair = Pair(site, site.prefill("prefill-gemma"), site.decode("decode-gemma"))
     single = site.single("single-gemma")
     with running(pair.prefill, pair.decode, single):

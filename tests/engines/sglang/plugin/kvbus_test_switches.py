@@ -4,7 +4,8 @@
 `zero-window` only in the sliding window's pages. `busy`: decode's streams seem to have kernels
 queued, and the file `asked` appears once kvbus has polled them.
 
-It also steers MLA, LoRA and Mooncake around code that needs a GPU.
+It also steers MLA, LoRA and Mooncake around code that needs a GPU, and mends sliding windows on
+the CPU.
 """
 
 import functools
@@ -16,6 +17,7 @@ import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 ROOMS = "kvbus.integrations.sglang.rooms"
+NATIVE = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
 
 
 def register():
@@ -25,6 +27,11 @@ def register():
     HookRegistry.register("torch.cpu.Stream.record_event", busy, HookType.AFTER)
     if "TEST_LORA" in os.environ:
         pin_no_memory()
+    if "TEST_WINDOW" in os.environ:
+        for step in ("extend", "decode"):
+            HookRegistry.register(
+                f"{NATIVE}._run_sdpa_forward_{step}", find_window, HookType.AROUND
+            )
     if "TEST_MLA" in os.environ:
         always_attend_to_latents()
     if os.environ.get("TEST_BACKEND") == "mooncake_tcp":
@@ -53,6 +60,13 @@ def always_attend_to_latents():
 
     latents = handlers.AttnForwardMethod.MLA
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: latents)
+
+
+def find_window(attend, backend, query, output, keys, values, token_slots, *args, **kwargs):
+    """torch_native writes a window's KV to that pool's slots, but reads it at the full pool's."""
+    if kwargs["sliding_window_size"] is not None:
+        token_slots = backend.token_to_kv_pool.translate_loc_from_full_to_swa(token_slots)
+    return attend(backend, query, output, keys, values, token_slots, *args, **kwargs)
 
 
 def is_on(switch):
