@@ -1,11 +1,14 @@
 """A KV connector for vLLM. See docs/vllm.md.
 
 vLLM runs `register` in each of its processes, whichever connector is chosen. So the rest of this
-package is imported only once `KVBusConnector` is asked for.
+package is imported only once `KVBusConnector` is asked for, and after `needs.check` has passed.
 """
 
 from __future__ import annotations
 
+import contextlib
+import logging
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,20 +16,45 @@ if TYPE_CHECKING:
 
 __all__ = ["KVBusConnector", "register"]
 
+_NAME = "KVBusConnector"
+
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. It lets the connector be named without its module."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
+    """The `vllm.general_plugins` entry point. It never raises: this vLLM may not use kvbus."""
     from kvbus.integrations.vllm import windows
 
-    windows.keep_off_by_default()
-    KVConnectorFactory.register_connector("KVBusConnector", __name__, "KVBusConnector")
+    for step in (_add_to_vllm, windows.keep_off_by_default, _add_to_dynamo):
+        try:
+            step()
+        except Exception as error:
+            logging.getLogger("vllm.kvbus").warning("%s may not work here: %r", _NAME, error)
+
+
+def _add_to_vllm() -> None:
+    """Lets the connector be named without its module."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    with contextlib.suppress(ValueError):  # it has the name already
+        KVConnectorFactory.register_connector(_NAME, __name__, _NAME)
+
+
+def _add_to_dynamo() -> None:
+    """Dynamo's worker refuses a connector that is not in its table. kvbus's requests are NIXL's."""
+    if "dynamo.vllm" in sys.modules:
+        from dynamo.vllm.kv_connector_protocols import KV_CONNECTOR_PROTOCOLS as protocols
+
+        protocols.setdefault(_NAME, protocols["NixlConnector"])
 
 
 def __getattr__(name: str) -> Any:
-    if name != "KVBusConnector":
+    if name != _NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from kvbus.integrations.vllm import needs
+
+    needs.check()
     from kvbus.integrations.vllm.connector import KVBusConnector
 
+    globals()[name] = KVBusConnector
+    # `VLLM_PLUGINS` may have left the plugin out, and MultiConnector finds stats by name.
+    register()
     return KVBusConnector

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from typing import Any, Literal
 
-import vllm
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
 
 from kvbus import UsageError
-
-TESTED_VERSION = "0.32.0"
 
 # Under vLLM's own logger, so that it has vLLM's handler, level and prefix.
 log = logging.getLogger("vllm.kvbus")
@@ -22,6 +20,8 @@ _DEFAULTS = {
     # Prefill opens a room before decode hears of it, so a long silence means that it has gone.
     "decode": {"bootstrap_timeout": 15, "waiting_timeout": 60},
 }
+# These copy pages through memory of their own, and show the KV cache to no peer or NIC.
+_COPYING_TRANSPORTS = {"ipc", "xgmi", "shm", "tcp"}
 
 
 def unsupported(what: str) -> UsageError:
@@ -53,13 +53,15 @@ def manager_options(config: VllmConfig) -> dict[str, Any]:
     return {**unset, **config.kv_transfer_config.kv_connector_extra_config}
 
 
-def check(config: VllmConfig) -> None:
-    role_of(config)
-    if vllm.__version__.partition("+")[0] != TESTED_VERSION:
-        log.warning(
-            "KVBusConnector was tested with vLLM %s, and this is %s",
-            TESTED_VERSION,
-            vllm.__version__,
-        )
-    if config.model_config.enable_sleep_mode:
-        raise unsupported("sleep mode, which unmaps the KV cache while peers may use it")
+def may_register_cache(transfer: KVTransferConfig) -> bool:
+    """Whether a rank with these options may start an RDMA engine, which registers the KV cache.
+
+    vLLM asks before there is a rank, and perhaps on another host. So only the options can say no.
+    """
+
+    def option(name: str) -> Any:
+        return transfer.kv_connector_extra_config.get(name) or os.getenv(f"KVBUS_{name.upper()}")
+
+    if named := set(re.findall(r"[\w.-]+", str(option("transports") or ""))):
+        return not named <= _COPYING_TRANSPORTS
+    return option("host") not in (None, "", "localhost", "127.0.0.1", "::1")

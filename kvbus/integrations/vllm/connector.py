@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -19,10 +19,12 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvbus.integrations.vllm import config
+from kvbus.integrations.vllm import config, sleep
 from kvbus.integrations.vllm.cache import Cache
 from kvbus.integrations.vllm.orders import Orders
+from kvbus.integrations.vllm.origins import Origins
 from kvbus.integrations.vllm.scheduler import SchedulerSide
+from kvbus.integrations.vllm.stats import Metrics, Stats
 from kvbus.integrations.vllm.worker import WorkerSide
 
 
@@ -31,19 +33,50 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
 
     _cache_hit_source = CacheHitSource.P2P
     _scheduler: SchedulerSide
-    _worker: WorkerSide
+    _rank: sleep.Rank
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        config.check(vllm_config)
+        config.role_of(vllm_config)
+        self._stats = Stats()
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
 
     def shutdown(self) -> None:
-        if hasattr(self, "_worker"):
-            self._worker.close()
+        if hasattr(self, "_rank"):
+            self._rank.close()
+
+    # Asked of the class
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        # HND keeps a head's tokens together, so unequal TP sizes move a block's heads in one
+        # piece. MLA has one head. vLLM passes over a layout that its backend can't use.
+        model = vllm_config.model_config
+        return None if model is None or model.use_mla else "LBHNC"
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
+        from vllm.config.kv_transfer import KVCacheAccess  # as new as this method
+
+        registers = config.may_register_cache(kv_transfer_config)
+        return KVCacheAccess.REGISTERS if registers else KVCacheAccess.IN_PROCESS
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats.copy_of(data)
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: dict[type, type],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     # In the scheduler
 
@@ -93,18 +126,47 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In a worker
 
+    @property
+    def _worker(self) -> WorkerSide | None:
+        return self._rank.awake
+
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config.share_vllms_log()
         cache = Cache(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._worker = WorkerSide(self._vllm_config, cache)
+        origins = Origins(self._vllm_config)  # once: the folder may change while vLLM sleeps
+
+        def start() -> WorkerSide:
+            side = WorkerSide(self._vllm_config, cache, origins)
+            side.on_room_end = self._stats.add
+            return side
+
+        self._rank = sleep.Rank(start)
+        sleep.add_missing_hooks(self._vllm_config, self._rank)
+
+    def unregister_kv_caches(self) -> None:
+        self._rank.sleep()
+
+    def restore_kv_caches(self) -> None:
+        self._rank.wake()
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         # Here and not in `start_load_kv`, which comes after this step's forward pass.
         super().bind_connector_metadata(connector_metadata)
-        self._worker.carry_out(connector_metadata)
+        self._rank.carry_out(connector_metadata)
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True  # so a load that ends during a forward pass is reported with that step
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.results()
+        return self._rank.results()
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self._stats.is_empty():
+            return None
+        taken = Stats(self._stats.data)
+        self._stats.reset()
+        return taken
 
     # Whole prompts move between steps, so the hooks inside a forward pass have nothing to do.
 

@@ -41,7 +41,6 @@ _IN_EVERY_RELEASE: list[Need] = [
     # Without these, a room would go on naming weights that have been replaced.
     Passes("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter", "lora_request"),
     Mentions("vllm.lora.worker_manager:LRUCacheWorkerLoRAManager.add_adapter", "_load_adapter"),
-    Has("vllm.v1.worker.gpu_worker:Worker", "reload_weights"),
     Mentions("vllm.model_executor.model_loader.reload.inplace:reload_weights", "model"),
     # Without this, the tail of a loaded block could hold NaN.
     Mentions("vllm.v1.core.sched.scheduler:Scheduler", "get_loaded_kv_cache_group_ids"),

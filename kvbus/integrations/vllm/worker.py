@@ -32,9 +32,9 @@ class _Queued(NamedTuple):
 class WorkerSide:
     """A vLLM worker's `KVManager`. It carries out each step's `Orders`, and reports ended rooms."""
 
-    def __init__(self, config: VllmConfig, cache: Cache) -> None:
+    def __init__(self, config: VllmConfig, cache: Cache, origins: Origins) -> None:
         self._cache = cache
-        self._origins = Origins(config)
+        self._origins = origins
         # vLLM gives each DP rank an engine id of its own, so each is an instance.
         name = config.kv_transfer_config.engine_id
         self.manager = KVManager(role_of(config), name, cache.pool, **manager_options(config))

@@ -7,28 +7,18 @@ import pytest
 from kvbus import control
 from tests.engines import prompts
 from tests.engines.cases import PairCases
-from tests.engines.servers import RequestFailed, running, wait_until
+from tests.engines.servers import RELEASE, RequestFailed, ends_of, running, wait_until
 from tests.engines.vllm.deployment import FOR_PREFILL, NO_WORKER_PROCESS, VllmPair, with_kvbus
 
 BLOCK = 32
-
-
-def length(pair, prompt):
-    return pair.prefill.post("/tokenize", {"prompt": prompt}).json()["count"]
-
-
-def complete_and_count(pair, prompt):
-    """The text, and how many tokens decode loaded for it."""
-    before = pair.decode.tokens_loaded()
-    text = pair.complete(prompt)
-    return text, pair.decode.tokens_loaded() - before
+OLDEST = ends_of("vllm")[0]
 
 
 @pytest.mark.short
 def test_decode_continues_from_the_loaded_kv(pair):
     prompt = prompts.story(20, sentences=20)
-    text, loaded = complete_and_count(pair, prompt)
-    assert loaded == length(pair, prompt)
+    text, loaded = pair.complete_and_count(prompt)
+    assert loaded == pair.prefill.count_tokens(prompt)
     assert "paired with prefill" in pair.decode.log()
     assert text == pair.prefill.complete(prompt)  # without parameters, it is a plain server
     pair.wait_until_no_pages_are_held()
@@ -41,15 +31,32 @@ class TestPair(PairCases):
 def test_decode_loads_only_what_its_prefix_cache_lacks(pair, single):
     first = prompts.story(21, sentences=12)
     longer = f"{first} 21. {prompts.story(22, sentences=12)}"
-    cached = length(pair, first) // BLOCK * BLOCK
+    cached = pair.prefill.count_tokens(first) // BLOCK * BLOCK
     assert cached >= 2 * BLOCK
     pair.complete(first, max_tokens=1)
 
-    total = length(pair, longer)
-    assert complete_and_count(pair, longer) == (single.complete(longer), total - cached)
+    total = pair.prefill.count_tokens(longer)
+    assert pair.complete_and_count(longer) == (single.complete(longer), total - cached)
     # vLLM never counts the block with the last token as a hit.
-    assert complete_and_count(pair, longer) == (single.complete(longer), (total - 1) % BLOCK + 1)
+    assert pair.complete_and_count(longer) == (single.complete(longer), (total - 1) % BLOCK + 1)
     pair.wait_until_no_pages_are_held()
+
+
+if RELEASE != OLDEST:
+
+    def test_this_release_pairs_with_the_oldest_in_both_directions(pair, single, nats):
+        common = {"env": NO_WORKER_PROCESS, "release": OLDEST}
+        prefill = with_kvbus("oldest-prefill", "kv_producer", nats, **common)
+        decode = with_kvbus("oldest-decode", "kv_consumer", nats, **common)
+        with running(prefill, decode):
+            versions = {json.loads(s.get("/version"))["version"] for s in (prefill, pair.prefill)}
+            assert len(versions) == 2
+            mixed = VllmPair(prefill, pair.decode), VllmPair(pair.prefill, decode)
+            for seed, upgrading in enumerate(mixed, 40):
+                prompt = prompts.story(seed, sentences=12)
+                expected = single.complete(prompt), single.count_tokens(prompt)
+                assert upgrading.complete_and_count(prompt) == expected
+                upgrading.wait_until_no_pages_are_held()
 
 
 def test_a_streamed_chat(pair, single):
@@ -113,7 +120,7 @@ def test_blocks_are_held_for_a_queued_request_and_for_no_other(real_servers, nat
 
         ahead.hang_up()
         assert queued.json()["choices"][0]["text"] == prefill.complete(prompt)
-        assert decode.tokens_loaded() == length(pair, prompt)
+        assert decode.tokens_loaded() == pair.prefill.count_tokens(prompt)
         pair.wait_until_no_pages_are_held()
 
 
