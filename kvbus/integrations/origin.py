@@ -16,9 +16,9 @@ from kvbus import UsageError, fingerprint
 _LONGEST_NAME = 64
 
 
-def of_room(model: str, adapter: str | None, tokens: str) -> dict[str, str]:
-    """A room's `origin`, from the results of the three functions below."""
-    return {"model": model, "adapter": adapter or "none", "prompt": tokens}
+def of_room(model: str | None, adapter: str | None, tokens: str) -> dict[str, str]:
+    """A room's `origin`, from the three functions below. A model of None is not compared."""
+    return {**({"model": model} if model else {}), "adapter": adapter or "none", "prompt": tokens}
 
 
 def of_model(source: str, served_name: str) -> str:

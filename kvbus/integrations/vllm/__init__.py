@@ -7,6 +7,7 @@ package is imported only once `KVBusConnector` is asked for, and after `needs.ch
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import sys
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ def register() -> None:
     """The `vllm.general_plugins` entry point. It never raises: this vLLM may not use kvbus."""
     from kvbus.integrations.vllm import windows
 
-    for step in (_add_to_vllm, windows.keep_off_by_default, _add_to_dynamo):
+    for step in (_add_to_vllm, windows.keep_off_by_default, _add_to_dynamo, _add_the_agent):
         try:
             step()
         except Exception as error:
@@ -44,6 +45,28 @@ def _add_to_dynamo() -> None:
         from dynamo.vllm.kv_connector_protocols import KV_CONNECTOR_PROTOCOLS as protocols
 
         protocols.setdefault(_NAME, protocols["NixlConnector"])
+
+
+@functools.cache
+def _add_the_agent() -> None:
+    """To an API server that uses the connector. vLLM's own endpoint plugins need `VLLM_PLUGINS`."""
+    from kvbus.integrations.vllm.windows import names_kvbus
+
+    builder: Any = sys.modules.get("vllm.entrypoints.launchers.app")
+    if builder is None:
+        return
+    attach_plugins = builder.attach_endpoint_plugins
+
+    @functools.wraps(attach_plugins)
+    def attach_plugins_and_agent(app: Any, *args: Any, **kwargs: Any) -> None:
+        attach_plugins(app, *args, **kwargs)
+        transfer = getattr(app.state.args, "kv_transfer_config", None)
+        if transfer and names_kvbus(vars(transfer)):
+            from kvbus.integrations.vllm.agent import front_end
+
+            front_end.attach(app)
+
+    builder.attach_endpoint_plugins = attach_plugins_and_agent
 
 
 def __getattr__(name: str) -> Any:

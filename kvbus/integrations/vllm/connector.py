@@ -19,7 +19,9 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvbus.control import refuse_without_agent
 from kvbus.integrations.vllm import config, sleep
+from kvbus.integrations.vllm.agent import core
 from kvbus.integrations.vllm.cache import Cache
 from kvbus.integrations.vllm.orders import Orders
 from kvbus.integrations.vllm.origins import Origins
@@ -43,6 +45,7 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         self._stats = Stats()
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
+            core.install(self, vllm_config, self._scheduler)
 
     def shutdown(self) -> None:
         if hasattr(self, "_rank"):
@@ -131,6 +134,8 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         return self._rank.awake
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        from kvbus.integrations.vllm.agent import worker  # which imports a worker's code
+
         config.share_vllms_log()
         cache = Cache(self._vllm_config, self._kv_cache_config, kv_caches)
         origins = Origins(self._vllm_config)  # once: the folder may change while vLLM sleeps
@@ -138,10 +143,12 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         def start() -> WorkerSide:
             side = WorkerSide(self._vllm_config, cache, origins)
             side.on_room_end = self._stats.add
+            refuse_without_agent(side.manager)
             return side
 
         self._rank = sleep.Rank(start)
         sleep.add_missing_hooks(self._vllm_config, self._rank)
+        worker.install(self, self._vllm_config, self._rank, origins)
 
     def unregister_kv_caches(self) -> None:
         self._rank.sleep()

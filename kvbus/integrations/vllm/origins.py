@@ -36,9 +36,20 @@ class Origins:
             self.name_lora(lora)
         return origin.of_room(self._model, self._loras[lora] if lora else None, prompt.digest)
 
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the folder that the weights came from, or None if there is no such folder."""
+        model = self.config.model_config
+        digest = self._model and origin.of_weights(model.model, "")
+        return None if not digest or digest.startswith("named") else digest
+
+    def forget_model(self) -> None:
+        """For weights that came from no folder. Only their version then tells them apart."""
+        self._model = None
+
     def name_model(self) -> None:
         model = self.config.model_config
-        self._model = origin.of_model(model.model, model.served_model_name)
+        self._model: str | None = origin.of_model(model.model, model.served_model_name)
 
     def name_lora(self, lora: Lora) -> None:
         self._loras[lora] = origin.of_weights(lora.path, lora.name)
@@ -59,10 +70,13 @@ def _follow_loads() -> None:
         worker: Any, weights_iterator: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         result = reload_weights(worker, weights_iterator, *args, **kwargs)
-        if weights_iterator is None:  # from a folder, which `model_config` now names
-            for origins in _in_this_process:
-                if origins.config.model_config is worker.vllm_config.model_config:
-                    origins.name_model()
+        for origins in _in_this_process:
+            if origins.config.model_config is not worker.vllm_config.model_config:
+                continue
+            if weights_iterator is None:  # from a folder, which `model_config` now names
+                origins.name_model()
+            else:
+                origins.forget_model()
         return result
 
     @functools.wraps(load_adapter)

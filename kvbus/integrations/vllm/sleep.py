@@ -34,6 +34,16 @@ class Rank:
         self._unreported: KVConnectorTransferResults | None = None
         self._weights_version: str | None = None
 
+    @property
+    def weights_version(self) -> str | None:
+        return self.awake.manager.weights_version if self.awake else self._weights_version
+
+    @weights_version.setter
+    def weights_version(self, version: str | None) -> None:
+        self._weights_version = version
+        if self.awake:
+            self.awake.manager.weights_version = version
+
     def carry_out(self, orders: Orders) -> None:
         if self.awake:
             self.awake.carry_out(orders)

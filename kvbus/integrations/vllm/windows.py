@@ -25,7 +25,7 @@ def keep_off_by_default() -> None:
     def with_default(config: Any) -> None:
         scheduler, transfer = config.scheduler_config, config.kv_transfer_config
         undecided = transfer and scheduler.disable_hybrid_kv_cache_manager is None
-        if undecided and _names_kvbus(vars(transfer)) and _ran_as_one_group(config):
+        if undecided and names_kvbus(vars(transfer)) and _ran_as_one_group(config):
             scheduler.disable_hybrid_kv_cache_manager = True
             logging.getLogger("vllm.kvbus").info(
                 "KVBusConnector keeps every token of sliding-window layers, as its older releases "
@@ -37,10 +37,11 @@ def keep_off_by_default() -> None:
     VllmConfig.__post_init__ = with_default
 
 
-def _names_kvbus(transfer: dict[str, Any]) -> bool:
+def names_kvbus(transfer: dict[str, Any]) -> bool:
+    """Whether these fields of a `KVTransferConfig` choose the connector, alone or among others."""
     if transfer.get("kv_connector") == "MultiConnector":
         children = transfer.get("kv_connector_extra_config", {}).get("connectors", ())
-        return any(map(_names_kvbus, children))
+        return any(map(names_kvbus, children))
     return transfer.get("kv_connector") == "KVBusConnector"
 
 

@@ -1,0 +1,205 @@
+"""The agent's part in an engine core, which has the scheduler. It runs between two steps.
+
+It also sees what vLLM's own API does to the weights and the LoRAs, whichever front end called.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import RequestStatus
+
+from kvbus import KVBusError, UsageError
+from kvbus.integrations.vllm.agent import calls, lora_hashes
+from kvbus.integrations.vllm.agent.version import WRITES, WeightsVersion, end_requests
+from kvbus.integrations.vllm.config import manager_options, role_of
+from kvbus.integrations.vllm.scheduler import SchedulerSide
+
+
+def install(connector: object, config: VllmConfig, scheduler_side: SchedulerSide) -> None:
+    """`config` is the connector's, which inside a MultiConnector is not the core's."""
+    calls.lend(connector, config, scheduler_side)
+    _extend_the_core()
+
+
+@functools.cache
+def _extend_the_core() -> None:
+    from vllm.v1.engine.core import EngineCore
+
+    rpc, set_version = EngineCore.collective_rpc, EngineCore.set_weight_version
+    add_lora = EngineCore.add_lora
+
+    def commands_of(core: Any) -> CoreCommands | None:
+        """None for another engine in the same process, with another connector."""
+        if not hasattr(core, "_kvbus_commands"):
+            parts = calls.parts_of(core.scheduler.connector)
+            name_in_vllm = functools.partial(set_version, core)
+            core._kvbus_commands = CoreCommands(core, name_in_vllm, *parts) if parts else None
+        commands: CoreCommands | None = core._kvbus_commands
+        return commands
+
+    @functools.wraps(rpc)
+    def rpc_and_follow(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(rpc, core, method, *args, **kwargs)
+        commands = commands_of(core) if method in WRITES else None
+        return commands.version.follow_write(method, call) if commands else call()
+
+    @functools.wraps(set_version)
+    def set_version_and_follow(core: Any, weight_version: str) -> None:
+        if commands := commands_of(core):
+            commands.version.follow_name(weight_version)
+        set_version(core, weight_version)
+
+    @functools.wraps(add_lora)
+    def add_lora_and_follow(core: Any, lora_request: Any) -> Any:
+        if commands_of(core):
+            lora_hashes.count_load(lora_request)
+        return add_lora(core, lora_request)
+
+    EngineCore.collective_rpc, EngineCore.add_lora = rpc_and_follow, add_lora_and_follow
+    EngineCore.set_weight_version = set_version_and_follow
+    setattr(EngineCore, calls.METHOD, lambda core, *call: calls.answer(commands_of(core), *call))
+
+
+class CoreCommands:
+    """Each public method answers the API server's call of its name."""
+
+    def __init__(
+        self,
+        core: Any,
+        name_in_vllm: Callable[[str], None],
+        config: VllmConfig,
+        scheduler_side: SchedulerSide,
+    ) -> None:
+        self._core = core
+        self._scheduler = core.scheduler
+        self._config = config
+        self._name_in_vllm = name_in_vllm
+        self._full_speed = core.step_fn
+        self._refusal: str | None = None
+        self._idle_followers: set[int] = set()
+        self.version = WeightsVersion(core, scheduler_side, self.workers)
+
+    def workers(self, name: str, *args: Any) -> list[Any]:
+        executor = self._core.model_executor
+        return calls.results(executor.collective_rpc(calls.METHOD, args=(name, args)))
+
+    def describe(self) -> dict[str, Any]:
+        config = self._config
+        instance = config.kv_transfer_config.engine_id
+        return {"instance": instance, "role": role_of(config), "options": manager_options(config)}
+
+    def report(self, refusal: str | None) -> calls.Report:
+        """`refusal` is the agent's, to be passed on to the other API processes."""
+        self._refusal = refusal
+        if refusal is None:
+            self._idle_followers.clear()
+        scheduler, pool = self._scheduler, self._scheduler.kv_cache_manager.block_pool
+        running, waiting = scheduler.get_request_counts()
+        return calls.Report(
+            dp_rank=self._core.vllm_config.parallel_config.data_parallel_index,
+            running=running,
+            waiting=waiting,
+            loading=sum(
+                r.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+                for r in scheduler.requests.values()
+            ),
+            ended=len(scheduler.requests) - running - waiting,
+            blocks=pool.num_gpu_blocks - 1,  # less vLLM's null block
+            free_blocks=pool.get_num_free_blocks(),
+            kv_usage=scheduler.get_kv_cache_usage(),
+            paused=self._core.is_scheduler_paused(),
+            released=sorted(self._core.model_executor.sleeping_tags),
+            weights=self.version.state,
+            version=self.version.name,
+            own_updates=self.version.own_updates,
+            idle_followers=len(self._idle_followers),
+        )
+
+    def follow(self, api_process: int, idle: bool) -> str | None:
+        if idle and self._refusal:
+            self._idle_followers.add(api_process)
+        return self._refusal
+
+    def abort(self, room: int | None) -> int:
+        """Prefill has no request for a room, which it opens only as the request ends."""
+        requests = self._scheduler.requests.values()
+        if room is not None:
+            requests = [r for r in requests if _room_of(r) == f"{room:016x}"]
+        return end_requests(self._core, requests, RequestStatus.FINISHED_ABORTED)
+
+    def flush(self) -> None:
+        if not self._core.reset_prefix_cache():
+            raise UsageError("vLLM keeps its prefix cache while a request or a room holds blocks")
+        if not self._scheduler.reset_connector_cache():
+            raise KVBusError("the prefix cache is empty, but another connector has kept its own")
+
+    def clear_storage(self) -> list[str]:
+        """vLLM's cache storage is another connector. One with no cache to reset gives None."""
+        others = calls.connectors(self._scheduler.connector)
+        results = [(type(each).__name__, each.reset_cache()) for each in others]
+        if kept := [name for name, result in results if result is False]:
+            raise KVBusError(f"{' and '.join(kept)} could not clear its cache")
+        if not (cleared := [name for name, result in results if result]):
+            raise UsageError("no connector of this server has storage that vLLM can clear")
+        return cleared
+
+    def slow_down(self, seconds: float) -> None:
+        """The core passes its turn, and does not sleep, so that it still hears the next command."""
+        due = 0.0
+
+        def step_if_due() -> Any:
+            nonlocal due
+            if time.monotonic() < due:
+                time.sleep(0.005)
+                return {}, False
+            outputs, ran_the_model = self._full_speed()
+            if ran_the_model:
+                due = time.monotonic() + seconds
+            return outputs, ran_the_model
+
+        self._core.step_fn = step_if_due if seconds else self._full_speed
+
+    def add_lora(self, fields: list[Any]) -> None:
+        request = msgspec.convert(fields, LoRARequest)
+        lora_hashes.count_load(request)
+        try:
+            self.workers("add_lora", request)
+        except KVBusError:
+            self.workers("remove_lora", request.lora_int_id)
+            raise
+
+    def set_version(self, name: str | None) -> None:
+        self.version.settle(name)
+        self._name_in_vllm(name or "default")
+
+    def keep_version(self) -> None:
+        self.version.settle(self.version.name)
+
+    def apply_update(self) -> None:
+        self._need_whole_weights("changing")
+        self.version.write("apply_update")
+
+    def reset_weights(self) -> None:
+        self._need_whole_weights("changing")
+        self.version.write("reset_weights")
+
+    def offer(self, name: str) -> None:
+        self._need_whole_weights("changing", "damaged")
+        self.workers("offer", name)
+
+    def _need_whole_weights(self, *bad_states: str) -> None:
+        if "weights" in self._core.model_executor.sleeping_tags:
+            raise UsageError("the memory of its weights is released")
+        if self.version.state in bad_states:
+            raise UsageError("an update through vLLM's own API has not ended")
+
+
+def _room_of(request: Any) -> object:
+    return (request.kv_transfer_params or {}).get("remote_room")

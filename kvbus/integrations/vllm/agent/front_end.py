@@ -1,0 +1,146 @@
+"""Runs the agent in vLLM's API server, for as long as that serves.
+
+vLLM may start several API processes on one port, as it does for DP. The first runs the agent. The
+others follow: they learn through the engine cores when to refuse requests.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+from kvbus import BusError
+from kvbus.control import ServerAgent, ServerInfo, Unavailable
+from kvbus.integrations.gate import Gate
+from kvbus.integrations.vllm.agent.calls import Cores
+from kvbus.integrations.vllm.agent.server import VllmServer
+from kvbus.integrations.vllm.config import log, share_vllms_log
+
+_POLL_S = 0.25
+_JOIN_AGAIN_S = 5.0
+_GENERATING = (
+    *("/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch", "/v1/responses"),
+    *("/v1/messages", "/v1/audio/transcriptions", "/v1/audio/translations", "/v1/decisions"),
+    *("/inference/v1/generate", "/invocations", "/cohere/v2/chat", "/generative_scoring"),
+)
+
+
+def attach(app: Any) -> None:
+    """Call it while vLLM builds its FastAPI app. The gate then lies inside vLLM's own middleware."""
+    front_end, lifespan = FrontEnd(), app.router.lifespan_context
+
+    @contextlib.asynccontextmanager
+    async def with_agent(served: Any) -> AsyncIterator[Any]:
+        async with lifespan(served) as state:
+            task = asyncio.ensure_future(front_end.run(app.state))
+            try:
+                yield state
+            finally:
+                task.cancel()
+                await asyncio.wait([task])
+
+    app.router.lifespan_context = with_agent
+    app.add_middleware(Gate, agent=lambda: front_end.admitting, generating=_GENERATING)
+
+
+class FrontEnd:
+    """kvbus's part in one API process. Nothing that fails here stops the server."""
+
+    def __init__(self) -> None:
+        self.admitting: Any = None  # the agent, or a follower in its place
+
+    async def run(self, state: Any) -> None:
+        share_vllms_log()
+        try:
+            if index := state.engine_client.vllm_config.parallel_config._api_process_rank:
+                self.admitting = follower = Follower()
+                await follower.follow(Cores(state.engine_client), index)
+            else:
+                await self._lead(state)
+        except Exception:
+            log.exception("the server goes on without its agent, so fleet commands will fail")
+        finally:
+            self.admitting = None
+
+    async def _lead(self, state: Any) -> None:
+        while not state.server.started:  # uvicorn listens once the lifespan has begun
+            await asyncio.sleep(0.01)
+        cores = await Cores(state.engine_client).call("describe")
+        name, url = _name_and_url(state)
+        models = state.openai_serving_models
+        info = ServerInfo(
+            name=name,
+            role=cores[0]["role"],
+            engine="vllm",
+            url=url,
+            instances=tuple(core["instance"] for core in cores),
+            models=tuple(model.name for model in models.base_model_paths),
+        )
+        server = VllmServer(info, state.engine_client, models)
+        self.admitting = agent = ServerAgent(server, **cores[0]["options"])
+        await server.watch(agent)
+        joining = asyncio.ensure_future(_join(agent))
+        try:
+            while True:
+                await asyncio.sleep(_POLL_S)
+                await server.watch(agent)
+        finally:
+            joining.cancel()
+            await agent.close()
+
+
+class Follower:
+    """Stands in for the agent at the gate of an API process that is not the first."""
+
+    lora_table = None
+
+    def __init__(self) -> None:
+        self.server = self
+        self.refusal: str | None = None
+        self._running = 0
+
+    @contextlib.asynccontextmanager
+    async def admit(self, model: str | None = None) -> AsyncIterator[None]:
+        if self.refusal:
+            raise Unavailable(self.refusal)
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
+
+    async def follow(self, cores: Cores, index: int) -> None:
+        while True:
+            idle = self.refusal is not None and not self._running
+            with contextlib.suppress(Exception):  # the first process announces an engine's trouble
+                self.refusal, *_ = await cores.call("follow", index, idle)
+            await asyncio.sleep(_POLL_S)
+
+
+async def _join(agent: ServerAgent) -> None:
+    while True:
+        try:
+            await agent.start()
+        except BusError as error:
+            log.warning("the server's agent will try NATS again: %s", error)
+            await asyncio.sleep(_JOIN_AGAIN_S)
+        else:
+            info = agent.server.info
+            log.info("kvbus ctl knows this %s server as %s", info.role, info.name)
+            return
+
+
+def _name_and_url(state: Any) -> tuple[str, str]:
+    """The name is host:port, with this machine's name for a server on all of its addresses."""
+    args = state.args
+    if args.uds:
+        return f"{socket.gethostname()}:{args.uds}", f"unix://localhost{args.uds}"
+    address, port, *_ = state.server.servers[0].sockets[0].getsockname()
+    host = args.host or address
+    host = f"[{host}]" if ":" in host else host
+    scheme = "https" if args.ssl_certfile else "http"
+    named = socket.gethostname() if address in ("0.0.0.0", "::") else host
+    return f"{named}:{port}", f"{scheme}://{host}:{port}"
