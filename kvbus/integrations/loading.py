@@ -25,6 +25,8 @@ log = logging.getLogger("kvbus")
 
 # For each axis, where a part of a tensor starts and stops.
 Box = tuple[tuple[int, int], ...]
+# What one rank's dry run has found: why its loader refuses the tensors, or else what it reads.
+Findings = tuple[str | None, dict[str, set[Box]]]
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 
 # Checkpoints hold these, and loaders pass them over: a tied head, and tables that are computed.
@@ -45,7 +47,8 @@ class Update:
     Args:
         load: The loader, by default `model.load_weights`. It must not post-process the model.
         gather: Takes this rank's value, and returns those of all the ranks that share one copy
-            of the model, as `all_gather_object` does.
+            of the model, as `all_gather_object` does. Ranks that can't wait for each other give
+            None, exchange their `findings` in another way, and call `check`.
         may_skip: Whether it is fine that no rank reads the tensor of this name.
     """
 
@@ -55,7 +58,7 @@ class Update:
         model: Any,
         *,
         load: Loader | None = None,
-        gather: Callable[[Any], list[Any]] = lambda own: [own],
+        gather: Callable[[Any], list[Any]] | None = lambda own: [own],
         may_skip: Callable[[str], object] = _PASSED_OVER.search,
     ) -> None:
         self._source = source
@@ -66,14 +69,19 @@ class Update:
             self._reads = self._check_own(model) if source.format else self._dry_run(model)
         except UsageError as error:
             refusal = str(error)
-        ranks = gather((refusal, {} if source.format else self._reads))
+        self._may_skip = may_skip
+        self.findings: Findings = refusal, {} if source.format else self._reads
+        if gather:
+            self.check(gather(self.findings))
+
+    def check(self, ranks: list[Findings]) -> None:
         for refusal, _ in ranks:
             if refusal:
                 raise UsageError(refusal)
-        if not source.format:
-            for name, info in source.tensors.items():
+        if not self._source.format:
+            for name, info in self._source.tensors.items():
                 read = set().union(*[reads.get(name, ()) for _, reads in ranks])
-                if read or not may_skip(name):
+                if read or not self._may_skip(name):
                     _check_all_read(name, info, read)
 
     def fetch(self) -> None:

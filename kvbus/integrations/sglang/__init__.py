@@ -53,9 +53,10 @@ def _start() -> Any:
 
     from sglang.srt.disaggregation.utils import TransferBackend
 
-    from kvbus.integrations.sglang import hooks
+    from kvbus.integrations.sglang import agent, hooks
 
     hooks.install()
+    agent.install()
     member = object.__new__(TransferBackend)
     member._name_, member._value_ = _NAME.upper(), _NAME
     return member

@@ -34,7 +34,7 @@ def install() -> None:
         after(SchedulerWeightUpdaterManager, f"update_weights_from_{source}", _note_tensors)
 
 
-def after(owner: type, method: str, hook: Callable[..., None]) -> None:
+def after(owner: Any, method: str, hook: Callable[..., None]) -> None:
     """Have `hook(result, self, *args, **kwargs)` called each time that the method has returned."""
     original = getattr(owner, method)
 

@@ -16,6 +16,7 @@ import sglang
 
 from kvbus.integrations import drift
 from kvbus.integrations.drift import Has, Mentions, Need, Passes, Takes
+from kvbus.integrations.sglang.agent import needs as agent_needs
 from kvbus.integrations.sglang.versions import (
     MEDIA_IDS,
     REQUESTS,
@@ -292,4 +293,4 @@ _POOLS: list[Need] = [
     Has("sglang.srt.mem_cache.deepseek_v4_compress_state:CompressStatePool", "ratio ring_size"),
 ]
 
-NEEDS = [*PLUGIN, *_INTERFACE, *_HOOKS, *_SETTINGS, *_POOLS]
+NEEDS = [*PLUGIN, *_INTERFACE, *_HOOKS, *_SETTINGS, *_POOLS, *agent_needs.NEEDS]

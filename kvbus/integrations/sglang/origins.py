@@ -40,11 +40,11 @@ class Origins:
             self.load_adapter(lora)
 
     def load_model(self, path: str) -> None:
-        self._model: str | None = origin.of_model(path, self._served_name)
+        self.model: str | None = origin.of_model(path, self._served_name)
 
     def forget_model(self) -> None:
         """The weights came as tensors, so no folder names them. Only `weights_version` can."""
-        self._model = None
+        self.model = None
 
     def load_adapter(self, lora: Any, tensors: Any = None, config: Any = None) -> None:
         """`tensors` and `config` are given for a LoRA that came from no folder."""
@@ -74,8 +74,8 @@ class Origins:
                 hashes = ids[ids >= _MEDIA_IDS].tolist()
                 media[f"media in SGLang {sglang.__version__}"] = origin.of_prompt(hashes)
         prompt = origin.of_prompt(token_ids, *_beside_tokens(req))
-        room = origin.of_room(self._model or "", self.adapters.get(req.lora_id), prompt)
-        if self._model is None:
+        room = origin.of_room(self.model or "", self.adapters.get(req.lora_id), prompt)
+        if self.model is None:
             del room["model"]
         return room | media
 

@@ -96,11 +96,11 @@ def test_two_fine_tunes_are_refused_until_both_sides_have_loaded_the_new_one(tri
     tuned = Tiny(folder / "tuned", seed=1)
     assert model.agrees_with(pair, 4)
     load(pair.decode, tuned.folder)
-    assert_refused("model", pair.post(model.prompt(4)))
+    assert_refused("weights_version", pair.post(model.prompt(4)))
     load(pair.prefill, tuned.folder)
     assert tuned.agrees_with(pair, 4)
     Tiny(tuned.folder)  # a trainer writes over its checkpoint
     load(pair.prefill, tuned.folder)
-    assert_refused("model", pair.post(model.prompt(4)))
+    assert_refused("weights_version", pair.post(model.prompt(4)))
     load(pair.decode, model.folder)
     assert model.agrees_with(pair, 4)
