@@ -35,21 +35,39 @@ COMMANDS = "\n\n".join(_usage(name, kind) for name, kind in KNOWN.items())
 @with_flags(BusSettings)
 def ctl(
     *,
-    instance: Annotated[str, typer.Argument(help="Its name, as `kvbus ps` shows it.")],
-    command: Annotated[str, typer.Argument(help="One of those below, or the engine's own.")],
+    instance: Annotated[
+        str, typer.Argument(help="Its name, as `kvbus ps` shows it. None with --all or --role.")
+    ],
+    command: Annotated[
+        str | None, typer.Argument(help="One of those below, or the engine's own.")
+    ] = None,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
+    to_all: Annotated[bool, typer.Option("--all", help="Send it to every instance.")] = False,
+    role: Annotated[
+        str | None, typer.Option(help="Send it to every `prefill` or `decode` instance.")
+    ] = None,
     timeout: Annotated[
-        float, duration_flag("--timeout", "Seconds that the ranks may take.")
+        float, duration_flag("--timeout", "Seconds that an instance may take.")
     ] = 30.0,
     as_json: Json = False,
     config: Config = None,
     options: dict[str, Any],
 ) -> None:
-    """Send a command to every rank of an instance. It fails unless all of them succeed."""
-    typed = {name: _plain(command, name, text) for name, text in _split(arguments or []).items()}
+    """Send a command to an instance, or to all. It fails unless every rank succeeds."""
+    to_all = to_all or role is not None
+    words = [instance, *([] if command is None else [command]), *(arguments or [])]
+    if not to_all and command is None:
+        raise UsageError("ctl takes an instance and a command, or --all or --role and a command")
+    if to_all and instance not in KNOWN and command in KNOWN:
+        raise UsageError(f"give either the instance {instance!r}, or --all or --role")
+    command, *arguments = words if to_all else words[1:]
+    typed = {name: _plain(command, name, text) for name, text in _split(arguments).items()}
     order = Order(limits.name("command", command), typed, as_text=True)
     with connect(options, config) as client:
-        result = client._submit(instance, order, timeout, changes=True).result()
+        if to_all:
+            result = client._submit_all(role, order, timeout).result()
+        else:
+            result = client._submit(instance, order, timeout, changes=True).result()
     replies = [_readable(command, reply) for reply in result.replies]
     if as_json:
         print_json({**dataclasses.asdict(result), "replies": replies})
@@ -82,7 +100,14 @@ def _plain(command: str, name: str, text: str) -> str:
         return str(parse.seconds_or_zero(name, text))
     if name == "failure_probability":
         return str(parse.probability(name, text))
-    if name in ("sections", "names") and not text.startswith("["):
+    if name in (
+        "sections",
+        "names",
+        "tags",
+        "activities",
+        "profile_stages",
+        "dtypes",
+    ) and not text.startswith("["):
         return json.dumps(parse.names(name, text))
     return text
 
@@ -94,6 +119,6 @@ def _readable(command: str, reply: control.Reply) -> control.Reply:
 
 
 def _text(command: str, value: Any) -> str:
-    if command == "stop-profile":
+    if command == "stop-profile" and isinstance(value, dict):
         return "\n".join(printable(f"{stack} {count}") for stack, count in value.items())
     return json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2)

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich import box
@@ -19,8 +19,12 @@ from kvbus.cli.common import Config, Json, connect, duration_flag, out, print_js
 from kvbus.config.settings import BusSettings
 from kvbus.errors import BusError, KVBusError, UsageError, printable
 from kvbus.messages.commands import Glance
+from kvbus.messages.fleet import Worker
 
 _LONG_S = 5.0
+_SERVER_FIELDS = [
+    name for name in Worker.__struct_fields__ if name not in ("id", "secret", "leaving")
+]
 
 Wait = Annotated[float, duration_flag("--timeout", "Seconds to collect answers for.")]
 
@@ -76,31 +80,43 @@ def why(
         raise KVBusError(timeline.verdict)
 
 
-def _survey(client: control.Client, timeout: float) -> control.Result:
+class _Survey(NamedTuple):
+    """The ranks' loads, and the announcements of the servers that have an agent."""
+
+    ranks: control.Result
+    servers: list[Worker]
+
+
+def _survey(client: control.Client, timeout: float) -> _Survey:
     """With the engines' own sections, unless asking for those loses a rank."""
     with ThreadPoolExecutor() as threads:
+        servers = threads.submit(client._servers, timeout)
         results = threads.map(client.survey, (control.Loads(), Glance()), (timeout, timeout))
-        return max(results, key=lambda result: sum(reply.ok for reply in result.replies))
+        ranks = max(results, key=lambda result: sum(reply.ok for reply in result.replies))
+        return _Survey(ranks, sorted(servers.result(), key=lambda s: (s.role != "prefill", s.name)))
 
 
-def _survey_through_outages(client: control.Client, timeout: float) -> control.Result:
+def _survey_through_outages(client: control.Client, timeout: float) -> _Survey:
     try:
         return _survey(client, timeout)
     except BusError as error:
         time.sleep(timeout)
-        return control.Result(ok=False, message=str(error), replies=(), silent=())
+        return _Survey(control.Result(ok=False, message=str(error), replies=(), silent=()), [])
 
 
-def _listing(result: control.Result) -> dict[str, Any]:
+def _listing(survey: _Survey) -> dict[str, Any]:
+    result = survey.ranks
+    servers = [{name: getattr(s, name) for name in _SERVER_FIELDS} for s in survey.servers]
     fields = ("instance", "role", "dp", "pp", "tp")
     ranks = [
         {**{name: getattr(reply, name) for name in fields}, **(reply.value or {})}
         for reply in result.replies
     ]
-    return {"ranks": ranks, "silent": result.silent, "message": result.message}
+    return {"ranks": ranks, "servers": servers, "silent": result.silent, "message": result.message}
 
 
-def _view(result: control.Result) -> Group:
+def _view(survey: _Survey) -> Group:
+    result = survey.ranks
     headings = (
         "instance",
         "role",
@@ -139,7 +155,32 @@ def _view(result: control.Result) -> Group:
             notes.append(f"{reply.rank} is not ready: {health['reason']}")
         if rooms["oldest_age_s"] > _LONG_S:
             notes.append(f"{reply.rank} has an old room: try `kvbus why {rooms['oldest']}`")
-    return Group(*([table] if table.rows else []), *map(printable, notes))
+    told = {(r.role, r.instance) for r in result.replies if r.ok and r.value["health"]["reason"]}
+    for server in survey.servers:
+        if server.reason and (server.role, server.name) not in told:
+            notes.append(f"{server.role} {server.name!r} takes no requests: {server.reason}")
+    tables = [each for each in (table, _servers(survey.servers)) if each.rows]
+    return Group(
+        *tables[:1], *(part for t in tables[1:] for part in ("", t)), *map(printable, notes)
+    )
+
+
+def _servers(servers: list[Worker]) -> Table:
+    headings = ("server", "role", "engine", "url", "ready", "weights", "requests", "KV", "LoRAs")
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")  # a name must be whole, to be typed
+    for server in servers:
+        row = (
+            *(server.name, server.role, server.engine, server.url),
+            "yes" if server.accepting else "no",
+            server.weights_version or "-",
+            f"{server.running}" + (f" + {server.queued} queued" if server.queued else ""),
+            "-" if server.kv_usage is None else f"{server.kv_usage:.0%}",
+            ", ".join(sorted(server.loras)) or "-",
+        )
+        table.add_row(*map(printable, row))
+    return table
 
 
 def _events(timeline: control.Timeline) -> Table:

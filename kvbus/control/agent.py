@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import math
 import socket
 import time
@@ -32,8 +31,6 @@ from kvbus.messages import commands, fleet
 from kvbus.messages.bus_client import BusClient
 from kvbus.messages.commands import Command
 
-log = logging.getLogger("kvbus")
-
 ANNOUNCE_S = 0.25
 
 
@@ -54,7 +51,7 @@ class ServerAgent:
         self._roster = Roster(self._bus_client, fleet.ServerName(info.role, info.name))
         self._admission = Admission(info.name, self._unfinished, self.announce)
         self._weights = WeightsState(server, self._admission, settings.weights_version)
-        self._commands = AgentCommands(server, self._admission, self._weights)
+        self._commands = AgentCommands(server, self._admission, self._weights, options)
         self._stack = contextlib.AsyncExitStack()
         self._url: str | None = None  # known while it is on the bus
 

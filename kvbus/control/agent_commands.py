@@ -41,7 +41,10 @@ STEPS: list[type[Command]] = [
 class AgentCommands:
     """Each method answers the command of its name. The others go straight to the server."""
 
-    def __init__(self, server: Server, admission: Admission, weights: WeightsState) -> None:
+    def __init__(
+        self, server: Server, admission: Admission, weights: WeightsState, options: dict[str, Any]
+    ) -> None:
+        self._options = options
         self._server = server
         self._admission = admission
         self._weights = weights
@@ -223,7 +226,9 @@ class AgentCommands:
         with contextlib.ExitStack() as unless_loaded:
             folder = tempfile.TemporaryDirectory(prefix="kvbus-lora-")
             unless_loaded.enter_context(folder)
-            lora = await asyncio.to_thread(loras.read, command, Path(folder.name))
+            lora = await asyncio.to_thread(
+                loras.read, command, Path(folder.name), self._options, deadline
+            )
             if known := self.served_loras().get(name):
                 if (known.digest, known.pinned) != (lora.digest, lora.pinned):
                     raise UsageError(f"another LoRA, or another `pinned`, has the name {name!r}")
@@ -232,7 +237,7 @@ class AgentCommands:
                 await server.lora_table.add(lora, deadline)
             else:
                 await server.load_lora(lora, command, deadline)
-            if command.tensors:
+            if command.path is None:
                 self._folders[name] = folder
                 unless_loaded.pop_all()
         return f"loaded LoRA {name!r}, whose digest is {lora.digest}"

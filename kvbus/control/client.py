@@ -9,13 +9,13 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Hashable, MutableMapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from kvbus import limits
 from kvbus.config.options import seconds
 from kvbus.config.settings import BusSettings
-from kvbus.control import results, steps, timeline
-from kvbus.control.courier import Courier
+from kvbus.control import results, steps, timeline, whole_fleet
+from kvbus.control.courier import DESCRIBE, Courier, descriptions
 from kvbus.control.pending_command import Address, PendingCommand
 from kvbus.control.results import Result
 from kvbus.errors import UsageError
@@ -37,7 +37,6 @@ class Client:
 
     def __init__(self, **options: Any) -> None:
         settings = BusSettings.resolve(options)
-        self._cluster = settings.cluster
         self._courier = Courier(settings)
         self._queries: dict[Hashable, asyncio.Future[Any]] = {}
         self._turns: MutableMapping[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -64,6 +63,20 @@ class Client:
         order = arguments.order_for(command)
         return self._submit(instance, order, timeout, changes=not isinstance(command, Query))
 
+    def send_all(
+        self,
+        command: Command,
+        timeout: float = 30.0,
+        *,
+        role: Literal["prefill", "decode"] | None = None,
+    ) -> Result:
+        """Have every instance of the cluster, or of one role, run `command`.
+
+        They run it at once, except that `UpdateWeights` rolls through them. `timeout` is for each
+        step on each instance. A `LoadLora` that fails anywhere is undone everywhere.
+        """
+        return self._submit_all(role, arguments.order_for(command), timeout).result()
+
     def cancel(self, prefill: str, room: int, timeout: float = 5.0) -> Future[Result]:
         """Free a room's pages on prefill, unless a decode rank has opened it. It does not wait.
 
@@ -83,8 +96,7 @@ class Client:
 
     def survey(self, query: Query, timeout: float = 1.0) -> Result:
         """Ask every rank of the cluster, and collect answers for `timeout` seconds."""
-        nobody = f"no rank of cluster {self._cluster!r} answered"
-        return self._survey(query, timeout).result(nobody)
+        return self._survey(query, timeout).result(self._courier.nobody(None))
 
     def why(self, room: int, timeout: float = 1.0) -> timeline.Timeline:
         """All that the cluster's ranks know of a live or recent room."""
@@ -132,6 +144,19 @@ class Client:
                 turn.release()
 
         return self._start(in_turn)
+
+    def _submit_all(self, role: Any, order: Order, timeout: float) -> Future[Result]:
+        if role not in (None, "prefill", "decode"):
+            raise UsageError(f"role must be 'prefill' or 'decode', not {role!r}")
+        timeout_s = seconds("timeout", timeout)
+        _encoded(order)
+        return self._start(lambda: whole_fleet.run(self._courier, role, order, timeout_s))
+
+    def _servers(self, timeout: float) -> list[fleet.Worker]:
+        """The announcements of the servers whose agents answer within `timeout` seconds."""
+        to, deadline = Address(None, agent=True), time.monotonic() + seconds("timeout", timeout)
+        pending = self._start(lambda: self._courier.send(to, DESCRIBE, deadline)).result()
+        return [described.server for described in descriptions(pending)]
 
     def _survey(self, query: Query, timeout: float) -> PendingCommand:
         if not isinstance(query, Query):

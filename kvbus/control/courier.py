@@ -47,7 +47,9 @@ class Courier:
         bus_client.bus.subscribe(bus_client.subjects.operator(bus_client.id), self._hear)
         await bus_client.settle()
 
-    def nobody(self, instance: str) -> str:
+    def nobody(self, instance: str | None, role: Role | None = None) -> str:
+        if instance is None:
+            return f"no {f'{role} rank' if role else 'rank'} of cluster {self._cluster!r} answered"
         return f"no rank of an instance {instance!r} answered in cluster {self._cluster!r}"
 
     async def send(self, to: Address, order: Order, deadline: float) -> PendingCommand:

@@ -7,9 +7,10 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -17,6 +18,7 @@ from kvbus import limits
 from kvbus.errors import KVBusError, UsageError, hint
 from kvbus.messages.commands import LoadLora
 from kvbus.scheduling.fingerprint import fingerprint
+from kvbus.weights import Source
 
 # Far above the ids that an engine counts out for the LoRAs that it loads by itself.
 _ids = itertools.count(1 << 20)
@@ -39,17 +41,26 @@ class Lora:
     id: int = field(default_factory=_ids.__next__)
 
 
-def read(command: LoadLora, scratch: Path) -> Lora:
-    """Tensors are written to `scratch` as a peft folder. This blocks on the disk."""
-    if (path := command.path) is None:
-        from safetensors.numpy import save_file  # every server that can run a LoRA has it
+def read(command: LoadLora, scratch: Path, options: Mapping[str, Any], deadline: float) -> Lora:
+    """Tensors are written to `scratch` as a peft folder. This blocks on the disk and the network.
 
-        arrays = {name: tensor.numpy() for name, tensor in command.tensors.items()}
-        save_file(arrays, scratch / "adapter_model.safetensors")
-        (scratch / "adapter_config.json").write_bytes(msgspec.json.encode(command.config))
-        path = str(scratch)
-    elif not Path(path).is_dir():
-        raise UsageError(f"there is no folder {path!r} on this server's host")
+    safetensors is imported only here: every server that can run a LoRA has it.
+    """
+    if command.path is not None and not Path(command.path).is_dir():
+        raise UsageError(f"there is no folder {command.path!r} on this server's host")
+    file = scratch / "adapter_model.safetensors"
+    if command.source is not None:
+        from safetensors import torch  # NumPy has no bfloat16
+
+        timeout_s = max(deadline - time.monotonic(), 0.001)
+        with Source(command.source, timeout=timeout_s, **options) as source:
+            torch.save_file(source.fetch(as_torch=True), file)
+    elif command.tensors:
+        from safetensors import numpy
+
+        numpy.save_file({name: tensor.numpy() for name, tensor in command.tensors.items()}, file)
+    (scratch / "adapter_config.json").write_bytes(msgspec.json.encode(command.config))
+    path = str(scratch) if command.path is None else command.path
     return Lora(name=command.name, path=path, digest=fingerprint(path), pinned=command.pinned)
 
 

@@ -10,7 +10,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -27,6 +27,13 @@ from kvbus.messages.wire import Role
 # Undoing a step gets this long, even after the command's own time has run out.
 UNDO_S = 10.0
 _RANK_SECTIONS = {"health", "rooms", "traffic", "peers"}
+
+
+class _Named(Protocol):
+    @property
+    def role(self) -> Role: ...
+    @property
+    def name(self) -> str: ...
 
 
 @dataclass
@@ -88,8 +95,9 @@ def agent_name(role: str, name: str) -> str:
     return f"the server of {role} {name!r}"
 
 
-def failure(server: fleet.Worker, message: str) -> Outcome:
-    return Outcome([Answer(results.server_id(server.role, server.name, server.id), False, message)])
+def failure(of: _Named, message: str) -> Outcome:
+    """A failure that the client has found by itself, as if that server had answered with it."""
+    return Outcome([Answer(results.server_id(of.role, of.name, 0), False, message)])
 
 
 class _Steps:

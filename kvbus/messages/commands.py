@@ -252,10 +252,12 @@ class LoadLora(Command, frozen=True):
     tensors: dict[str, Tensor] = {}
     config: dict[str, Any] = {}  # for tensors: what peft has in adapter_config.json
     pinned: bool = False
+    source: Name | None = None  # a sender of the tensors on the weights data plane
 
     def __post_init__(self) -> None:
-        if not bool(self.tensors) == bool(self.config) == (self.path is None):
-            raise UsageError("load-lora takes either a path, or tensors and their config")
+        forms = (self.path is not None) + bool(self.tensors) + (self.source is not None)
+        if forms != 1 or bool(self.config) != (self.path is None):
+            raise UsageError("load-lora takes either a path, or a config with tensors or a source")
 
 
 class UnloadLora(Command, frozen=True):

@@ -84,7 +84,7 @@ BAD_FILES = {
     "must be a table": "gateway = 1",
     r"http_port in \[gateway\] of .* must be an integer, not 'x'": "[gateway]\nhttp_port = 'x'",
     "not valid TOML.*line 2": "\nretries = = 1",
-    "needs both prefill_urls and decode_urls": "engine = 'vllm'",
+    "needs both prefill_urls and decode_urls": "engine = 'vllm'\nprefill_urls = 'http://a:1'",
     "must be URLs like": "prefill_urls = ['host:80']",
 }
 

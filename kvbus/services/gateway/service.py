@@ -7,7 +7,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,7 +15,7 @@ from prometheus_client import Counter
 
 from kvbus.services.gateway.backend import Backend, ServerRefusal, unless_failed
 from kvbus.services.gateway.calls import Call, HungUp, Output
-from kvbus.services.gateway.engines import VLLM, SGLang
+from kvbus.services.gateway.engines import Engines
 from kvbus.services.gateway.pool import Member, Pair
 from kvbus.services.gateway.workers import Workers
 from kvbus.services.serving.jobs import Refusal
@@ -24,11 +24,6 @@ from kvbus.services.serving.settings import GatewaySettings
 
 log = logging.getLogger("kvbus")
 
-_BACKENDS: dict[str, Callable[[GatewaySettings], Backend]] = {
-    "kvbus": Workers,
-    "sglang": SGLang,
-    "vllm": VLLM,
-}
 _HUNG_UP = 499
 # Long enough for every live server to have been heard from again.
 _PAIR_WAIT_S = 1.5
@@ -41,7 +36,9 @@ class Gateway(Service):
 
     def __init__(self, settings: GatewaySettings) -> None:
         super().__init__(settings)
-        self._backend = _BACKENDS[settings.engine](settings)
+        self._backend: Backend = (
+            Workers(settings) if settings.engine == "kvbus" else Engines(settings)
+        )
         self._pool = self._backend.pool
         self._running = 0
         self._started_at = int(time.time())
@@ -134,6 +131,7 @@ class Gateway(Service):
     async def _try_pairs(self, call: Call, output: Output) -> None:
         tried: set[Member] = set()
         full: set[Member] = set()
+        paused: set[Member] = set()
         retries = self._settings.retries
         refusal: Refusal | None = None
         while pair := await self._pick(call.model, tried, full):
@@ -144,8 +142,12 @@ class Gateway(Service):
                 refusal = error
                 if output.started or error.code == "aborted":
                     raise
+                # In these two cases it never began, so they cost no retry.
+                if error.code == "unavailable" and error.member not in paused:
+                    paused.add(error.member)  # it may be back soon, as from a weights update
+                    continue
                 if error.status == 429 or error.code == "unavailable":
-                    full.add(error.member)  # it never began, so this costs no retry
+                    full.add(error.member)
                     continue
                 if error.status < 500 or not retries:
                     raise
@@ -157,6 +159,8 @@ class Gateway(Service):
         raise refusal or self._pool.why_no_pair(call.model)
 
     async def _pick(self, model: str, tried: set[Member], full: set[Member]) -> Pair | None:
+        if pair := self._pool.pick(model, tried, full):
+            return pair
         models = self._pool.models()
         hopeless = full or (models and model not in models)
         deadline = time.monotonic() + (0 if hopeless else _PAIR_WAIT_S)

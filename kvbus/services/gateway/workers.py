@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import logging
-import time
 from collections.abc import AsyncGenerator
 
 import msgspec
 
-from kvbus.messages import fleet
-from kvbus.messages.bus_client import BusClient
-from kvbus.messages.codec import Malformed
+from kvbus.services.gateway.announcements import Announcements
 from kvbus.services.gateway.backend import Backend, ServerRefusal, beside, lost, unless_failed
 from kvbus.services.gateway.calls import Call, Output
 from kvbus.services.gateway.completions import Completion
@@ -21,8 +16,6 @@ from kvbus.services.serving import jobs
 from kvbus.services.serving.service import BODY_BYTES, Service
 from kvbus.services.serving.settings import GatewaySettings
 
-log = logging.getLogger("kvbus")
-
 _lines: msgspec.json.Decoder[jobs.Line] = msgspec.json.Decoder(jobs.Line)
 
 
@@ -30,26 +23,24 @@ class Workers(Backend):
     """The backend for kvbus's own workers, which it finds by their announcements over NATS."""
 
     def __init__(self, settings: GatewaySettings) -> None:
-        self._patience_s = max(settings.worker_timeout, 2 * jobs.HEARTBEAT_S)
-        super().__init__(self._patience_s, self._patience_s)
-        self._bus_client = BusClient(settings.access(), settings.cluster, "gateway")
+        patience_s = max(settings.worker_timeout, 2 * jobs.HEARTBEAT_S)
+        super().__init__(patience_s, patience_s)
+        self._announcements = Announcements(self.pool, settings, ("kvbus",))
 
     async def start(self, service: Service) -> None:
         await super().start(service)
-        bus_client = await service.stack.enter_async_context(self._bus_client)
-        bus_client.bus.subscribe(bus_client.subjects.workers(), self._hear)
-        await bus_client.settle()
-        service.background(self._forget_the_silent())
+        await self._announcements.start(service)
 
     def trouble(self) -> str | None:
-        return self._bus_client.trouble
+        return self._announcements.bus_client.trouble
 
     def check(self, call: Call) -> None:
         Completion(call, 0)
 
     async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
         completion = Completion(call, room)
-        job = completion.job
+        lora = call.model if call.model in pair.prefill.loras else None
+        job = msgspec.structs.replace(completion.job, lora=lora)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(pair.decode.busy())
             sending = await stack.enter_async_context(self._run(pair.prefill, job))
@@ -57,7 +48,9 @@ class Workers(Backend):
             assert isinstance(accepted, jobs.Accepted)
             completion.prompt_tokens = accepted.num_tokens
             sizes = accepted.num_tokens, accepted.max_tokens
-            decode = jobs.DecodeJob(room, pair.prefill.name, *sizes, job.sampling, completion.stop)
+            decode = jobs.DecodeJob(
+                room, pair.prefill.name, *sizes, job.sampling, completion.stop, lora=lora
+            )
             prefill = await stack.enter_async_context(beside(_exhaust(sending)))
             tokens = await stack.enter_async_context(self._run(pair.decode, decode))
 
@@ -87,36 +80,6 @@ class Workers(Backend):
                         yield line
                 if not (isinstance(line, jobs.Sent) or getattr(line, "finish", None)):
                     raise lost(member, "it stopped halfway")
-
-    def _hear(self, data: bytes) -> None:
-        try:
-            worker = fleet.decode(fleet.Worker, data)
-        except Malformed:
-            return
-        members = self.pool.members
-        if worker.engine != "kvbus":
-            return
-        if worker.leaving:
-            self._forget(worker.id, "has left")
-            return
-        if (member := members.get(worker.id)) is None:
-            member = Member(worker.role, worker.name, worker.url, (worker.model,), worker.secret)
-            members[worker.id] = member
-            log.info("%s has joined, with model %r", member, worker.model)
-        member.heard_at = time.monotonic()
-        member.accepting, member.weights_version = worker.accepting, worker.weights_version
-        member.reported(worker.running)
-
-    async def _forget_the_silent(self) -> None:
-        while True:
-            await asyncio.sleep(jobs.HEARTBEAT_S)
-            since = time.monotonic() - self._patience_s
-            for key in [k for k, member in self.pool.members.items() if member.heard_at < since]:
-                self._forget(key, "has fallen silent")
-
-    def _forget(self, key: object, why: str) -> None:
-        if member := self.pool.members.pop(key, None):
-            log.info("%s %s", member, why)
 
 
 async def _exhaust(lines: AsyncGenerator[jobs.Line]) -> None:

@@ -89,17 +89,21 @@ class GatewaySettings(ServiceSettings, BusSettings):
     engine: str = option(
         "kvbus",
         parse.one_of("kvbus", "sglang", "vllm"),
-        "What it fronts: `kvbus` workers, found over NATS, or `sglang` or `vllm` servers.",
+        "What it fronts: `kvbus` workers, or `sglang` or `vllm` servers.",
     )
-    prefill_urls: tuple[str, ...] = option((), _http_urls, "That engine's prefill servers.")
-    decode_urls: tuple[str, ...] = option((), _http_urls, "That engine's decode servers.")
+    prefill_urls: tuple[str, ...] = option(
+        (), _http_urls, "That engine's prefill servers. Default: found over NATS."
+    )
+    decode_urls: tuple[str, ...] = option((), _http_urls, "That engine's decode servers, likewise.")
     engine_api_key: str | None = option(None, parse.text, "Those servers' key.", secret=True)
 
     def __post_init__(self) -> None:
         if self.engine == "kvbus" and (self.prefill_urls or self.decode_urls):
             raise UsageError("prefill_urls and decode_urls need an engine: sglang or vllm")
-        if self.engine != "kvbus" and not (self.prefill_urls and self.decode_urls):
-            raise UsageError(f"engine {self.engine} needs both prefill_urls and decode_urls")
+        if bool(self.prefill_urls) != bool(self.decode_urls):
+            raise UsageError(
+                f"engine {self.engine} needs both prefill_urls and decode_urls, or neither"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
