@@ -41,6 +41,12 @@ class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
+class _SessionParams(msgspec.Struct, forbid_unknown_fields=True):
+    """SGLang's `session_params`, of which the workers take only the id."""
+
+    id: Annotated[str, Meta(max_length=1024)]
+
+
 class _Text(msgspec.Struct):
     """A text part of a chat message's content."""
 
@@ -68,6 +74,7 @@ class _Request(msgspec.Struct, kw_only=True):
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
     stream_options: _StreamOptions | None = None
+    session_params: _SessionParams | None = None
 
 
 class _Completion(_Request, kw_only=True):
@@ -98,6 +105,7 @@ class Completion:
             limit = request.max_tokens or _DEFAULT_COMPLETION_TOKENS
             self.job = PrefillJob(room, _one_prompt(request.prompt), (), limit, sampling)
         self.stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
+        self.session = request.session_params.id if request.session_params else None
         self.prompt_tokens = 0
         self._call = call
         self._streams_usage = request.stream_options and request.stream_options.include_usage

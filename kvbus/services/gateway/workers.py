@@ -12,6 +12,7 @@ from kvbus.services.gateway.backend import Backend, ServerRefusal, beside, lost,
 from kvbus.services.gateway.calls import Call, Output
 from kvbus.services.gateway.completions import Completion
 from kvbus.services.gateway.pool import Member, Pair
+from kvbus.services.gateway.sessions import Session
 from kvbus.services.serving import jobs
 from kvbus.services.serving.service import BODY_BYTES, Service
 from kvbus.services.serving.settings import GatewaySettings
@@ -40,13 +41,16 @@ class Workers(Backend):
     async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
         completion = Completion(call, room)
         lora = call.model if call.model in pair.prefill.loras else None
-        job = msgspec.structs.replace(completion.job, lora=lora)
+        session = Session(completion.session, self._ask_session)
+        history = await session.read(self.pool.members.values())
+        job = msgspec.structs.replace(completion.job, lora=lora, history=history)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(pair.decode.busy())
             sending = await stack.enter_async_context(self._run(pair.prefill, job))
             accepted = await anext(sending)
             assert isinstance(accepted, jobs.Accepted)
             completion.prompt_tokens = accepted.num_tokens
+            session.tokens += accepted.tokens
             sizes = accepted.num_tokens, accepted.max_tokens
             decode = jobs.DecodeJob(
                 room, pair.prefill.name, *sizes, job.sampling, completion.stop, lora=lora
@@ -56,9 +60,15 @@ class Workers(Backend):
 
             token: jobs.Line | None = await unless_failed(prefill, anext(tokens))
             while isinstance(token, jobs.Token):
+                await session.add(token)
                 if data := completion.add(token):
                     await (output.stream(data) if call.stream else output.whole(data))
                 token = await anext(tokens, None)
+
+    async def _ask_session(self, member: Member, job: jobs.SessionJob) -> list[int] | None:
+        async with self._request(member, "/session", job) as response:
+            found = response.status == 200
+            return msgspec.json.decode(await response.read(), type=list[int]) if found else None
 
     def _run(self, member: Member, job: object) -> contextlib.aclosing[AsyncGenerator[jobs.Line]]:
         return contextlib.aclosing(self._read(member, job))

@@ -25,6 +25,9 @@ from kvbus.services.workers.worker import Worker
 
 log = logging.getLogger("kvbus")
 
+Job = jobs.PrefillJob | jobs.DecodeJob
+_JOBS: dict[Role, type[Job]] = {"prefill": jobs.PrefillJob, "decode": jobs.DecodeJob}
+
 
 class WorkerService(Service):
     """The service around one `Worker`: takes jobs over HTTP, and announces itself over NATS."""
@@ -35,16 +38,18 @@ class WorkerService(Service):
         super().__init__(settings)
         self._role: Role = role
         self._name = name
+        self._jobs: msgspec.json.Decoder[Job] = msgspec.json.Decoder(_JOBS[role])
         self._secret = secrets.token_hex(16)  # only those who can hear the bus may give it work
         self.app.router.add_post("/run", self._run)
+        self.app.router.add_post("/session", self._session)
 
     async def start(self) -> None:
         self._worker = await asyncio.to_thread(Worker, self._role, self._name, self._settings)
         self.stack.push_async_callback(asyncio.to_thread, self._worker.manager.close, 0)
         self._worker.manager.join_registry(self.registry)
         url = http_url(self._settings.http_host, self.port)
-        server = WorkerServer(self._worker, url, self._secret, lambda: self.why_not_ready)
-        self._agent = control.ServerAgent(server, **self._settings.manager_options())
+        self._server = WorkerServer(self._worker, url, self._secret, lambda: self.why_not_ready)
+        self._agent = control.ServerAgent(self._server, **self._settings.manager_options())
         await self.stack.enter_async_context(self._agent)
         self._agent.answer_through(self._worker.manager)
 
@@ -71,7 +76,7 @@ class WorkerService(Service):
         if not shows_key(request, self._secret):
             return web.Response(status=401, text="only a gateway may call this\n")
         try:
-            room, lines = self._begin(await request.read())
+            job = self._jobs.decode(await request.read())
         except msgspec.DecodeError as error:
             return web.Response(status=400, text=f"{error}\n")
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
@@ -79,29 +84,52 @@ class WorkerService(Service):
         started, code, outcome = time.monotonic(), "hung_up", "the gateway hung up"
         heartbeat = asyncio.ensure_future(_beat(response))
         try:
-            async with self._agent.admit(), contextlib.aclosing(lines):
+            async with contextlib.aclosing(self._lines(job)) as lines:
                 async for line in lines:
                     await _write(response, line)
             code, outcome = "ok", "done"
         except ConnectionError:
             pass
         except Exception as error:
-            refusal = _as_refusal(error, room)
+            refusal = _as_refusal(error, job.room)
             code, outcome = refusal.code, str(refusal)
             with contextlib.suppress(ConnectionError):
                 await _write(response, jobs.Refused(refusal.status, code, outcome))
         finally:
             heartbeat.cancel()
-            facts = {"room": room, "code": code, "seconds": round(time.monotonic() - started, 6)}
+            facts = {
+                "room": job.room,
+                "code": code,
+                "seconds": round(time.monotonic() - started, 6),
+            }
             log.info("%s: %s", self._role, outcome, extra=facts)
         return response
 
-    def _begin(self, body: bytes) -> tuple[int, AsyncGenerator[jobs.Line]]:
-        if self._role == "prefill":
-            prefill = msgspec.json.decode(body, type=jobs.PrefillJob)
-            return prefill.room, self._worker.prefill(prefill)
-        decode = msgspec.json.decode(body, type=jobs.DecodeJob)
-        return decode.room, self._worker.decode(decode)
+    async def _lines(self, job: Job) -> AsyncGenerator[jobs.Line]:
+        async with self._agent.admit(job.lora) as lora:
+            if job.lora and not lora:  # it was unloaded a moment ago, and another may have it
+                raise Refusal(503, "unavailable", f"{self._name} has no LoRA {job.lora!r}")
+            if isinstance(job, jobs.PrefillJob):
+                lines: AsyncGenerator[jobs.Line] = self._worker.prefill(job, lora)
+            else:
+                lines = self._worker.decode(job, lora)
+            async with contextlib.aclosing(lines):
+                async for line in lines:
+                    yield line
+
+    async def _session(self, request: web.Request) -> web.Response:
+        if not shows_key(request, self._secret):
+            return web.Response(status=401, text="only a gateway may call this\n")
+        try:
+            job = msgspec.json.decode(await request.read(), type=jobs.SessionJob)
+        except msgspec.DecodeError as error:
+            return web.Response(status=400, text=f"{error}\n")
+        sessions = self._server.sessions
+        if job.id not in sessions:
+            return web.Response(status=404)
+        if job.tokens is not None:
+            sessions[job.id] = job.tokens
+        return web.json_response(sessions[job.id])
 
 
 def _as_refusal(error: Exception, room: int) -> Refusal:

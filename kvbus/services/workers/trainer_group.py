@@ -10,15 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from kvbus.control import InitWeightsGroup
 from kvbus.errors import KVBusError, UsageError
 
 
 class TrainerGroup:
     """One rank of a group whose rank 0, the trainer, broadcasts weights. Its calls block."""
 
-    def __init__(
-        self, name: str, host: str, port: int, rank: int, size: int, backend: str, timeout_s: float
-    ) -> None:
+    def __init__(self, command: InitWeightsGroup, timeout_s: float) -> None:
+        name, backend = command.group_name, command.backend
+        rank, size = command.rank_offset, command.world_size
         if not 0 < rank < size:
             raise UsageError(f"rank_offset must be from 1 to {size - 1}: the trainer is rank 0")
         if backend not in ("gloo", "nccl") or not dist.is_backend_available(backend):
@@ -27,9 +28,8 @@ class TrainerGroup:
         self._device = "cuda" if backend == "nccl" else "cpu"
         timeout = timedelta(seconds=timeout_s)
         with self._naming("join"):
-            store = dist.PrefixStore(
-                name, dist.TCPStore(host.strip("[]"), port, size, False, timeout)
-            )
+            master = command.master_address.strip("[]"), command.master_port
+            store = dist.PrefixStore(name, dist.TCPStore(*master, size, False, timeout))
             # torch has no public call for a group that is not cut from the default one.
             c10d: Any = dist.distributed_c10d
             self._group, _ = c10d._new_process_group_helper(

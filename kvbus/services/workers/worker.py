@@ -20,12 +20,14 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 import kvbus
+from kvbus.control import Lora
 from kvbus.layout.moves import Pages
 from kvbus.services import devices
 from kvbus.services.serving.jobs import Accepted, DecodeJob, PrefillJob, Refusal, Sent, Token
 from kvbus.services.serving.settings import WorkerSettings
 from kvbus.services.workers import model
 from kvbus.services.workers.answer import Answer
+from kvbus.services.workers.profiler import Profile
 
 _LONGEST_TOKEN = 32  # characters, as a mean over a prompt
 
@@ -75,18 +77,27 @@ class Worker:
         self.requests: dict[int, Request] = {}
         self.pause: str | None = None  # why it takes no new requests
         self.step_delay_s = 0.0
+        self.steps = 0
+        self.profile: Profile | None = None
         # One thread, so a cancelled request's last step ends before its pages are written again.
         self.model_thread = ThreadPoolExecutor(1, "model", self.device.bind)
         self._fences: set[asyncio.Future[kvbus.KVPoll]] = set()
 
-    async def prefill(self, job: PrefillJob) -> AsyncGenerator[Accepted | Sent]:
+    async def prefill(
+        self, job: PrefillJob, lora: Lora | None = None
+    ) -> AsyncGenerator[Accepted | Sent]:
+        def open_sender(room: int) -> kvbus.KVSender:
+            # With the digest as its tag, KV goes only to a decode with the same LoRA's content.
+            return self.manager.sender(room, tag=lora.digest if lora else None)
+
         with self._admit(job.room) as request:
             tokens, max_tokens = await self._compute(request, self._tokenize, job)
-            with self._room(request, len(tokens), self.manager.sender) as (sender, pages, slot):
+            with self._room(request, len(tokens), open_sender) as (sender, pages, slot):
                 sender.init(len(tokens), aux_index=slot)
-                yield Accepted(len(tokens), max_tokens)
+                added = [] if job.history is None else tokens[len(job.history) :]
+                yield Accepted(len(tokens), max_tokens, added)
 
-                cache, size = self.model.new_cache(job.room), self.settings.page_size
+                cache, size = self._new_cache(job.room, lora), self.settings.page_size
                 step = kvbus.page_count(self.settings.chunk_tokens, size)
                 for first in range(0, len(pages), step):
                     chunk = tokens[first * size : (first + step) * size]
@@ -101,12 +112,12 @@ class Worker:
                 request.check()
             yield Sent({**asdict(sender.stats), "handoff_s": time.perf_counter() - computed})
 
-    async def decode(self, job: DecodeJob) -> AsyncGenerator[Token]:
+    async def decode(self, job: DecodeJob, lora: Lora | None = None) -> AsyncGenerator[Token]:
         def open_receiver(room: int) -> kvbus.KVReceiver:
-            return self.manager.receiver(job.prefill, room)
+            return self.manager.receiver(job.prefill, room, tag=lora.digest if lora else None)
 
         with self._admit(job.room) as request:
-            cache = self.model.new_cache(job.room)
+            cache = self._new_cache(job.room, lora)
             with self._room(request, job.num_tokens, open_receiver) as (receiver, pages, slot):
                 receiver.init(pages, job.num_tokens, aux_index=slot, ready=self.device.event())
                 await receiver
@@ -120,6 +131,12 @@ class Worker:
                 logits = await self._step(request, cache, [token])
                 token = model.sample(logits, job.sampling, job.num_tokens + len(answer.tokens))
             yield output
+
+    async def between_steps(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.wrap_future(self.model_thread.submit(work, *args))
+
+    def _new_cache(self, room: int, lora: Lora | None) -> Any:
+        return self.model.new_cache(room, str(lora.id) if lora else None)
 
     def _send(
         self, sender: kvbus.KVSender, cache: Any, pages: Pages, chunk: list[int], layer: int
@@ -187,11 +204,16 @@ class Worker:
         while time.monotonic() < began + self.step_delay_s:  # an operator may change it meanwhile
             request.check()
             await asyncio.sleep(0.01)
-        return await self._compute(request, self.model.step, *args)
+        return await self._compute(request, self._run_step, *args)
+
+    def _run_step(self, *args: Any) -> Any:
+        self.steps += 1
+        with self.profile.step(self.steps) if self.profile else contextlib.nullcontext():
+            return self.model.step(*args)
 
     async def _compute(self, request: Request, work: Callable[..., T], *args: Any) -> T:
         request.check()
-        return await asyncio.wrap_future(self.model_thread.submit(work, *args))
+        return await self.between_steps(work, *args)
 
     def _tokenize(self, job: PrefillJob) -> tuple[list[int], int]:
         length = len(job.prompt) + sum(len(turn.content) + 1 for turn in job.messages)
@@ -200,8 +222,11 @@ class Worker:
             raise Refusal(400, "context_length_exceeded", reason)
         if job.messages:
             tokens = self.model.encode_chat(job.messages)
+        elif isinstance(job.prompt, str):
+            tokens = self.model.encode(job.prompt, continues=bool(job.history))
         else:
-            tokens = self.model.encode(job.prompt) if isinstance(job.prompt, str) else job.prompt
+            tokens = job.prompt
+        tokens = [*(job.history or ()), *tokens]
         if not tokens:
             raise kvbus.UsageError("the prompt has no tokens")
         left = self.model.context_tokens - len(tokens)
