@@ -1,7 +1,6 @@
 """SGLang's servers and its router, as commands and as HTTP clients."""
 
 import contextlib
-import importlib.util
 import json
 import random
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 import requests
 
 from tests.engines import cases
-from tests.engines.servers import MODEL, RELEASE, Server, free_port, program, wait_until
+from tests.engines.servers import BUILT, MODEL, RELEASE, Server, free_port, program, wait_until
 
 PAGE_SIZE = 16
 ADMIN_KEY = "for-tests"
@@ -32,9 +31,9 @@ def greedy(prompt, max_tokens=16, **more):
     return {**given, "sampling_params": {"temperature": 0, "max_new_tokens": max_tokens}, **more}
 
 
-def _other_models(model):
+def _other_models(model, release):
     """A scheduler imports each of SGLang's models unless told not to, which takes seconds."""
-    folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    (folder,) = (BUILT / release).glob("lib/*/site-packages/sglang/srt/models")
     own = json.loads(Path(model, "config.json").read_text())["model_type"]
     own = {"gemma3_text": "gemma3_causal"}.get(own, own)
     return ",".join(path.stem for path in folder.glob("*.py") if path.stem != own)
@@ -50,7 +49,7 @@ class Engine(Server):
         env = {
             "SGLANG_USE_CPU_ENGINE": "1",
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",  # or a crash takes a minute to end
-            "SGLANG_DISABLED_MODEL_ARCHS": _other_models(model),
+            "SGLANG_DISABLED_MODEL_ARCHS": _other_models(model, release),
             "SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(rank % 2) for rank in range(ranks)),
             **(env or {}),
         }
