@@ -136,9 +136,10 @@ class ServerAgent:
         info, bus_client = self.server.info, self._bus_client
         identity = results.server_id(info.role, info.name, bus_client.id)
         dispatcher = CommandDispatcher(identity, self._name, self._post)
-        jobs = {kind: self._commands.job(kind) for kind in agent_commands.KINDS}
-        jobs |= {kind: self._commands.job(kind) for kind in agent_commands.STEPS}
-        for kind, job in {**jobs, commands.Describe: self._describe}.items():
+        kinds = (*agent_commands.KINDS, *agent_commands.STEPS)
+        jobs = {kind: self._commands.job(kind) for kind in kinds}
+        jobs[commands.Describe] = self._describe
+        for kind, job in jobs.items():
             dispatcher.connect(kind, partial(call, partial(self._submit, job)))
         subjects = bus_client.subjects
         named = {subjects.agent(info.role, name) for name in (info.name, *info.instances)}

@@ -1,7 +1,7 @@
 """Rolls new weights through a fleet that is serving, one instance at a time.
 
 A gateway pairs only equal versions. So the order must always leave a prefill and a decode of one
-version, and the last decode of a version must outlast its prefills, whose requests it has to finish.
+version, and a version's last decode must outlast its prefills, whose requests it has to finish.
 Each instance is drained first, which also waits for the rooms that its ended requests still have.
 """
 

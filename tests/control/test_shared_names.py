@@ -70,8 +70,8 @@ def test_an_answer_that_is_cut_short_or_unreadable_counts_as_silence(fleet, site
     engine = fleet.start("prefill", "p0")
     with control.Client(**site.options) as operator:
         stray_arrives = operator._loop.call_soon_threadsafe
-        encoded = fleet_messages.encode(stray)
-        handle(engine, control.Flush, lambda *_: stray_arrives(operator._hear, encoded) and None)
+        hear, encoded = operator._courier._hear, fleet_messages.encode(stray)
+        handle(engine, control.Flush, lambda *_: stray_arrives(hear, encoded) and None)
         result = operator.send("p0", control.Flush(), 1)
     assert not result.ok
     assert "the rank of incarnation 0000000000000007" in result.silent
@@ -89,7 +89,7 @@ def test_commands_work_where_nats_cannot_say_who_listens(server_binary, obstacle
         options = {"nats": server.url, "cluster": fleet.options["cluster"], "nats_password": "p"}
         with control.Client(**options, nats_user="operator") as operator:
             if "wildcard" in obstacle:
-                subscribe = operator._bus_client.bus.subscribe
+                subscribe = operator._courier._bus_client.bus.subscribe
                 operator._loop.call_soon_threadsafe(subscribe, "kvbus.>", len)
             for _ in range(2):
                 assert operator.send("p0", control.Flush(), PATIENCE_S).ok

@@ -21,7 +21,7 @@ _SWEEP_S = 0.5
 
 
 class Announcements:
-    """Adds the servers of these engines to the pool, or follows only those that it lists already."""
+    """Adds the servers of these engines to the pool, or follows only those that it lists."""
 
     def __init__(self, pool: Pool, settings: GatewaySettings, engines: Container[str]) -> None:
         self.bus_client = BusClient(settings.access(), settings.cluster, "gateway")
@@ -45,9 +45,9 @@ class Announcements:
         if server.engine not in self._engines:
             return
         if self._listed:
-            for member in self._listed:
-                if member.is_at(server):
-                    member.follow(server)
+            for listed in self._listed:
+                if listed.is_at(server):
+                    listed.follow(server)
         elif server.leaving:
             self._forget(server.id, "has left")
         else:

@@ -210,12 +210,13 @@ async def _follow_when_possible(announcements: Announcements, service: Service) 
     """Listed servers can be served without the bus, so its absence holds nothing up."""
     for attempt in itertools.count():
         try:
-            return await announcements.start(service)
+            await announcements.start(service)
+            return
         except BusError as error:
             if attempt == 0:
                 log.warning("drains and weights versions are not followed for now: %s", error)
             if announcements.bus_client.denial:
-                return None
+                return
         await asyncio.sleep(_REDIAL_S)
 
 

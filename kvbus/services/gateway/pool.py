@@ -153,7 +153,7 @@ class Pool:
         pairs = [pair for pair in itertools.product(*ready.values()) if _same_protocol(*pair)]
         if not pairs:
             return Refusal(503, "unavailable", "a vLLM prefill can't hand off to an SGLang decode")
-        if not any(_same_lora(*pair, model) for pair in pairs):
+        if not any(_same_lora(prefill, decode, model) for prefill, decode in pairs):
             return Refusal(503, "unavailable", f"the ready servers' copies of {model!r} differ")
         versions = {role: {member.weights_version for member in ready[role]} for role in _ROLES}
         sides = (f"{role} has {sorted(found, key=str)}" for role, found in versions.items())
