@@ -14,13 +14,15 @@ from pathlib import Path
 
 import nats as nats_py
 import nkeys
+import numpy as np
 import pytest
 import trustme
 
 import kvbus
-from kvbus import control
+from kvbus import control, weights
 from kvbus.config.settings import Settings
 from kvbus.messages import codec, wire
+from kvbus.messages.subjects import Subjects
 from kvbus.tools.local.nats_server import NatsServer
 from tests.support.fleet import Fleet, fails, hand_off
 from tests.support.host import until
@@ -244,18 +246,44 @@ def test_the_shipped_configuration_lets_each_service_do_its_job_and_no_other(shi
     def login(user):
         return {"nats_user": user, "nats_password": f"{user}pass"}
 
-    cluster = shipped.options["cluster"]
+    cluster = "default"  # the one whose weights an operator may offer
     with Site(shipped.options["nats"], cluster, **login("operator")) as site:
         metrics = site.serve("metrics", **login("metrics"))
         site.start("p0", "d0", gateway=login("gateway"), **login("rank"))
         assert (
             site.client().completions.create(model="synthetic", prompt="x").choices[0].text == "x"
         )
-        site.send("p0", control.Flush())
+        new = {"embedding": np.ones((257, 32), np.float32)}
+        with weights.Offer("step-1", new, **site.options, **login("operator")):
+            assert site.control.send_all(control.UpdateWeights(source="step-1"), role="prefill").ok
+        site.send("p0", control.SendWeights("d0"))
+        assert site.send("d0", control.CheckWeights())["version"] == "1"
         until(lambda: metrics.scrape()("kvbus_transfers_total") == 2)
     for user in ("rank", "metrics", "gateway"):
         with pytest.raises(kvbus.BusError, match="permissions violation"):
             control.Client(nats=shipped.options["nats"], cluster=cluster, **login(user))
+
+
+@pytest.mark.parametrize("user", ["rank", "metrics", "gateway"])
+def test_only_an_operator_may_publish_a_command(shipped, user):
+    subjects = Subjects("default")
+    commands = [subjects.control("p0"), subjects.agent("prefill", "p0"), subjects.agents()]
+
+    async def main():
+        denied, login = asyncio.Queue(), {"user": user, "password": f"{user}pass"}
+        client = await nats_py.connect(shipped.options["nats"], error_cb=denied.put, **login)
+        if user == "rank":  # not even as the reply to a message that it has heard
+            inbox = await client.subscribe(subjects.inbox(1))
+            await client.publish(inbox.subject, reply=commands[0])
+            await inbox.next_msg(60)
+        for subject in commands:
+            await client.publish(subject)
+        refusals = [str(await asyncio.wait_for(denied.get(), 60)) for _ in commands]
+        await client.close()
+        return refusals
+
+    for subject, refusal in zip(commands, asyncio.run(main()), strict=True):
+        assert f'permissions violation for publish to "{subject}"' in refusal
 
 
 def test_names_and_reasons_cannot_forge_a_log_line_or_drive_a_terminal(fleet, caplog):
