@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin, get_type_hints
 
 import msgspec
 import typer
@@ -54,13 +54,16 @@ def ctl(
     options: dict[str, Any],
 ) -> None:
     """Send a command to an instance, or to all. It fails unless every rank succeeds."""
-    to_all = to_all or role is not None
+    if role is not None:
+        to_all, role = True, parse.one_of("prefill", "decode")("--role", role)
     words = [instance, *([] if command is None else [command]), *(arguments or [])]
     if not to_all and command is None:
         raise UsageError("ctl takes an instance and a command, or --all or --role and a command")
     if to_all and instance not in KNOWN and command in KNOWN:
         raise UsageError(f"give either the instance {instance!r}, or --all or --role")
     command, *arguments = words if to_all else words[1:]
+    if (spelt := command.replace("_", "-")) in KNOWN:
+        command = spelt
     typed = {name: _plain(command, name, text) for name, text in _split(arguments).items()}
     order = Order(limits.name("command", command), typed, as_text=True)
     with connect(options, config) as client:
@@ -94,21 +97,17 @@ def _split(arguments: list[str]) -> dict[str, str]:
 
 def _plain(command: str, name: str, text: str) -> str:
     """A built-in command's argument as ranks of any release read it: `2m` becomes `120.0`."""
-    if command not in KNOWN or name not in KNOWN[command].__struct_fields__:
+    kind = get_type_hints(KNOWN[command]).get(name) if command in KNOWN else None
+    if kind is None:
         return text
     if name == "seconds" or name.endswith(("_timeout", "_interval")):
         return str(parse.seconds_or_zero(name, text))
     if name == "failure_probability":
         return str(parse.probability(name, text))
-    if name in (
-        "sections",
-        "names",
-        "tags",
-        "activities",
-        "profile_stages",
-        "dtypes",
-    ) and not text.startswith("["):
-        return json.dumps(parse.names(name, text))
+    if kind in (bool, bool | None):
+        return json.dumps(parse.switch(name, text))
+    if get_origin(kind) is tuple and not text.lstrip().startswith("["):
+        return json.dumps([entry.strip() for entry in text.split(",") if entry.strip()])
     return text
 
 

@@ -17,6 +17,7 @@ from rich.table import Table
 from kvbus import control
 from kvbus.cli.common import Config, Json, connect, duration_flag, out, print_json, size, with_flags
 from kvbus.config.settings import BusSettings
+from kvbus.control.steps import agent_name
 from kvbus.errors import BusError, KVBusError, UsageError, printable
 from kvbus.messages.commands import Glance
 from kvbus.messages.fleet import Worker
@@ -85,15 +86,18 @@ class _Survey(NamedTuple):
 
     ranks: control.Result
     servers: list[Worker]
+    silent_servers: list[str]
 
 
 def _survey(client: control.Client, timeout: float) -> _Survey:
     """With the engines' own sections, unless asking for those loses a rank."""
     with ThreadPoolExecutor() as threads:
-        servers = threads.submit(client._servers, timeout)
+        found = threads.submit(client._servers, timeout)
         results = threads.map(client.survey, (control.Loads(), Glance()), (timeout, timeout))
         ranks = max(results, key=lambda result: sum(reply.ok for reply in result.replies))
-        return _Survey(ranks, sorted(servers.result(), key=lambda s: (s.role != "prefill", s.name)))
+        servers, silent = found.result()
+    servers.sort(key=lambda server: (server.role != "prefill", server.name))
+    return _Survey(ranks, servers, sorted(agent_name(each.role, each.name) for each in silent))
 
 
 def _survey_through_outages(client: control.Client, timeout: float) -> _Survey:
@@ -101,7 +105,7 @@ def _survey_through_outages(client: control.Client, timeout: float) -> _Survey:
         return _survey(client, timeout)
     except BusError as error:
         time.sleep(timeout)
-        return _Survey(control.Result(ok=False, message=str(error), replies=(), silent=()), [])
+        return _Survey(control.Result(ok=False, message=str(error), replies=(), silent=()), [], [])
 
 
 def _listing(survey: _Survey) -> dict[str, Any]:
@@ -112,25 +116,16 @@ def _listing(survey: _Survey) -> dict[str, Any]:
         {**{name: getattr(reply, name) for name in fields}, **(reply.value or {})}
         for reply in result.replies
     ]
-    return {"ranks": ranks, "servers": servers, "silent": result.silent, "message": result.message}
+    silent = [*result.silent, *survey.silent_servers]
+    return {"ranks": ranks, "servers": servers, "silent": silent, "message": result.message}
 
 
 def _view(survey: _Survey) -> Group:
     result = survey.ranks
-    headings = (
-        "instance",
-        "role",
-        "rank",
-        "ready",
-        "peers",
-        "rooms",
-        "oldest",
-        "ok",
-        "failed",
-        "moved",
-    )
+    headings = "instance role rank ready peers rooms oldest ok failed moved".split()  # noqa: SIM905
     table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
     notes = [result.message] if result.message else []
+    notes += [f"{name}: did not answer" for name in survey.silent_servers]
     for reply in result.replies:
         if not reply.ok:
             continue

@@ -153,7 +153,7 @@ class ServerAgent:
             try:
                 return await job(command, deadline)
             finally:
-                if not isinstance(command, commands.Query):
+                if commands.changes_state(command):
                     self.announce()  # ahead of the answer, so gateways know before the operator
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)

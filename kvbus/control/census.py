@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from kvbus.control import steps
-from kvbus.control.courier import DESCRIBE, Courier, descriptions
+from kvbus.control.courier import DESCRIBE, Courier, Found, descriptions
 from kvbus.control.pending_command import Address
 from kvbus.control.steps import Outcome
 from kvbus.messages import arguments, commands, fleet
@@ -72,6 +72,15 @@ async def take(courier: Courier, role: Role | None, timeout_s: float) -> list[Ta
         (target for target in targets if role in (None, target.role)),
         key=lambda target: (target.role != "prefill", target.name),
     )
+
+
+async def servers(courier: Courier, timeout_s: float) -> Found:
+    """Those whose agents answer in time, and those that are connected to NATS and do not."""
+    deadline = time.monotonic() + timeout_s
+    described = descriptions(await courier.send(Address(None, agent=True), DESCRIBE, deadline))
+    found = [each.server for each in described]
+    unheard = {name for each in described for name in each.others} - _names(*found)
+    return Found(found, await courier.listening(list(unheard), deadline) or [])
 
 
 def _names(*servers: fleet.Worker) -> set[ServerName]:

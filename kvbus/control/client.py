@@ -14,13 +14,13 @@ from typing import Any, Literal, TypeVar
 from kvbus import limits
 from kvbus.config.options import seconds
 from kvbus.config.settings import BusSettings
-from kvbus.control import results, steps, timeline, whole_fleet
-from kvbus.control.courier import DESCRIBE, Courier, descriptions
+from kvbus.control import census, results, steps, timeline, whole_fleet
+from kvbus.control.courier import Courier, Found
 from kvbus.control.pending_command import Address, PendingCommand
 from kvbus.control.results import Result
 from kvbus.errors import UsageError
 from kvbus.messages import arguments, fleet
-from kvbus.messages.commands import CancelRoom, Command, Query, Why
+from kvbus.messages.commands import CancelRoom, Command, Query, Why, changes_state
 from kvbus.messages.fleet import Order
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Client:
     def submit(self, instance: str, command: Command, timeout: float = 30.0) -> Future[Result]:
         """`send` without the wait. In a coroutine, pass the future to `asyncio.wrap_future`."""
         order = arguments.order_for(command)
-        return self._submit(instance, order, timeout, changes=not isinstance(command, Query))
+        return self._submit(instance, order, timeout, changes=changes_state(command))
 
     def send_all(
         self,
@@ -73,7 +73,7 @@ class Client:
         """Have every instance of the cluster, or of one role, run `command`.
 
         They run it at once, except that `UpdateWeights` rolls through them. `timeout` is for each
-        step on each instance. A `LoadLora` that fails anywhere is undone everywhere.
+        step on each instance. A `LoadLora` or `OpenSession` that fails anywhere is undone.
         """
         return self._submit_all(role, arguments.order_for(command), timeout).result()
 
@@ -152,15 +152,14 @@ class Client:
         _encoded(order)
         return self._start(lambda: whole_fleet.run(self._courier, role, order, timeout_s))
 
-    def _servers(self, timeout: float) -> list[fleet.Worker]:
-        """The announcements of the servers whose agents answer within `timeout` seconds."""
-        to, deadline = Address(None, agent=True), time.monotonic() + seconds("timeout", timeout)
-        pending = self._start(lambda: self._courier.send(to, DESCRIBE, deadline)).result()
-        return [described.server for described in descriptions(pending)]
+    def _servers(self, timeout: float) -> Found:
+        """The servers whose agents answer within `timeout` seconds, and the silent ones."""
+        timeout_s = seconds("timeout", timeout)
+        return self._start(lambda: census.servers(self._courier, timeout_s)).result()
 
     def _survey(self, query: Query, timeout: float) -> PendingCommand:
-        if not isinstance(query, Query):
-            raise UsageError(f"only a Query can go to all ranks, and {query!r} is none")
+        if changes_state(query):
+            raise UsageError(f"only a Query can go to all ranks, and {query!r} changes state")
         order, timeout_s = arguments.order_for(query), seconds("timeout", timeout)
 
         async def run() -> PendingCommand:

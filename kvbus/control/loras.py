@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -46,7 +47,8 @@ def read(command: LoadLora, scratch: Path, options: Mapping[str, Any], deadline:
 
     safetensors is imported only here: every server that can run a LoRA has it.
     """
-    if command.path is not None and not Path(command.path).is_dir():
+    path = str(scratch) if command.path is None else os.path.expanduser(command.path)
+    if not os.path.isdir(path):
         raise UsageError(f"there is no folder {command.path!r} on this server's host")
     file = scratch / "adapter_model.safetensors"
     if command.source is not None:
@@ -60,7 +62,6 @@ def read(command: LoadLora, scratch: Path, options: Mapping[str, Any], deadline:
 
         numpy.save_file({name: tensor.numpy() for name, tensor in command.tensors.items()}, file)
     (scratch / "adapter_config.json").write_bytes(msgspec.json.encode(command.config))
-    path = str(scratch) if command.path is None else command.path
     return Lora(name=command.name, path=path, digest=fingerprint(path), pinned=command.pinned)
 
 

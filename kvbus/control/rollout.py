@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kvbus import limits
-from kvbus.control import steps
+from kvbus.control import census, steps
 from kvbus.control.admission import DRAINED
 from kvbus.control.census import Target
 from kvbus.control.courier import Courier
@@ -50,6 +50,8 @@ async def roll(
         if not outcome.ok:
             untouched = f", and did not reach {', '.join(str(s.target) for s in waiting)}"
             return total, f"the update stopped at {state.target}{note}{untouched * bool(waiting)}"
+    if strays := await _strays(courier, targets, version, timeout_s):
+        return strays, f"the others have version {version!r}"
     drained = ", ".join(str(state.target) for state in states if state.drained)
     return total, drained and f"still drained: {drained}"
 
@@ -124,6 +126,21 @@ async def _update(
         return outcome, ", which stays drained"
     resumed = await target.run(courier, commands.Resume(), max(timeout_s, steps.UNDO_S))
     return (outcome, "") if resumed.ok else (outcome + resumed, ", which may still be drained")
+
+
+async def _strays(
+    courier: Courier, updated: list[Target], version: str, timeout_s: float
+) -> Outcome | None:
+    """A failure for each instance that has started or restarted meanwhile, with other weights."""
+    roles = {target.role for target in updated}
+    targets = [each for each in await census.take(courier, None, timeout_s) if each.role in roles]
+    states, unknown = await survey(courier, targets, None, timeout_s)
+    strays = [
+        steps.failure(s.target, f"its weights version is {s.version!r}, and not {version!r}")
+        for s in states
+        if s.version != version
+    ]
+    return sum(strays, unknown or Outcome()) if strays else unknown
 
 
 async def _is_sound(courier: Courier, target: Target, failed: Outcome) -> bool:

@@ -42,10 +42,30 @@ async def run(courier: Courier, role: Role | None, order: Order, timeout_s: floa
     return _noted(*await _PLANS[kind](courier, targets, command, timeout_s))
 
 
+async def _each(
+    courier: Courier, targets: list[Target], what: Command | Order, timeout_s: float
+) -> dict[Target, Outcome]:
+    outcomes = await asyncio.gather(*(target.run(courier, what, timeout_s) for target in targets))
+    return dict(zip(targets, outcomes, strict=True))
+
+
 async def _at_once(
     courier: Courier, targets: list[Target], what: Command | Order, timeout_s: float
 ) -> Outcome:
-    return sum(await asyncio.gather(*(t.run(courier, what, timeout_s) for t in targets)), Outcome())
+    return sum((await _each(courier, targets, what, timeout_s)).values(), Outcome())
+
+
+async def _undo(courier: Courier, outcomes: dict[Target, Outcome], undo: Command) -> str:
+    """Undo a command wherever it has succeeded, or may yet: this queues behind a late one."""
+    took = [
+        target
+        for target, outcome in outcomes.items()
+        if outcome.result("").silent or any(answer.ok for answer in outcome.answers)
+    ]
+    undone = await _each(courier, took, undo, steps.UNDO_S)
+    if unsure := ", ".join(str(target) for target in took if not undone[target].ok):
+        return f"it was undone, but perhaps not on {unsure}"
+    return "it was undone" if took else ""
 
 
 def _noted(outcome: Outcome, note: str) -> Result:
@@ -60,28 +80,16 @@ async def _load_lora(
     courier: Courier, targets: list[Target], command: commands.LoadLora, timeout_s: float
 ) -> tuple[Outcome, str]:
     """If any server fails, or their folders differ, unload it from those that did not have it."""
-    outcome = await _at_once(courier, targets, command, timeout_s)
-    now = await asyncio.gather(*(target.again(courier, steps.UNDO_S) for target in targets))
-    if outcome.ok:
+    outcomes = await _each(courier, targets, command, timeout_s)
+    if (total := sum(outcomes.values(), Outcome())).ok:
+        now = await asyncio.gather(*(target.again(courier, steps.UNDO_S) for target in targets))
         digests = {t: t.server.loras.get(command.name) for t in now if t.server}
         if len(set(digests.values())) <= 1:
-            return outcome, ""
+            return total, ""
         differing = [steps.failure(t, f"its copy's digest is {d}") for t, d in digests.items()]
-        outcome = sum(differing, Outcome())
-
-    def has(target: Target) -> bool:
-        return bool(target.server and command.name in target.server.loras)
-
-    async def undo(before: Target, after: Target) -> list[str]:
-        # An unload queues behind a load that is late, and so undoes that too.
-        if has(before) or not (has(after) or outcome.result("").silent):
-            return []
-        undone = await before.run(courier, commands.UnloadLora(command.name), steps.UNDO_S)
-        kept = undone.result("").silent or has(await before.again(courier, steps.UNDO_S))
-        return [str(before)] if kept else []
-
-    kept = [name for names in await asyncio.gather(*map(undo, targets, now)) for name in names]
-    return outcome, "the load was undone" + (f", but perhaps not on {', '.join(kept)}" * bool(kept))
+        total = sum(differing, Outcome())
+    new = {t: outcomes[t] for t in targets if not (t.server and command.name in t.server.loras)}
+    return total, await _undo(courier, new, commands.UnloadLora(command.name))
 
 
 async def _unload_lora(
@@ -94,8 +102,10 @@ async def _unload_lora(
 async def _open_session(
     courier: Courier, targets: list[Target], command: commands.OpenSession, timeout_s: float
 ) -> tuple[Outcome, str]:
-    command = replace(command, id=command.id or secrets.token_hex(16))
-    return await _at_once(courier, targets, command, timeout_s), ""
+    session = command.id or secrets.token_hex(16)
+    outcomes = await _each(courier, targets, replace(command, id=session), timeout_s)
+    total = sum(outcomes.values(), Outcome())
+    return total, "" if total.ok else await _undo(courier, outcomes, commands.CloseSession(session))
 
 
 async def _update_at_once(

@@ -15,7 +15,7 @@ from kvbus.errors import KVBusError, UsageError, describe, hint, printable
 from kvbus.messages import arguments, fleet, parts
 from kvbus.messages.bus import Bus
 from kvbus.messages.codec import Malformed
-from kvbus.messages.commands import Abort, CancelRoom, Command, Query, name_of
+from kvbus.messages.commands import Abort, CancelRoom, Command, Query, changes_state, name_of
 from kvbus.messages.fleet import Answer, Order, Part, RankId
 from kvbus.messages.subjects import Subjects
 from kvbus.serial_executor import SerialExecutor
@@ -143,7 +143,7 @@ class CommandDispatcher:
         self._send(order_id, self._receipt)
 
     def _run(self, order_id: _OrderId, entry: _Entry, command: Command, terms: Terms) -> None:
-        name, changes = name_of(entry.kind), not isinstance(command, Query)
+        name, changes = name_of(entry.kind), changes_state(command)
         try:
             if time.monotonic() > terms.deadline:
                 raise KVBusError("its time ran out behind earlier commands, so it was not run")

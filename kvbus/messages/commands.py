@@ -190,6 +190,13 @@ class CheckWeights(Query, frozen=True):
             raise UsageError(f"`expect` is for a checksum, and not for a {self.action}")
 
 
+def changes_state(command: Command) -> bool:
+    """CheckWeights was released as a Query, but two of its actions must run only once."""
+    if isinstance(command, CheckWeights):
+        return command.action in ("snapshot", "reset")
+    return not isinstance(command, Query)
+
+
 class GetWeight(Query, frozen=True):
     """One weight as a Tensor, or only its first `limit` values."""
 

@@ -49,7 +49,8 @@ class Engines(Backend):
     """The backend for SGLang's and vLLM's servers.
 
     With no URLs it finds them by their announcements. Listed ones are probed, and their
-    announcements are followed too if a bus was named. The pair's engines decide the hand-off.
+    announcements are followed too while NATS can be reached.
+    The pair's engines decide the hand-off.
     """
 
     def __init__(self, settings: GatewaySettings) -> None:
@@ -63,23 +64,19 @@ class Engines(Backend):
             for url in urls[role]
         ]
         self.pool.members = dict(enumerate(self._listed))
-        self._announcements = None
-        if not self._listed or settings.nats != GatewaySettings.nats:
-            self._announcements = Announcements(self.pool, settings, _ENGINES)
+        self._announcements = Announcements(self.pool, settings, _ENGINES)
 
     async def start(self, service: Service) -> None:
         await super().start(service)
         for member in self._listed:
             service.background(self._watch(member))
-        if self._announcements and self._listed:
+        if self._listed:
             service.background(_follow_when_possible(self._announcements, service))
-        elif self._announcements:
+        else:
             await self._announcements.start(service)
 
     def trouble(self) -> str | None:
-        if self._announcements and not self._listed:
-            return self._announcements.bus_client.trouble
-        return None
+        return None if self._listed else self._announcements.bus_client.trouble
 
     async def serve(self, call: Call, pair: Pair, room: int, output: Output) -> None:
         if pair.prefill.engine == "sglang":
