@@ -61,30 +61,34 @@ def ctl(
         raise UsageError("ctl takes an instance and a command, or --all or --role and a command")
     if to_all and instance not in KNOWN and command in KNOWN:
         raise UsageError(f"give either the instance {instance!r}, or --all or --role")
-    command, *arguments = words if to_all else words[1:]
-    if (spelt := command.replace("_", "-")) in KNOWN:
-        command = spelt
-    typed = {name: _plain(command, name, text) for name, text in _split(arguments).items()}
-    order = Order(limits.name("command", command), typed, as_text=True)
+    order = order_for(*(words if to_all else words[1:]))
     with connect(options, config) as client:
         if to_all:
             result = client._submit_all(role, order, timeout).result()
         else:
             result = client._submit(instance, order, timeout, changes=True).result()
-    replies = [_readable(command, reply) for reply in result.replies]
+    replies = [_readable(order.command, reply) for reply in result.replies]
     if as_json:
         print_json({**dataclasses.asdict(result), "replies": replies})
     else:
         for reply in replies:
             if reply.value is not None:
-                typer.echo(f"{reply.rank}:\n{_text(command, reply.value)}")
+                typer.echo(f"{reply.rank}:\n{_text(order.command, reply.value)}")
         if result.ok and result.message:
             typer.echo(result.message)
     if not result.ok:
         raise KVBusError(result.message)
 
 
-def _split(arguments: list[str]) -> dict[str, str]:
+def order_for(command: str, *arguments: str) -> Order:
+    """From the words as typed. Whoever runs the order reads each value by its declared type."""
+    if (spelt := command.replace("_", "-")) in KNOWN:
+        command = spelt
+    typed = {name: _plain(command, name, text) for name, text in _split(arguments).items()}
+    return Order(limits.name("command", command), typed, as_text=True)
+
+
+def _split(arguments: tuple[str, ...]) -> dict[str, str]:
     values: dict[str, str] = {}
     for argument in arguments:
         name, equals, text = argument.partition("=")

@@ -125,8 +125,11 @@ class AgentCommands:
         released, said = self._released, None
         new = (frozenset(command.tags) or _ALL_MEMORY) - released
         try:
+            if "weights" in new and self._weights.offers:
+                raise UsageError("it is sending its weights")
             await self.prepare_release(commands.PrepareRelease(), deadline)
             if new:
+                self._released |= new  # ahead of the call, so that no query reads what it frees
                 said = await self._server.release_memory(_with_tags(command, new), deadline)
             released |= new
         finally:
@@ -156,6 +159,7 @@ class AgentCommands:
         return await self._update(command, step.version, deadline)
 
     async def _update(self, command: Any, version: str | None, deadline: float) -> object:
+        self._need_weights()
         update = WeightsUpdate(
             self._weights, version, deadline, abort_running=command.abort_running
         )
@@ -165,6 +169,7 @@ class AgentCommands:
         return said or f"updated the weights to version {update.version!r}"
 
     async def check_weights(self, query: commands.CheckWeights, deadline: float) -> object:
+        self._need_weights()
         if query.action == "reset":
             async with WeightsUpdate(self._weights, self._weights.version, deadline):
                 said = await self._server.check_weights(query, deadline)
@@ -177,12 +182,13 @@ class AgentCommands:
             raise KVBusError(f"the weights' checksum is {said}, not {query.expect}")
         return {"version": self._weights.version, "checksum": said}
 
+    async def get_weight(self, query: commands.GetWeight, deadline: float) -> commands.Tensor:
+        self._need_weights()
+        return await self._server.get_weight(query, deadline)
+
     async def offer_weights(self, step: commands.OfferWeights, deadline: float) -> dict[str, Any]:
-        if (
-            self._weights.updating
-            or DAMAGED in self._admission.holds
-            or "weights" in self._released
-        ):
+        self._need_weights()
+        if self._weights.updating or DAMAGED in self._admission.holds:
             raise UsageError(f"it has no weights to send: {self._admission.refusal}")
         async with contextlib.AsyncExitStack() as stack:
             self._weights.offers += 1
@@ -214,6 +220,11 @@ class AgentCommands:
 
     def _offer_ended(self) -> None:
         self._weights.offers -= 1
+
+    def _need_weights(self) -> None:
+        """On a GPU, a touch of released memory would end the engine."""
+        if "weights" in self._released:
+            raise UsageError("its weights are released; send resume-memory tags=weights first")
 
     # ---- LoRAs and sessions ----
 

@@ -2,7 +2,7 @@
 
 A gateway pairs only equal versions. So the order must always leave a prefill and a decode of one
 version, and a version's last decode must outlast its prefills, whose requests it has to finish.
-Each instance is drained first, which also waits for the rooms that its ended requests still have.
+One that serves is drained first, which also waits for the rooms that its ended requests still have.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ class State:
     target: Target
     version: str | None
     serving: bool
-    drained: bool
+    drained: bool = False
+    damaged: bool = False  # so the update will make it serve again
 
 
 async def roll(
@@ -63,7 +64,8 @@ async def survey(
 
     async def look(target: Target) -> State | Outcome:
         if server := target.server:
-            return State(target, server.weights_version, server.accepting, server.drained)
+            damaged = DAMAGED in (server.reason or "")
+            return State(target, server.weights_version, server.accepting, server.drained, damaged)
         asked = commands.Get(("weights_version",)), commands.Loads(("health",))
         got, loads = [await target.run(courier, query, timeout_s) for query in asked]
         if not (got.ok and loads.ok):
@@ -111,18 +113,19 @@ def order(states: list[State], version: str) -> Iterator[State]:
     while waiting:
         waiting.remove(state := next(filter(can_go, waiting), waiting[0]))
         yield state
-        state.version, state.serving = version, not state.drained
+        state.version = version
+        state.serving |= state.damaged and not state.drained
 
 
 async def _update(
     courier: Courier, state: State, command: commands.UpdateWeights, timeout_s: float
 ) -> tuple[Outcome, str]:
     target = state.target
-    if command.abort_running:
+    if command.abort_running or not state.serving:
         return await target.run(courier, command, timeout_s), ""
     if (outcome := await target.run(courier, commands.Drain(), timeout_s)).ok:
         outcome = await target.run(courier, command, timeout_s)
-    if state.drained or not (outcome.ok or await _is_sound(courier, target, outcome)):
+    if not (outcome.ok or await _is_sound(courier, target, outcome)):
         return outcome, ", which stays drained"
     resumed = await target.run(courier, commands.Resume(), max(timeout_s, steps.UNDO_S))
     return (outcome, "") if resumed.ok else (outcome + resumed, ", which may still be drained")

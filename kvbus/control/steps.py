@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from kvbus.config.settings import Settings
 from kvbus.control import results
 from kvbus.control.courier import Courier
 from kvbus.control.pending_command import Address, PendingCommand
@@ -27,6 +28,7 @@ from kvbus.messages.wire import Role
 # Undoing a step gets this long, even after the command's own time has run out.
 UNDO_S = 10.0
 _RANK_SECTIONS = {"health", "rooms", "traffic", "peers"}
+_RANK_SETTINGS = set(Settings.__dataclass_fields__)
 
 
 class _Named(Protocol):
@@ -192,10 +194,13 @@ async def _regardless(steps: _Steps, command: Command) -> Outcome:
 
 async def _gather(steps: _Steps, query: commands.Loads | commands.Get) -> Outcome:
     """Take the wanted sections or settings from the agent, and ask the ranks for the others."""
-    wanted = query.sections if isinstance(query, commands.Loads) else query.names
+    if isinstance(query, commands.Loads):
+        wanted, of_ranks = query.sections, _RANK_SECTIONS
+    else:
+        wanted, of_ranks = query.names, _RANK_SETTINGS
     if not wanted:
         return _fold(*await asyncio.gather(steps.agent(query), steps.ranks(query)))
-    if isinstance(query, commands.Loads) and _RANK_SECTIONS.issuperset(wanted):
+    if of_ranks.issuperset(wanted):
         return await steps.ranks(query)
     if not (agent := await steps.agent(query)).ok:
         return agent

@@ -11,7 +11,9 @@ from concurrent.futures import Future
 import pytest
 
 from kvbus import UsageError, control
+from kvbus.cli import ctl
 from kvbus.cli.common import resolve
+from kvbus.messages.arguments import build
 from kvbus.services.serving.settings import GatewaySettings, WorkerSettings
 from tests.support.command import Command, kvbus, refused
 from tests.support.engine_commands import LoadAdapter, handle
@@ -144,3 +146,24 @@ def test_ctl_reads_typed_arguments_by_the_commands_types(fleet):
     assert '"name": "1,2=[3]"' in kvbus("ctl", "d0", "load-adapter", "name=1,2=[3]")
     assert "no setting 'b'" in refused("ctl", "d0", "get", "names=port,b")
     assert "did you mean 'drain'" in refused("ctl", "d0", "drian")
+
+
+TYPED = [
+    ("load-lora name=007 path=/a=b pinned=Yes", control.LoadLora("007", "/a=b", pinned=True)),
+    ("release-memory tags=kv_cache,weights,", control.ReleaseMemory(("kv_cache", "weights"))),
+    ("open-session id=1 idle-timeout=5m", control.OpenSession("1", idle_timeout=300)),
+    ('set engine={"batch":8}', control.Set(engine={"batch": 8})),
+    (
+        'start-profile activities=["CPU"] with_stack=off num_steps=3',
+        control.StartProfile(activities=("CPU",), with_stack=False, num_steps=3),
+    ),
+    (
+        "update-weights-from-group names=a,b dtypes=bfloat16,bfloat16 shapes=[[2,3],[]]",
+        control.UpdateWeightsFromGroup(("a", "b"), ("bfloat16",) * 2, ((2, 3), ())),
+    ),
+]
+
+
+@pytest.mark.parametrize(("line", "command"), TYPED, ids=[line.split()[0] for line, _ in TYPED])
+def test_a_typed_line_becomes_its_command(line, command):
+    assert build(type(command), ctl.order_for(*line.split())) == command

@@ -11,7 +11,7 @@ from kvbus.control.census import Target
 def fleet(prefills, decodes):
     """Each instance is given as its weights version."""
     return [
-        rollout.State(Target(role, f"{role}{number}"), version, serving=True, drained=False)
+        rollout.State(Target(role, f"{role}{number}"), version, serving=True)
         for role, versions in (("prefill", prefills), ("decode", decodes))
         for number, version in enumerate(versions)
     ]

@@ -60,7 +60,18 @@ OF_THE_FLEET = [
     fleet.Part(BIG, 1, 2, 3, b"slice", 4.0, (BIG,)),
     fleet.Order("abort", {"room": "1"}, True),
     fleet.Answer(RANK, False, "no", [1]),
-    fleet.Worker(BIG, "decode", "d0", "model", "http://[::1]:80", "secret", True, 3, "7", True),
+    fleet.Worker(
+        id=BIG,
+        role="decode",
+        name="d0",
+        model="model",
+        url="http://[::1]:80",
+        secret="secret",
+        accepting=True,
+        running=3,
+        weights_version="7",
+        leaving=True,
+    ),
     RankTimeline([(0.5, "opened the room")], 4096, "tcp", FAILURE, "a chunk"),
 ]
 
