@@ -13,7 +13,6 @@ from typing import Any
 from sglang.srt.disaggregation.decode import DecodePreallocQueue
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 from sglang.srt.lora.lora_manager import LoRAManager
-from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 
 from kvbus.integrations.sglang import recompute
@@ -30,8 +29,6 @@ def install() -> None:
     after(LoRAManager, "load_lora_adapter", _note_adapter)
     after(LoRAManager, "load_lora_adapter_from_tensors", _note_adapter)
     after(WeightUpdater, "update_weights_from_disk", _note_folder)
-    for source in ("tensor", "distributed", "ipc"):
-        after(SchedulerWeightUpdaterManager, f"update_weights_from_{source}", _note_tensors)
 
 
 def after(owner: Any, method: str, hook: Callable[..., None]) -> None:
@@ -103,9 +100,3 @@ def _note_folder(
         target = manager.scheduler.tp_worker.model_runner
         if loaded and updater is target.weight_updater and weight_name_filter is None:
             manager.origins.load_model(model_path)
-
-
-def _note_tensors(result: Any, updater: Any, recv_req: Any) -> None:
-    if result.success:
-        for manager in managers():
-            manager.origins.forget_model()

@@ -203,11 +203,7 @@ _HOOKS: list[Need] = [
     ),
     Has("sglang.srt.lora.lora_registry:LoRARef", "lora_id lora_name lora_path"),
     Has("sglang.srt.managers.io_struct:LoRAUpdateOutput", "success"),
-    *(
-        Passes(f"{_UPDATER}.update_weights_from_{source}", "recv_req")
-        for source in ("tensor", "distributed", "ipc")
-    ),
-    Mentions(_UPDATER, "success weight_updater update_weights_from_disk"),
+    Mentions(_UPDATER, "weight_updater update_weights_from_disk"),
     Passes(
         "sglang.srt.model_executor.model_runner_components.weight_updater:"
         "WeightUpdater.update_weights_from_disk",

@@ -74,10 +74,7 @@ class Origins:
                 hashes = ids[ids >= _MEDIA_IDS].tolist()
                 media[f"media in SGLang {sglang.__version__}"] = origin.of_prompt(hashes)
         prompt = origin.of_prompt(token_ids, *_beside_tokens(req))
-        room = origin.of_room(self.model or "", self.adapters.get(req.lora_id), prompt)
-        if self.model is None:
-            del room["model"]
-        return room | media
+        return origin.of_room(self.model, self.adapters.get(req.lora_id), prompt) | media
 
 
 def _of_tensors(tensors: dict[str, Any], config: dict[str, Any], name: str) -> str:

@@ -25,6 +25,9 @@ class Checkpoint(Tiny):
         output = model.generate(input_ids=prompt, max_new_tokens=8, do_sample=False)
         return output[0, prompt.shape[1] :].tolist()
 
+    def text(self, seed, lora=None):
+        return self._tokenizer.decode(self.tokens(seed, lora), skip_special_tokens=True)
+
 
 def name_of(server):
     port = getattr(server, "bootstrap_port", server.url.rpartition(":")[2])
@@ -39,6 +42,10 @@ class Operator:
         result = self.client.send(name_of(server), command, timeout=120)
         assert result.ok, result.message
         return result
+
+    def do_all(self, command, role=None):
+        result = self.client.send_all(command, timeout=120, role=role)
+        assert result.ok, result.message
 
     def refusal(self, server, command, timeout=120):
         result = self.client.send(name_of(server), command, timeout=timeout)

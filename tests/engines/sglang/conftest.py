@@ -3,13 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from kvbus import control
 from tests.engines.servers import running
-from tests.engines.sglang.servers import Engine, Pair, Site
+from tests.engines.sglang.commanding import Operator
+from tests.engines.sglang.servers import Pair, Site
 
 
 @pytest.fixture(scope="session")
 def site(nats, real_servers):
-    return Site(nats.url)
+    return Site(nats.url, forks=False)
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +23,12 @@ def pair(site):
         yield pair
 
 
+@pytest.fixture(scope="module")
+def operator(nats):
+    with control.Client(nats=nats.url) as client:
+        yield Operator(client)
+
+
 @pytest.fixture
 def zeroed_pair(pair):
     with pair.site.switched_on("zero"):
@@ -28,8 +36,8 @@ def zeroed_pair(pair):
 
 
 @pytest.fixture(scope="session")
-def single(real_servers):
-    server = Engine("single")
+def single(real_servers, nats):
+    server = Site(nats.url).single("single")
     with running(server):
         yield server
 

@@ -44,7 +44,8 @@ class Engine(Server):
         port = free_port()
         command = f"""
             -m sglang.launch_server --host 127.0.0.1 --port {port} {ON_A_CPU}
-            --sleep-on-idle --enable-metrics --admin-api-key {ADMIN_KEY} {flags} --model-path
+            --sleep-on-idle --enable-metrics --load-snapshot-publish-interval 1
+            --admin-api-key {ADMIN_KEY} {flags} --model-path
         """
         env = {
             "SGLANG_USE_CPU_ENGINE": "1",
@@ -82,9 +83,12 @@ class Engine(Server):
 
 
 class Site:
-    """Makes servers that can reach each other through one backend."""
+    """Makes servers that can reach each other through one backend.
 
-    def __init__(self, nats_url, backend="kvbus", model=MODEL, release=RELEASE, **env):
+    With `forks`, a server forks its subprocesses where SGLang would spawn them, and starts sooner.
+    """
+
+    def __init__(self, nats_url, backend="kvbus", model=MODEL, release=RELEASE, forks=True, **env):
         self._release = release
         self._backend = backend
         self._model = model
@@ -94,6 +98,7 @@ class Site:
             "PYTHONPATH": f"{Path(__file__).parents[3]}:{Path(__file__).parent / 'plugin'}",
             "TEST_BACKEND": backend,
             "TEST_SWITCHES": self._switches.name,
+            **({"TEST_FORK": "1"} if forks else {}),
             **env,
         }
 

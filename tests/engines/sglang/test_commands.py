@@ -20,7 +20,7 @@ from kvbus import control
 from kvbus.weights import Offer
 from tests.engines.servers import RequestFailed, free_port, running, wait_until
 from tests.engines.sglang import tiny
-from tests.engines.sglang.commanding import Checkpoint, Operator, name_of
+from tests.engines.sglang.commanding import Checkpoint, name_of
 from tests.engines.sglang.servers import ADMIN_KEY, Pair, Site, new_room
 
 LORAS = "--enable-lora --lora-backend torch_native --max-loras-per-batch 3 --max-loaded-loras 3"
@@ -46,12 +46,6 @@ def tuned(folder):
 @pytest.fixture(scope="module")
 def loras(folder):
     return [tiny.lora(folder / f"lora-{seed}", seed) for seed in range(4)]
-
-
-@pytest.fixture(scope="module")
-def operator(nats):
-    with control.Client(nats=nats.url) as client:
-        yield Operator(client)
 
 
 @pytest.fixture(scope="module")
@@ -223,12 +217,21 @@ def test_what_this_server_cannot_do_fails_by_name_and_changes_nothing(
     assert base.agrees_with(pair, 7)
 
 
-def test_a_session_holds_its_requests_until_it_is_closed(pair, operator, base):
+def test_a_request_in_a_session_continues_the_last(pair, operator, base):
     for server in pair.both:
         operator.do(server, control.OpenSession("chat"))
     assert "open already" in operator.refusal(pair.decode, control.OpenSession("chat"))
-    in_session = {"session_params": {"id": "chat"}}
-    assert pair.generate(base.prompt(8), 8, **in_session)["output_ids"] == base.tokens(8)
+
+    def turn(rid, after, tokens, max_tokens):
+        session = {"id": "chat", "rid": after}
+        return pair.generate(tokens, max_tokens, rid=rid, session_params=session)["output_ids"]
+
+    first = turn("first", None, base.prompt(8), 1)
+    whole = pair.generate([*base.prompt(8), *first, 70, 71], 8)["output_ids"]
+    assert turn("second", "first", [70, 71], 8) == whole
+    # Prefill's session has only the first token of that answer, and so another prompt.
+    with pytest.raises(RequestFailed, match="prompt differs"):
+        turn("third", "second", [72], 8)
     for server in pair.both:
         operator.do(server, control.CloseSession("chat"))
         assert "no session" in operator.refusal(server, control.CloseSession("chat"))
@@ -263,6 +266,17 @@ def test_a_lora_from_a_path_or_tensors_gives_pefts_text_until_it_is_unloaded(
     for call in pair.post(base.prompt(9), lora_path="sql"):
         with pytest.raises(RequestFailed, match="never been loaded"):
             call.text()
+
+
+def test_an_unload_waits_for_the_loras_requests(pair, operator, base, loras, slow_decode):
+    for server in pair.both:
+        operator.do(server, control.LoadLora("busy", str(loras[1])))
+    call = pair.post(base.prompt(9), 8, lora_path="busy")[1]
+    wait_until(pair.decode.running_requests, "decode to run it")
+    for server in reversed(pair.both):
+        operator.do(server, control.UnloadLora("busy"))
+        assert not pair.decode.running_requests()
+    assert call.json()["output_ids"] == base.tokens(9, loras[1])
 
 
 def test_an_evicted_lora_is_still_served_and_a_pinned_one_is_not_evicted(

@@ -102,6 +102,13 @@ def test_the_refusal_ends_the_process_though_the_adapter_could_not_load(real_ser
     assert re.search(f"kvbus can't run in SGLang .*, which lacks .*{name}", launch(f"del {name}"))
 
 
+def test_the_doctor_runs_the_check_with_no_server(real_servers, nats):
+    command = [sys.executable, "-m", "kvbus", "doctor", "--engine", "sglang", "--nats", nats.url]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert f"{sglang.__version__} has all that the adapter" in " ".join(ended.stdout.split())
+
+
 def listed():
     """Each "module:name" that the list vouches for."""
     for need in needs.NEEDS:

@@ -3,6 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 
+from kvbus import control
 from kvbus.integrations.sglang.versions import SINCE_1_0
 from tests.engines import prompts, reference
 from tests.engines.cases import PairCases
@@ -28,6 +29,21 @@ def test_a_chunked_prompt_gives_the_text_of_plain_transformers(pair):
     assert answer["meta_info"]["prompt_tokens"] > 128
     assert pages == -(-answer["meta_info"]["prompt_tokens"] // PAGE_SIZE)
     assert "kvbus serves as decode" in pair.decode.log()
+
+
+@pytest.mark.short
+def test_after_a_flush_the_whole_prompt_is_computed_and_sent_again(pair, operator):
+    assert_a_flush_empties(pair, operator, prompts.story(26, 4))
+
+
+def assert_a_flush_empties(pair, operator, prompt):
+    def cached():
+        return [call.json()["meta_info"]["cached_tokens"] for call in pair.post(prompt, 1)]
+
+    wait_until(lambda: all(cached()), "both servers to cache it")
+    for server in (pair.prefill, pair.decode):
+        operator.do(server, control.Flush())
+    assert cached() == [0, 0]
 
 
 def test_sglangs_own_metrics_survive_the_plugin(pair):
@@ -147,7 +163,7 @@ def test_sglangs_router_fronts_the_pair(pair, single, prefill_host):
     ],
     ids=["tp3", "dp2"],
 )
-def test_a_parallel_prefill_feeds_a_plain_decode(pair, single, name, flags, ranks):
+def test_a_parallel_prefill_feeds_a_plain_decode(pair, single, operator, name, flags, ranks):
     prefill = pair.site.prefill(f"prefill-{name}", flags, ranks)
     wider = Pair(pair.site, prefill, pair.decode)
     with running(prefill):
@@ -156,6 +172,10 @@ def test_a_parallel_prefill_feeds_a_plain_decode(pair, single, name, flags, rank
         wider.wait_until_no_pages_are_held()
         pairings = pair.decode.log().count(f"with prefill '127.0.0.1:{prefill.bootstrap_port}'")
         assert pairings == ranks
+        assert_a_flush_empties(wider, operator, prompts.story(name, 4))
+        operator.do(prefill, control.Set(weights_version=name))
+        assert operator.version(prefill) == name
+        assert operator.do(prefill, control.CheckWeights()).replies[0].value["checksum"]
 
 
 def test_a_refusal_stops_the_server_and_names_its_cause(site):

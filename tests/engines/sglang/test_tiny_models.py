@@ -1,13 +1,9 @@
-"""Real servers around tiny models with random weights, for what SmolLM2 can't show.
+"""Real servers around tiny models with random weights, for the caches that SmolLM2 lacks."""
 
-It has no MLA or sliding window, and SGLang can't split its tied embeddings over PP stages.
-"""
-
-import pytest
 from transformers import DeepseekV2Config, Gemma3TextConfig
 
 from tests.engines import prompts
-from tests.engines.servers import RequestFailed, running
+from tests.engines.servers import running
 from tests.engines.sglang.servers import Pair, Site
 from tests.engines.sglang.tiny import Tiny, log_probs, same
 
@@ -46,21 +42,4 @@ def test_mla_from_tp1_to_tp2(real_servers, nats, tmp_path):
         assert model.agrees_with(pair, 41)
         with site.switched_on("zero"):
             assert not model.agrees_with(pair, 42)
-        pair.wait_until_no_pages_are_held()
-
-
-def test_pp2_prefill_to_a_plain_decode(real_servers, nats, tmp_path):
-    model = Tiny(tmp_path, num_key_value_heads=2)
-    site = Site(nats.url, model=tmp_path)
-    decode = site.decode("decode-pp1", "--disaggregation-decode-enable-radix-cache")
-    pair = Pair(site, site.prefill("prefill-pp2", "--pp-size 2", 2), decode)
-    with running(pair.prefill, pair.decode):
-        assert model.agrees_with(pair, 43)
-        assert model.agrees_with(pair, 43)  # most of it is cached by now
-        with pair.both_stalled(prompts.story(44), rid="unwanted") as calls:
-            pair.decode.admin("/abort_request", rid="unwanted")
-            for call in calls:
-                with pytest.raises(RequestFailed, match="aborted room"):
-                    call.text()
-        assert model.agrees_with(pair, 45)
         pair.wait_until_no_pages_are_held()

@@ -1,4 +1,4 @@
-"""SGLang's server agent. See docs/sglang-commands.md.
+"""SGLang's server agent. See docs/sglang.md.
 
 In the process that serves HTTP, `front_end` starts a `ServerAgent` around `server.SGLangServer`,
 which turns each command into a call of SGLang's tokenizer manager. In each scheduler process,

@@ -27,7 +27,7 @@ log = logging.getLogger("kvbus")
 _FIRST_POLL_S, _SLOWEST_POLL_S = 0.01, 0.25
 
 
-class RankCall(BaseReq, kw_only=True):
+class RankCall(BaseReq, kw_only=True):  # type: ignore[call-arg]
     """Runs the method of this qualified name on every rank. With no method, it only polls."""
 
     id: str
@@ -35,7 +35,7 @@ class RankCall(BaseReq, kw_only=True):
     arguments: tuple[Any, ...] = ()
 
 
-class RankAnswers(BaseReq, kw_only=True):
+class RankAnswers(BaseReq, kw_only=True):  # type: ignore[call-arg]
     """An encoded `_Answer` from each rank of one DP replica."""
 
     id: str

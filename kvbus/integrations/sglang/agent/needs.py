@@ -63,7 +63,7 @@ NEEDS: list[Need] = [
         begin_weight_update end_weight_update update_weight_version init_weights_update_group
         destroy_weights_update_group check_weights get_weights_by_name load_lora_adapter
         load_lora_adapter_from_tensors unload_lora_adapter open_session close_session
-        detach_hicache_storage clear_hicache_storage start_expert_distribution_record
+        detach_hicache_storage start_expert_distribution_record
         stop_expert_distribution_record dump_expert_distribution_record dumper_control""",
     ),
     Takes(
@@ -80,8 +80,9 @@ NEEDS: list[Need] = [
     Has(
         _SCHEDULER,
         """_request_dispatcher weight_updater session_controller profiler_manager
-        enable_hicache_storage record_weight_version_change""",
+        enable_hicache_storage enable_lmcache tree_cache record_weight_version_change""",
     ),
+    Mentions(f"{_SCHEDULER}.clear_hicache_storage_wrapped", "clear_storage_backend"),
     Passes(f"{_SCHEDULER}.init_request_dispatcher", ""),
     Takes(f"{_SCHEDULER}.flush_cache", 1, "empty_cache"),
     Mentions(
@@ -105,7 +106,6 @@ NEEDS: list[Need] = [
     Has("sglang.srt.runtime_context", "get_device get_lora get_model"),
     Has(f"{_FLAGS}.parallel:Parallel", "dp_size dp_rank tp_size moe_ep_size"),
     Has(f"{_FLAGS}.serving:Serving", "tokenizer_worker_num ssl_certfile"),
-    Has(f"{_FLAGS}.memory:Memory", "hicache_storage_backend"),
     Has(f"{_FLAGS}.model:Model", "weight_cache_mode"),
     Has(f"{_FLAGS}.exec_:ExecFeatures", "enable_weights_cpu_backup"),
     Has(

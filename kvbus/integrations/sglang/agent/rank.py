@@ -71,6 +71,14 @@ class Rank:
         except OSError as error:
             raise UsageError(f"can't write to {path!r}: {error.strerror}") from None
 
+    def clear_storage(self) -> None:
+        """SGLang's own handler drops this result, and so says ok to a backend that can't clear."""
+        scheduler = self._scheduler
+        if not (scheduler.enable_hicache_storage or scheduler.enable_lmcache):
+            raise UsageError("no cache storage is attached")
+        if not scheduler.tree_cache.clear_storage_backend():
+            raise KVBusError("the storage backend was not cleared; SGLang's log says why")
+
     def is_profiling(self) -> bool:
         return bool(self._scheduler.profiler_manager.profile_in_progress)
 

@@ -18,7 +18,7 @@ import numpy as np
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.environ import envs
 from sglang.srt.managers import io_struct
-from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_serving
 from sglang.srt.utils.network import NetworkAddress
 
 from kvbus import KVBusError, UsageError, control
@@ -101,7 +101,11 @@ class SGLangServer(Server):
 
     async def get(self, query: control.Get, deadline: float) -> dict[str, Any]:
         settings, *_ = await self._manager.get_internal_state()
-        return {name: value for name, value in settings.items() if not _SECRET.search(name)}
+        return {
+            name: msgspec.to_builtins(value, enc_hook=_plain)
+            for name, value in settings.items()
+            if not _SECRET.search(name)
+        }
 
     async def set(self, command: control.Set, deadline: float) -> object:
         values = {name: _number(name, value) for name, value in command.engine.items()}
@@ -275,10 +279,7 @@ class SGLangServer(Server):
         return _require(result.success, result.message)
 
     async def clear_storage(self, command: control.ClearStorage, deadline: float) -> str:
-        if get_memory().hicache_storage_backend is None:  # SGLang would clear nothing, and say ok
-            raise UsageError("no cache storage is attached")
-        result = await self._manager.clear_hicache_storage()
-        _require(result.success, "its hierarchical cache is off")
+        await self._ranks.call(Rank.clear_storage)
         return "cleared"
 
     async def start_expert_record(self, command: control.StartExpertRecord, deadline: float) -> str:
@@ -316,10 +317,15 @@ def _require(success: bool, message: str) -> str:
     return message
 
 
+def _plain(value: object) -> object:
+    """SGLang's settings hold NumPy's numbers, and may hold any object."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+
 def _number(name: str, value: Any) -> int | float:
     """All that SGLang can set is numbers, and its scheduler dies of most other values."""
     try:
-        return msgspec.convert(value, int | float, strict=False)  # type: ignore[no-any-return]
+        return msgspec.convert(value, int | float, strict=False)
     except msgspec.ValidationError:
         raise UsageError(f"SGLang's {name} must be a number, not {value!r}") from None
 

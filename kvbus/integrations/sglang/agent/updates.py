@@ -120,6 +120,8 @@ class Updates:
 
     @contextlib.asynccontextmanager
     async def offer(self) -> AsyncIterator[str]:
+        if self.weights_lost:
+            raise UsageError("it has no weights to send: they were released")
         name = f"sglang-{secrets.token_hex(8)}"
         try:
             await self._ranks.call(DataPlane.offer, name)

@@ -229,7 +229,7 @@ def _sample(tensor: torch.Tensor) -> bytes:
     """Like `kvbus.fingerprint`, it reads only the middle, which training changes."""
     first = max(0, (tensor.numel() - _SAMPLE_VALUES) // 2)
     middle = tensor.detach().reshape(-1)[first : first + _SAMPLE_VALUES].contiguous()
-    return hashlib.sha256(middle.view(torch.uint8).cpu().numpy()).digest()
+    return hashlib.sha256(middle.view(torch.uint8).cpu().numpy().tobytes()).digest()
 
 
 @contextlib.contextmanager

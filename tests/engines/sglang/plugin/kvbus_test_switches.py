@@ -5,14 +5,16 @@
 queued, and the file `asked` appears once kvbus has polled them.
 
 It also steers MLA, LoRA and Mooncake around code that needs a GPU, and mends sliding windows on
-the CPU.
+the CPU. TEST_STAND_INS names the functions of gpu_stand_ins.py to run.
 """
 
 import functools
+import multiprocessing
 import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import gpu_stand_ins
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -36,6 +38,16 @@ def register():
         always_attend_to_latents()
     if os.environ.get("TEST_BACKEND") == "mooncake_tcp":
         pin_no_memory_for_mooncake()
+    if "TEST_FORK" in os.environ:
+        fork_subprocesses()
+    for name in os.environ.get("TEST_STAND_INS", "").split():
+        getattr(gpu_stand_ins, name)()
+
+
+def fork_subprocesses():
+    """SGLang spawns them, and each imports it anew. That is most of the time of a start."""
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
 
 
 def pin_no_memory():
