@@ -27,6 +27,7 @@ LIMITS = {
     "BUFFERS_PER_POOL": "Buffers in a pool",
     "AUX_BYTES_PER_SLOT": "Bytes in an aux slot",
     "NAME_BYTES": "Bytes in a name, tag or version",
+    "ORIGIN_KEYS": "Keys in a room's origin",
     "REASON_CHARS": "Characters in an abort's reason",
     "MESSAGE_BYTES": "Bytes in a message",
     "CHANNEL_BACKLOG_BYTES": "Bytes of messages waiting for one peer",

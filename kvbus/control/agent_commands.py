@@ -96,7 +96,10 @@ class AgentCommands:
         values = rank_settings(command)  # so that a bad one changes nothing here either
         said = await self._server.set(command, deadline) if command.engine else None
         if "weights_version" in values:
+            is_new = values["weights_version"] != self._weights.version
             await self._weights.set_version(values["weights_version"])
+            if is_new:  # whatever its weights are, they no longer pass for the old ones
+                self._admission.lift(DAMAGED)
         return said
 
     async def drain(self, command: commands.Drain, deadline: float) -> None:
@@ -104,7 +107,9 @@ class AgentCommands:
         await self._admission.wait_until_idle(deadline)
 
     async def resume(self, command: commands.Resume, deadline: float) -> None:
-        self._admission.lift(DRAINED, DAMAGED)
+        self._admission.lift(DRAINED)
+        if DAMAGED in self._admission.holds:
+            raise KVBusError(f"it is no longer drained, but {DAMAGED}")
         if self._released and "kv_cache" not in self._released:  # else the ranks say so
             raise KVBusError(f"its memory for {' and '.join(sorted(self._released))} is released")
 

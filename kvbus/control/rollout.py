@@ -125,10 +125,13 @@ async def _update(
         return await target.run(courier, command, timeout_s), ""
     if (outcome := await target.run(courier, commands.Drain(), timeout_s)).ok:
         outcome = await target.run(courier, command, timeout_s)
-    if not (outcome.ok or await _is_sound(courier, target, outcome)):
-        return outcome, ", which stays drained"
-    resumed = await target.run(courier, commands.Resume(), max(timeout_s, steps.UNDO_S))
-    return (outcome, "") if resumed.ok else (outcome + resumed, ", which may still be drained")
+    # Also after a failure: a late step runs first, and damaged weights make a server refuse this.
+    resumed = await target.run(
+        courier, commands.Resume(), timeout_s if outcome.ok else steps.UNDO_S
+    )
+    if resumed.ok:
+        return outcome, ""
+    return resumed if outcome.ok else outcome, ", which could not be resumed"
 
 
 async def _strays(
@@ -144,11 +147,3 @@ async def _strays(
         if s.version != version
     ]
     return sum(strays, unknown or Outcome()) if strays else unknown
-
-
-async def _is_sound(courier: Courier, target: Target, failed: Outcome) -> bool:
-    """Whether an instance still has its old weights whole, after a step has failed."""
-    if failed.result("").silent:
-        return False
-    now = await target.again(courier, steps.UNDO_S)
-    return not now.silent and not (now.server and DAMAGED in (now.server.reason or ""))

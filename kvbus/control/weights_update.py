@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kvbus.control.server import Server
 
 _UPDATING = "is updating its weights"
-DAMAGED = "may have damaged weights, and needs an update or a resume"
+DAMAGED = "may have damaged weights, and needs an update"
 
 
 def next_version(version: str | None) -> str:
@@ -58,7 +58,7 @@ class WeightsUpdate:
 
     If the block raises, the version stays. After a `UsageError`, which says that nothing was
     changed, the server goes on serving. After any other error its weights may be half written, so
-    it refuses requests until an update succeeds or an operator resumes it.
+    it refuses requests until an update succeeds or an operator sets a new version.
 
     Attributes:
         version: What the version will be. It may be set inside the block.

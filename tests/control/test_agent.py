@@ -107,6 +107,16 @@ def test_a_rollout_takes_in_a_server_without_its_pool_and_ranks_without_an_agent
     assert ("released" in server.agent.refusal, plain.health().ready) == (True, True)
 
 
+@pytest.mark.long
+def test_a_rollout_never_resumes_damaged_weights_and_the_next_one_mends_them(server, operator):
+    server.errors["write a"] = RuntimeError("out of memory")
+    result = operator.send_all(control.UpdateWeights("a"), PATIENCE_S)
+    assert result.message.endswith("stopped at prefill 'host:80', which could not be resumed")
+    assert (versions(server), "damaged" in server.agent.refusal) == ({None}, True)
+    assert operator.send_all(control.UpdateWeights("b"), PATIENCE_S).ok
+    assert (versions(server), server.agent.refusal) == ({"1"}, None)
+
+
 def test_only_a_whole_update_sets_the_version(server, front_ends, send):
     server.errors["write refused"] = kvbus.UsageError("a wrong shape")
     server.errors["write broken"] = RuntimeError("out of memory")
@@ -114,7 +124,10 @@ def test_only_a_whole_update_sets_the_version(server, front_ends, send):
         assert words in send(control.UpdateWeights(folder)).message
         assert (versions(server), server.agent.refusal) == ({None}, None)
     assert not send(control.UpdateWeights("broken")).ok
+    assert "but may have damaged weights" in send(control.Resume()).message
     assert (versions(server), "damaged" in server.agent.refusal) == ({None}, True)
+    assert (send(control.Set(weights_version="half")).ok, server.agent.refusal) == (True, None)
+    assert not send(control.UpdateWeights("broken")).ok
     assert send(control.UpdateWeights("good", version="v7")).ok
     assert (versions(server), server.agent.refusal) == ({"v7"}, None)
 
