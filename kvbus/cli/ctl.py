@@ -36,8 +36,9 @@ COMMANDS = "\n\n".join(_usage(name, kind) for name, kind in KNOWN.items())
 def ctl(
     *,
     instance: Annotated[
-        str, typer.Argument(help="Its name, as `kvbus ps` shows it. None with --all or --role.")
-    ],
+        str | None,
+        typer.Argument(help="Its name, as `kvbus ps` shows it. None with --all or --role."),
+    ] = None,
     command: Annotated[
         str | None, typer.Argument(help="One of those below, or the engine's own.")
     ] = None,
@@ -56,8 +57,8 @@ def ctl(
     """Send a command to an instance, or to all. It fails unless every rank succeeds."""
     if role is not None:
         to_all, role = True, parse.one_of("prefill", "decode")("--role", role)
-    words = [instance, *([] if command is None else [command]), *(arguments or [])]
-    if not to_all and command is None:
+    words = [word for word in (instance, command, *(arguments or ())) if word is not None]
+    if len(words) < (1 if to_all else 2):
         raise UsageError("ctl takes an instance and a command, or --all or --role and a command")
     if to_all and instance not in KNOWN and command in KNOWN:
         raise UsageError(f"give either the instance {instance!r}, or --all or --role")
@@ -66,7 +67,7 @@ def ctl(
         if to_all:
             result = client._submit_all(role, order, timeout).result()
         else:
-            result = client._submit(instance, order, timeout, changes=True).result()
+            result = client._submit(words[0], order, timeout, changes=True).result()
     replies = [_readable(order.command, reply) for reply in result.replies]
     if as_json:
         print_json({**dataclasses.asdict(result), "replies": replies})
@@ -110,6 +111,8 @@ def _plain(command: str, name: str, text: str) -> str:
         return str(parse.probability(name, text))
     if kind in (bool, bool | None):
         return json.dumps(parse.switch(name, text))
+    if get_origin(kind) is dict and not text.lstrip().startswith("{"):
+        raise UsageError(f"""{name} must be JSON, as in {name}='{{"key": 1}}', not {text!r}""")
     if get_origin(kind) is tuple and not text.lstrip().startswith("["):
         return json.dumps([entry.strip() for entry in text.split(",") if entry.strip()])
     return text

@@ -161,13 +161,23 @@ def _view(survey: _Survey) -> Group:
 
 
 def _servers(servers: list[Worker]) -> Table:
-    headings = ("server", "role", "engine", "url", "ready", "weights", "requests", "KV", "LoRAs")
+    headings = (
+        "server",
+        "role",
+        "engine",
+        "address",
+        "ready",
+        "weights",
+        "requests",
+        "KV",
+        "LoRAs",
+    )
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")  # a name must be whole, to be typed
     for server in servers:
         row = (
-            *(server.name, server.role, server.engine, server.url),
+            *(server.name, server.role, server.engine, server.url.removeprefix("http://")),
             "yes" if server.accepting else "no",
             server.weights_version or "-",
             f"{server.running}" + (f" + {server.queued} queued" if server.queued else ""),

@@ -19,7 +19,7 @@ from kvbus.control import results
 from kvbus.control.courier import Courier
 from kvbus.control.pending_command import Address, PendingCommand
 from kvbus.control.results import Result
-from kvbus.errors import UsageError
+from kvbus.errors import UsageError, hint
 from kvbus.messages import arguments, commands, fleet
 from kvbus.messages.commands import Command, name_of
 from kvbus.messages.fleet import Answer, Order
@@ -195,15 +195,19 @@ async def _regardless(steps: _Steps, command: Command) -> Outcome:
 async def _gather(steps: _Steps, query: commands.Loads | commands.Get) -> Outcome:
     """Take the wanted sections or settings from the agent, and ask the ranks for the others."""
     if isinstance(query, commands.Loads):
-        wanted, of_ranks = query.sections, _RANK_SECTIONS
+        what, wanted, of_ranks = "section", query.sections, _RANK_SECTIONS
     else:
-        wanted, of_ranks = query.names, _RANK_SETTINGS
+        what, wanted, of_ranks = "setting", query.names, _RANK_SETTINGS
     if not wanted:
         return _fold(*await asyncio.gather(steps.agent(query), steps.ranks(query)))
     if of_ranks.issuperset(wanted):
         return await steps.ranks(query)
     if not (agent := await steps.agent(query)).ok:
         return agent
+    known = of_ranks.union(agent.answers[0].value)
+    for name in wanted:
+        if name not in known:
+            return failure(steps.server, f"there is no {what} {name!r}{hint(name, known)}")
     values = {name: value for name, value in agent.answers[0].value.items() if name in wanted}
     agent = Outcome([replace(agent.answers[0], value=values)])
     if not (rest := tuple(name for name in wanted if name not in values)):

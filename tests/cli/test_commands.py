@@ -167,3 +167,8 @@ TYPED = [
 @pytest.mark.parametrize(("line", "command"), TYPED, ids=[line.split()[0] for line, _ in TYPED])
 def test_a_typed_line_becomes_its_command(line, command):
     assert build(type(command), ctl.order_for(*line.split())) == command
+
+
+def test_a_dict_that_is_not_json_gets_an_example():
+    with pytest.raises(UsageError, match="engine must be JSON, as in engine='"):
+        ctl.order_for("set", "engine=batch=8")

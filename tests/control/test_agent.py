@@ -60,6 +60,7 @@ def test_queries_join_the_engines_values_with_the_ranks(server, send):
     first, second = send(control.Loads(("queues", "rooms"))).replies
     assert (first.value["queues"], first.value.keys() - second.value.keys()) == (7, {"queues"})
     assert send(control.Get(("batch", "port"))).replies[0].value == {"batch": 8, "port": 0}
+    assert "no section 'ques'; did you mean 'queues'" in send(control.Loads(("ques",))).message
     server.errors["get"] = kvbus.KVBusError("the scheduler is stuck")
     assert (send(control.Get()).ok, send(control.Get(("port",))).ok) == (False, True)
 

@@ -339,5 +339,6 @@ def test_ctl_and_ps_as_typed(four, tmp_path):
     )
     four.env["COLUMNS"] = "200"
     rows = [line.split() for line in run(four, "ps")[1].splitlines()]
-    d0 = ["d0", "decode", "kvbus", four.workers["d0"].url, "yes", "007", "0", "0%", "org/next:1"]
+    address = four.workers["d0"].url.removeprefix("http://")
+    d0 = ["d0", "decode", "kvbus", address, "yes", "007", "0", "0%", "org/next:1"]
     assert d0 in rows
