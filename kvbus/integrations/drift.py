@@ -10,11 +10,15 @@ A target is written "package.module:Class.attribute".
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dis
 import importlib
+import importlib.util
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType
 from typing import Any, Protocol
 
@@ -105,6 +109,32 @@ class Mentions:
                 yield f"the use of {name} in {_short(self.target)}"
 
 
+@dataclass(frozen=True)
+class Calls:
+    """The source of the module `target` uses each of these attributes of something."""
+
+    target: str
+    names: tuple[str, ...]
+
+    def missing(self) -> Iterator[str]:
+        used = {node.attr for node in _source(self.target) if isinstance(node, ast.Attribute)}
+        yield from (f"a use of {name} in {self.target}" for name in self.names if name not in used)
+
+
+@dataclass(frozen=True)
+class Defines:
+    """The source of `target`, which is "module:Class", has each of these methods."""
+
+    target: str
+    members: str
+
+    def missing(self) -> Iterator[str]:
+        module, _, name = self.target.partition(":")
+        classes = [n for n in _source(module) if isinstance(n, ast.ClassDef) and n.name == name]
+        methods = {getattr(node, "name", None) for each in classes for node in each.body}
+        yield from (f"{name}.{member}" for member in self.members.split() if member not in methods)
+
+
 def check(engine: str, version: str, supported: str, needs: Iterable[Need]) -> None:
     """Raise one sentence that names all that is missing. `supported` is a range, in words."""
     missing: dict[str, None] = {}
@@ -138,6 +168,14 @@ def _find(target: str) -> Any:
         except AttributeError:
             raise _NotFound(f"{module}.{path}") from None
     return found
+
+
+def _source(module: str) -> Iterator[ast.AST]:
+    """A module's syntax, without importing it: a worker's code may open a GPU in any process."""
+    with contextlib.suppress(ImportError):
+        spec = importlib.util.find_spec(module)
+        if spec and spec.origin:
+            yield from ast.walk(ast.parse(Path(spec.origin).read_bytes()))
 
 
 def _short(target: str) -> str:

@@ -27,7 +27,11 @@ def of_model(source: str, served_name: str) -> str:
     KVBUS_MODEL_ID takes its place, for two forms of one model that are meant to pair, such as an
     FP8 prefill and a BF16 decode.
     """
-    return os.environ.get("KVBUS_MODEL_ID") or of_weights(source, served_name)
+    if not (given := os.environ.get("KVBUS_MODEL_ID", "").strip()):
+        return of_weights(source, served_name)
+    if len(given) > _LONGEST_NAME or not given.isprintable():
+        raise UsageError(f"KVBUS_MODEL_ID must be at most {_LONGEST_NAME} printable characters")
+    return given
 
 
 def of_weights(source: str, name: str) -> str:

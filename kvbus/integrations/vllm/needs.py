@@ -6,19 +6,14 @@ needs_caches.py has the part that concerns the KV cache's form.
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import importlib
-import importlib.util
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from kvbus.integrations import drift
-from kvbus.integrations.drift import Has, Need, Passes, Takes
+from kvbus.integrations.drift import Calls, Defines, Has, Need, Passes, Takes
 from kvbus.integrations.vllm import needs_caches
 
 OLDEST, NEWEST = "0.32.0", "0.35.0"
@@ -113,32 +108,6 @@ _NAMES: tuple[Need, ...] = (
 )
 
 
-@dataclass(frozen=True)
-class Calls:
-    """The source of the module `target` uses each of these attributes of something."""
-
-    target: str
-    names: tuple[str, ...]
-
-    def missing(self) -> Iterator[str]:
-        used = {node.attr for node in _source(self.target) if isinstance(node, ast.Attribute)}
-        yield from (f"a use of {name} in {self.target}" for name in self.names if name not in used)
-
-
-@dataclass(frozen=True)
-class Defines:
-    """The source of `target`, which is "module:Class", has each of these methods."""
-
-    target: str
-    members: str
-
-    def missing(self) -> Iterator[str]:
-        module, _, name = self.target.partition(":")
-        classes = [n for n in _source(module) if isinstance(n, ast.ClassDef) and n.name == name]
-        methods = {getattr(node, "name", None) for each in classes for node in each.body}
-        yield from (f"{name}.{member}" for member in self.members.split() if member not in methods)
-
-
 class NoOtherAbstractMethod:
     """The connector implements each abstract method of its bases."""
 
@@ -179,14 +148,6 @@ def check() -> None:
             tested,
             version,
         )
-
-
-def _source(module: str) -> Iterator[ast.AST]:
-    """A module's syntax, without importing it: a worker's code may open a GPU in any process."""
-    with contextlib.suppress(ImportError):
-        spec = importlib.util.find_spec(module)
-        if spec and spec.origin:
-            yield from ast.walk(ast.parse(Path(spec.origin).read_bytes()))
 
 
 def _definition(hook: Hook) -> Need:

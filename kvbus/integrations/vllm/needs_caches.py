@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kvbus.integrations.drift import Has, Mentions, Need, Passes, Takes
+from kvbus.integrations.drift import Calls, Defines, Has, Mentions, Need, Passes, Takes
 
 _CACHES = "vllm.v1.kv_cache_interface"
+_LAYERS = "vllm.model_executor.layers.attention"
 _MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 _GROUP = "host_resident enable_kv_transfer"
 
@@ -30,6 +31,12 @@ _IN_EVERY_RELEASE: list[Need] = [
     Has("vllm.config:SchedulerConfig", "disable_hybrid_kv_cache_manager"),
     Has("vllm.config:SpeculativeConfig", "draft_model_config"),
     Has("vllm.lora.request:LoRARequest", "lora_name lora_int_id lora_path"),
+    Defines(f"{_LAYERS}.attention:Attention", "get_attn_backend"),
+    Defines(f"{_LAYERS}.mla_attention:MLAAttention", "get_attn_backend"),
+    # Without these, two kinds of FP8 would look alike.
+    Calls(f"{_LAYERS}.attention", ("kv_cache_dtype",)),
+    Calls(f"{_LAYERS}.mla_attention", ("kv_cache_dtype",)),
+    Has("vllm.platforms.interface:Platform", "device_name device_type fp8_dtype is_rocm"),
     Has("vllm.model_executor.layers.mamba.abstract:MambaBase", "kv_cache"),
     Has(
         "vllm.v1.request:Request",
