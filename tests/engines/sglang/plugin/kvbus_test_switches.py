@@ -19,6 +19,7 @@ import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 ROOMS = "kvbus.integrations.sglang.rooms"
+FIND_ADDRESS = "sglang.srt.debug_utils.dumper._get_local_ip_by_remote"
 NATIVE = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
 
 
@@ -38,6 +39,8 @@ def register():
         always_attend_to_latents()
     if os.environ.get("TEST_BACKEND") == "mooncake_tcp":
         pin_no_memory_for_mooncake()
+    if "DUMPER_SERVER_PORT" in os.environ:  # it finds its address by a route, and there is none
+        HookRegistry.register(FIND_ADDRESS, lambda: "127.0.0.1", HookType.REPLACE)
     if "TEST_FORK" in os.environ:
         fork_subprocesses()
     for name in os.environ.get("TEST_STAND_INS", "").split():
