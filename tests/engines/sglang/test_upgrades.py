@@ -15,7 +15,7 @@ OLDER = [*trees.RELEASED, *(["today"] if RELEASE == NEWEST else [])]
 @pytest.mark.parametrize("kvbus", OLDER)
 def test_older_servers_pair_in_both_directions(nats, pair, single, kvbus):
     tree = trees.TODAY if kvbus == "today" else trees.released(kvbus)
-    site = Site(nats.url, release=OLDEST, PYTHONPATH=str(tree))
+    site = Site(nats.url, release=OLDEST, forks=False, PYTHONPATH=str(tree))
     prefill, decode = site.prefill(f"prefill-{kvbus}"), site.decode(f"decode-{kvbus}")
     from_older, to_older = Pair(site, prefill, pair.decode), Pair(site, pair.prefill, decode)
     with running(prefill, decode):

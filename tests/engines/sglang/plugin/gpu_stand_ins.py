@@ -1,6 +1,7 @@
 """Stand-ins for the GPU code at the very end of four commands. All of SGLang above them is real."""
 
 import contextlib
+import hashlib
 import sys
 from types import SimpleNamespace
 
@@ -9,13 +10,23 @@ from safetensors.torch import load_file
 
 
 def storage():
-    """The hierarchical cache needs CUDA to pin host memory, and a kernel to copy pages there."""
+    """HiCache pins memory with CUDA, copies pages by a kernel, and compiles C++ to hash them."""
+    from sglang.srt.mem_cache.cpp_utils import native_hash
     from sglang.srt.mem_cache.pool_host import base, common, mha
 
     def copy_pages(src_layers, dst_layers, src_indices, dst_indices, page_size):
         for source, target in zip(src_layers, dst_layers, strict=True):
             target[dst_indices] = source[src_indices]
 
+    def hash_pages(tokens, length, width, is_bigram, prior, page_size):
+        hashes, step = [], page_size or length
+        for start in range(0, length, step):
+            page = tokens[start : min(start + step, length)].tolist()
+            prior = hashlib.sha256(repr((prior, page)).encode()).digest()
+            hashes.append(prior.hex())
+        return hashes if page_size else hashes[0]
+
+    native_hash._load_native_hash_module = lambda: SimpleNamespace(get_hash=hash_pages)
     common._cuda_host_register = lambda *_: None
     mha.transfer_kv_direct = copy_pages
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # a test machine may not have 10 GiB to spare
