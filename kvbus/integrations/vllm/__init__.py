@@ -47,20 +47,22 @@ def _add_to_dynamo() -> None:
         protocols.setdefault(_NAME, protocols["NixlConnector"])
 
 
-@functools.cache
 def _add_the_agent() -> None:
-    """To an API server that uses the connector. vLLM's own endpoint plugins need `VLLM_PLUGINS`."""
+    """vLLM's own endpoint plugins would need `VLLM_PLUGINS`. Only an API server has this module."""
+    if builder := sys.modules.get("vllm.entrypoints.launchers.app"):
+        _attach_with_plugins(builder)
+
+
+@functools.cache
+def _attach_with_plugins(builder: Any) -> None:
     from kvbus.integrations.vllm.windows import names_kvbus
 
-    builder: Any = sys.modules.get("vllm.entrypoints.launchers.app")
-    if builder is None:
-        return
     attach_plugins = builder.attach_endpoint_plugins
 
     @functools.wraps(attach_plugins)
     def attach_plugins_and_agent(app: Any, *args: Any, **kwargs: Any) -> None:
         attach_plugins(app, *args, **kwargs)
-        transfer = getattr(app.state.args, "kv_transfer_config", None)
+        transfer = getattr(getattr(app.state, "args", None), "kv_transfer_config", None)
         if transfer and names_kvbus(vars(transfer)):
             from kvbus.integrations.vllm.agent import front_end
 
@@ -73,8 +75,10 @@ def __getattr__(name: str) -> Any:
     if name != _NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from kvbus.integrations.vllm import needs
+    from kvbus.integrations.vllm.agent import needs as agent_needs
 
     needs.check()
+    agent_needs.check()
     from kvbus.integrations.vllm.connector import KVBusConnector
 
     globals()[name] = KVBusConnector

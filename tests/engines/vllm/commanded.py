@@ -1,7 +1,9 @@
 """Tiny Llamas with random weights, vLLM servers of them, and an operator's calls."""
 
+import contextlib
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -10,12 +12,13 @@ import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from kvbus import control
-from tests.engines.servers import free_port, wait_until
+from tests.engines.servers import RequestFailed, free_port, wait_until
 from tests.engines.vllm import tiny
 from tests.engines.vllm.deployment import FOR_PREFILL, with_kvbus
 
+CLUSTER = "commanded"  # so that no command for the whole fleet reaches another test's servers
 PROMPT = tiny.prompt(0, 70)  # two blocks and a part
-LIKE_A_GPU = ("--worker-extension-cls", "tests.engines.vllm.like_a_gpu.Worker")
+LIKE_A_GPU = ("--worker-cls", "tests.engines.vllm.like_a_gpu.Worker")
 
 
 def llama(seed):
@@ -42,9 +45,10 @@ def answer_of(model, prompt=PROMPT, count=8):
     return tokens[len(prompt) :], pytest.approx(logprobs, abs=2e-3)
 
 
-def serve(name, kv_role, nats, folder, *flags, **options):
+def serve(name, kv_role, nats, folder, *flags, env=None, **options):
     flags = (*tiny.FLAGS, "--kv-cache-memory-bytes", 16 << 20, *flags)
-    return with_kvbus(name, kv_role, nats, *flags, model=folder, **options)
+    env = {"KVBUS_CLUSTER": CLUSTER, "VLLM_SERVER_DEV_MODE": "1", **(env or {})}
+    return with_kvbus(f"commanded-{name}", kv_role, nats, *flags, model=folder, env=env, **options)
 
 
 def name_of(server):
@@ -81,7 +85,7 @@ class Operator:
 
     def refusal(self, server, command):
         result = self.submit(server, command).result()
-        assert not result.ok and not result.silent, result.message
+        assert (result.ok, bool(result.silent)) == (False, False), result.message
         return result.message
 
     def value(self, server, query):
@@ -112,7 +116,20 @@ class Trainer:
     def __init__(self, size):
         self.init = control.InitWeightsGroup("127.0.0.1", free_port(), 1, size, backend="gloo")
 
-    def join(self):
+    def update(self, operator, server, weights, version):
+        """Has `server` join the group, take `weights`, and leave."""
+        joined = operator.submit(server, self.init)
+        self._join()
+        assert joined.result().ok, joined.result().message
+        command = control.UpdateWeightsFromGroup(*listing(weights), version=version)
+        updated = operator.submit(server, command)
+        for weight in weights.values():
+            self._group.broadcast(weight, 0).wait()
+        assert updated.result().ok, updated.result().message
+        operator.ok(server, control.DestroyWeightsGroup())
+        self._leave()
+
+    def _join(self):
         init, timeout = self.init, timedelta(seconds=120)
         store = dist.TCPStore("127.0.0.1", init.master_port, init.world_size, True, timeout)
         self._group, _ = dist.distributed_c10d._new_process_group_helper(
@@ -124,11 +141,7 @@ class Trainer:
         ranks = {rank: rank for rank in range(init.world_size)}
         dist.distributed_c10d._world.pg_group_ranks[self._group] = ranks
 
-    def broadcast(self, weights):
-        for weight in weights.values():
-            self._group.broadcast(weight, 0).wait()
-
-    def leave(self):
+    def _leave(self):
         world = dist.distributed_c10d._world
         for table in (world.pg_map, world.pg_names, world.pg_group_ranks):
             del table[self._group]
@@ -141,26 +154,23 @@ def listing(weights):
     return tuple(weights), ("float32",) * len(weights), shapes
 
 
-class Traffic(threading.Thread):
-    """Calls `ask` again and again during a `with` block, and keeps each answer or error."""
+@contextlib.contextmanager
+def traffic(ask, clients):
+    """Calls `ask` again and again during the block, and gives a list of each answer or error."""
+    answers, ended = [], threading.Event()
 
-    def __init__(self, ask):
-        super().__init__(daemon=True)
-        self.answers = []
-        self._ask = ask
-        self._ended = threading.Event()
-
-    def run(self):
-        while not self._ended.is_set():
+    def keep_asking():
+        while not ended.is_set():
             try:
-                self.answers.append(self._ask())
-            except Exception as error:
-                self.answers.append(error)
+                answers.append(ask())
+            except RequestFailed as error:
+                answers.append(error)
 
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self._ended.set()
-        self.join()
+    with ThreadPoolExecutor(clients) as pool:
+        asking = [pool.submit(keep_asking) for _ in range(clients)]
+        try:
+            yield answers
+        finally:
+            ended.set()
+    for client in asking:
+        client.result()

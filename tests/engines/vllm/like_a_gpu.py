@@ -1,6 +1,6 @@
 """What a test's servers import, so that a CPU can run what vLLM has for GPUs.
 
-Name `Worker` as --worker-extension-cls, which gets this module into each worker.
+Name `Worker` as --worker-cls, which gets this module into each worker.
 """
 
 import os
@@ -16,9 +16,12 @@ from vllm.distributed.utils import StatelessProcessGroup
 from vllm.distributed.weight_transfer import ipc_engine, nccl_engine
 from vllm.model_executor.layers import utils as layers
 
+from tests.engines.vllm.gpu_only import UnmappingWorker
 
-class Worker:
-    pass
+
+class Worker(UnmappingWorker):
+    def discard(self, tags):
+        UnmappingWorker.sleep(self)
 
 
 def _keep_the_weight(layer, remove_weight):

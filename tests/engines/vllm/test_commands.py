@@ -1,8 +1,8 @@
-"""Each fleet command by its effect, on one real pair of a tiny model.
+"""Each fleet command by its effect, on real servers of a tiny model.
 
 Prefill has its connector inside a MultiConnector, and takes weights by IPC. Decode has no stats of
-vLLM's, and takes weights by NCCL. Both have vLLM's development routes only so that tests can call
-its own API.
+vLLM's, and takes weights by NCCL. A second pair, with several ranks each, joins for the last tests.
+All have vLLM's development routes only so that tests can call its own API.
 """
 
 import gzip
@@ -22,9 +22,10 @@ import kvbus
 from kvbus import control
 from kvbus.weights import Offer
 from tests.engines.fronted import service
-from tests.engines.servers import RequestFailed, free_port, running, wait_until
+from tests.engines.servers import MODEL, RequestFailed, free_port, running, wait_until
 from tests.engines.vllm import tiny
 from tests.engines.vllm.commanded import (
+    CLUSTER,
     LIKE_A_GPU,
     PROMPT,
     Operator,
@@ -37,8 +38,9 @@ from tests.engines.vllm.commanded import (
     serve,
     through,
     ticket,
+    traffic,
 )
-from tests.engines.vllm.deployment import KVBUS
+from tests.engines.vllm.deployment import KVBUS, NO_WORKER_PROCESS
 
 seeds = itertools.count(1)
 
@@ -55,27 +57,29 @@ def site(real_servers, nats, tmp_path_factory):
     base, given = saved(llama(0), root / "base"), saved(with_lora(llama(0), 100), root / "given")
     flags = (*LIKE_A_GPU, "--enable-prompt-tokens-details", "--enable-lora")
     flags += ("--max-cpu-loras", 2, "--lora-modules", f"given={given}", "--weight-transfer-config")
-    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    env = {**NO_WORKER_PROCESS, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     env["TEST_STORAGE"] = str(storage := root / "storage")
     other = {"kv_connector": "Storage", "kv_connector_module_path": "tests.engines.vllm.like_a_gpu"}
     inner = [{**each, "kv_role": "kv_producer"} for each in (other, KVBUS)]
     prefill = serve(
-        *("commanded-prefill", "kv_producer", nats, base, *flags, '{"backend": "ipc"}'),
+        *("prefill", "kv_producer", nats, base, *flags, '{"backend": "ipc"}'),
         env=env,
         kv_connector="MultiConnector",
         kv_connector_module_path=None,
         kv_connector_extra_config={"connectors": inner},
     )
     decode = serve(
-        *("commanded-decode", "kv_consumer", nats, base, *flags, '{"backend": "nccl"}'),
+        *("decode", "kv_consumer", nats, base, *flags, '{"backend": "nccl"}'),
         "--disable-log-stats",
         env=env,
     )
-    with running(prefill, decode), control.Client(nats=nats.url) as client:
+    gateway = service("gateway", [], {"KVBUS_NATS": nats.url, "KVBUS_CLUSTER": CLUSTER})
+    servers = {"prefill": prefill, "decode": decode, "both": (prefill, decode), "gateway": gateway}
+    files = {"base": base, "given": given, "storage": storage}
+    with running(prefill, decode), control.Client(nats=nats.url, cluster=CLUSTER) as client:
         (operator := Operator(client)).meet(prefill, decode)
-        servers = {"prefill": prefill, "decode": decode, "both": (prefill, decode)}
-        files = {"base": base, "given": given, "storage": storage}
-        yield types.SimpleNamespace(client=client, operator=operator, **servers, **files)
+        with running(gateway):
+            yield types.SimpleNamespace(client=client, operator=operator, **servers, **files)
 
 
 @pytest.fixture
@@ -84,6 +88,7 @@ def fresh(site):
     version = f"base-{next(seeds)}"
     for server in site.both:
         site.operator.ok(server, control.Resume())
+        site.operator.ok(server, control.SlowDown(0))
         site.operator.ok(server, control.UpdateWeights(site.base, version=version))
     site.version = version
     return site
@@ -94,7 +99,8 @@ def new(tmp_path):
     """Weights that no server has seen."""
     model = llama(next(seeds))
     folder = saved(model, tmp_path / "new")
-    return types.SimpleNamespace(folder=folder, weights=model.state_dict(), answer=answer_of(model))
+    weights, answer = model.state_dict(), answer_of(model)
+    return types.SimpleNamespace(model=model, folder=folder, weights=weights, answer=answer)
 
 
 BASE = answer_of(llama(0))
@@ -113,6 +119,23 @@ def long_request(site, server, **fields):
     return call
 
 
+def models_at(gateway):
+    return {model["id"] for model in json.loads(gateway.get("/v1/models"))["data"]}
+
+
+def tokens_at(gateway, model="smol", prompt=PROMPT):
+    body = {"model": model, "prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    answer = gateway.post("/v1/completions", {**body, "return_token_ids": True}).json()
+    return answer["choices"][0]["token_ids"]
+
+
+def merged_trace(site, server):
+    message = site.operator.ok(server, control.StopProfile()).message
+    [merged] = re.findall(r"merged trace is (\S+)", message)
+    with gzip.open(merged) as file:
+        return json.load(file)["traceEvents"]
+
+
 def refuses_requests(server, why):
     with pytest.raises(RequestFailed, match=f"status 503.*{why}"):
         server.ask(PROMPT).text()
@@ -121,21 +144,27 @@ def refuses_requests(server, why):
     server.get("/ping")
 
 
+@pytest.mark.short
+def test_servers_with_no_further_flag_have_agents(pair, nats):
+    with control.Client(nats=nats.url) as client:
+        (operator := Operator(client)).meet(pair.prefill, pair.decode)
+        operator.ok(pair.decode, control.Drain())
+        try:
+            refuses_requests(pair.decode, "drained")
+        finally:
+            operator.ok(pair.decode, control.Resume())
+        assert "--enable-sleep-mode" in operator.refusal(pair.decode, control.ReleaseMemory())
+        assert "--enable-lora" in operator.refusal(pair.decode, control.LoadLora("a", MODEL))
+    assert pair.complete_and_count("The capital of Italy, which has agents, is")[1]
+
+
 # ---- Announcements and settings ----
 
 
-def test_the_gateway_finds_the_servers_and_serves_a_lora_by_name(site, nats):
-    def tokens(model):
-        body = {"model": model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0}
-        answer = gateway.post("/v1/completions", {**body, "return_token_ids": True}).json()
-        return answer["choices"][0]["token_ids"]
-
-    with running(gateway := service("commanded-gateway", [], {"KVBUS_NATS": nats.url})):
-        assert {m["id"] for m in json.loads(gateway.get("/v1/models"))["data"]} == {"smol", "given"}
-        before = site.operator.load(site.decode, "traffic")
-        assert tokens("smol") == BASE[0]
-        assert tokens("given") == answer_of(with_lora(llama(0), 100))[0] != BASE[0]
-        assert site.operator.load(site.decode, "traffic") != before
+def test_the_gateway_finds_the_servers(site):
+    assert models_at(site.gateway) == {"smol", "given"}
+    assert tokens_at(site.gateway) == BASE[0]
+    assert tokens_at(site.gateway, "given") == answer_of(with_lora(llama(0), 100))[0] != BASE[0]
 
 
 def test_a_server_answers_to_its_engine_id_too(fresh):
@@ -183,11 +212,12 @@ def test_get_and_set_reach_vllms_settings(fresh):
     assert "max_num_seqs" in operator.refusal(decode, control.Set(engine={"max_num_seqs": 1}))
     operator.ok(decode, control.Set(engine={"max_num_queued_reqs": 1}))
     call = long_request(fresh, decode)
-    with pytest.raises(RequestFailed, match="status (429|503)"):
+    with pytest.raises(RequestFailed, match="status 503"):
         decode.ask(PROMPT).text()
     operator.ok(decode, control.Set(engine={"max_num_queued_reqs": None}))
     operator.ok(decode, control.SlowDown(0))
-    assert decode.ask(PROMPT).text() and call.text()
+    assert call.json()["usage"]["completion_tokens"] == 100
+    assert tiny.generate(decode, PROMPT, 8) == BASE
 
 
 # ---- Drain, caches and profiles ----
@@ -225,14 +255,27 @@ def test_clear_storage_reaches_another_connector(site):
     assert "no connector" in site.operator.refusal(site.decode, control.ClearStorage())
 
 
+@pytest.mark.parametrize(
+    ("tags", "asleep"), [((), ["kv_cache", "weights"]), (("kv_cache",), ["kv_cache"])]
+)
+def test_release_memory_is_vllms_sleep(fresh, tags, asleep):
+    operator = fresh.operator
+    for server in fresh.both:
+        operator.ok(server, control.ReleaseMemory(tags))
+        assert operator.load(server, "memory")[0]["released"] == asleep
+        refuses_requests(server, "released")
+        if "weights" in asleep:
+            assert "released" in operator.refusal(server, control.CheckWeights())
+        operator.ok(server, control.ResumeMemory())
+        assert operator.versions(server) == {fresh.version}
+    assert through(*fresh.both) == BASE
+
+
 def test_a_profile_needs_no_flag_and_takes_its_options(site, tmp_path):
     start = control.StartProfile(output_dir=str(tmp_path), record_shapes=True, merge_profiles=True)
     site.operator.ok(site.decode, start)
     site.decode.ask(PROMPT, max_tokens=2).text()
-    message = site.operator.ok(site.decode, control.StopProfile()).message
-    [merged] = re.findall(r"merged trace is (\S+)", message)
-    with gzip.open(merged) as file:
-        events = json.load(file)["traceEvents"]
+    events = merged_trace(site, site.decode)
     assert any(e["name"] == "aten::linear" and "Input Dims" in e["args"] for e in events)
 
     site.operator.ok(site.decode, control.StartProfile(output_dir=str(tmp_path), start_step=1000))
@@ -250,7 +293,9 @@ def test_a_profile_needs_no_flag_and_takes_its_options(site, tmp_path):
         (control.StopExpertRecord(), "stop-expert-record"),
         (control.DumpExpertRecord(), "dump-expert-record"),
         (control.Dumper("get_state"), "dumper"),
-        (control.ReleaseMemory(), "release-memory on a CPU"),
+        (control.ReleaseMemory(("weights",)), "keep its KV cache"),
+        (control.ReleaseMemory(("cuda_graph",)), "CUDA graphs"),
+        (control.StartProfile(activities=("MEM",)), "'MEM'"),
         (control.StartProfile(profile_by_stage=True), "profile_by_stage"),
         (control.UpdateWeightsFromIpc({}), "--weight-transfer-config"),
         (control.InitWeightsGroup("127.0.0.1", 1, 1, 2, backend="mpi"), "'mpi'"),
@@ -278,6 +323,16 @@ def test_a_loras_text_is_pefts_and_a_reused_name_meets_no_old_prefix(fresh, tmp_
             fresh.operator.ok(server, control.UnloadLora("tuned"))
     with pytest.raises(RequestFailed, match="status 404"):
         fresh.prefill.ask(PROMPT, model="tuned").text()
+
+
+def test_the_gateway_serves_a_lora_only_while_both_roles_have_it(fresh, tmp_path):
+    load = control.LoadLora("both", saved(model := with_lora(llama(0), 6), tmp_path))
+    fresh.operator.ok(fresh.prefill, load)
+    assert "both" not in models_at(fresh.gateway)
+    assert fresh.client.send_all(load).ok
+    assert tokens_at(fresh.gateway, "both") == answer_of(model)[0] != BASE[0]
+    assert fresh.client.send_all(control.UnloadLora("both")).ok
+    assert "both" not in models_at(fresh.gateway)
 
 
 def test_a_lora_of_vllms_own_routes_is_announced_and_reloaded_apart(fresh, tmp_path):
@@ -349,7 +404,7 @@ def test_an_update_aborts_running_requests_if_asked(fresh, new):
 
 
 def test_an_update_from_the_data_plane_pairs_with_one_from_a_folder(fresh, new, nats):
-    with Offer("trained", new.weights, nats=nats.url):
+    with Offer("trained", new.weights, nats=nats.url, cluster=CLUSTER):
         fresh.operator.ok(fresh.prefill, control.UpdateWeights(source="trained", version="3"))
     fresh.operator.ok(fresh.decode, control.UpdateWeights(new.folder, version="3"))
     assert through(*fresh.both) == new.answer
@@ -417,16 +472,7 @@ def test_check_weights_sees_a_reset_and_a_nan(fresh):
 
 def test_an_update_from_a_gloo_trainer(fresh, new):
     for server in fresh.both:
-        trainer = Trainer(size=2)
-        joined = fresh.operator.submit(server, trainer.init)
-        trainer.join()
-        assert joined.result().ok, joined.result().message
-        update = control.UpdateWeightsFromGroup(*listing(new.weights), version="5")
-        updated = fresh.operator.submit(server, update)
-        trainer.broadcast(new.weights)
-        assert updated.result().ok, updated.result().message
-        fresh.operator.ok(server, control.DestroyWeightsGroup())
-        trainer.leave()
+        Trainer(size=2).update(fresh.operator, server, new.weights, "5")
     assert through(*fresh.both) == new.answer
 
 
@@ -475,6 +521,8 @@ def test_servers_that_vllms_own_api_gave_equal_weights_still_pair(fresh, new):
     held = ticket(prefill)
     prefill.post("/start_weight_update", {}).text()
     wait_until(lambda: fresh.operator.load(prefill, "server")["reason"], "it not to be ready")
+    for command in (control.UpdateWeights(fresh.base), control.Set(weights_version="x")):
+        assert "own API has not ended" in fresh.operator.refusal(prefill, command)
     prefill.post("/update_weights", {"update_info": ipc_handles(new)}).text()
     prefill.post("/finish_weight_update", {}).text()
     assert tiny.generate(decode, PROMPT, 8, kv_transfer_params=held) == BASE
@@ -527,3 +575,86 @@ def test_vllms_own_update_that_fails_halfway_does_not_look_healthy(fresh, new):
     reload(prefill, fresh.base)
     wait_until(lambda: not operator.load(prefill, "server")["reason"], "the agent")
     assert through(*fresh.both) == BASE
+
+
+# ---- Several ranks, and the whole fleet ----
+
+
+class TestTwoOfEachRole:
+    @pytest.fixture(scope="class")
+    def others(self, site, nats):
+        """Decode has vLLM's own CPU kernels, and an API process for each of its DP ranks."""
+        tp2 = serve("tp2", "kv_producer", nats, site.base, *LIKE_A_GPU, "-tp", 2)
+        dp2 = serve("dp2", "kv_consumer", nats, site.base, "-dp", 2, env=NO_WORKER_PROCESS)
+        with running(tp2, dp2):
+            site.operator.meet(tp2, dp2)
+            yield tp2, dp2
+
+    @pytest.fixture
+    def fleet(self, fresh, others):
+        for server in others:
+            fresh.operator.ok(server, control.UpdateWeights(fresh.base, version=fresh.version))
+        return *fresh.both, *others
+
+    @pytest.mark.parametrize("route", ["folder", "source"])
+    def test_an_update_rolls_through_under_load(self, site, fleet, new, nats, route):
+        prompts = [tiny.prompt(seed, 40 + seed) for seed in range(4)]
+        old, updated = ([answer_of(m, p)[0] for p in prompts] for m in (llama(0), new.model))
+        turns = itertools.cycle(range(len(prompts)))
+
+        def ask():
+            index = next(turns)
+            tokens = tokens_at(site.gateway, prompt=prompts[index])
+            return "old" if tokens == old[index] else "new" if tokens == updated[index] else tokens
+
+        command = control.UpdateWeights(**{route: new.folder if route == "folder" else "next"})
+        offer = Offer("next", new.weights, nats=nats.url, cluster=CLUSTER)
+        with offer, traffic(ask, clients=3) as answers:
+            wait_until(lambda: len(answers) > 6, "the load")
+            result = site.client.send_all(command, timeout=120)
+        assert result.ok, result.message
+        assert set(map(str, answers)) == {"old", "new"}
+        [version] = set().union(*map(site.operator.versions, fleet))
+        assert version != site.version
+        for prefill, decode in itertools.product(fleet[::2], fleet[1::2]):
+            assert through(prefill, decode) == new.answer
+
+    def test_every_rank_joins_a_gloo_trainer(self, site, fleet, others, new):
+        for server in others:
+            Trainer(size=3).update(site.operator, server, new.weights, "8")
+        assert [through(*others) for _ in range(2)] == [new.answer] * 2
+
+    def test_vllms_own_api_gives_one_version_at_any_tp_size(self, site, fleet, others, new):
+        for server in (others[0], site.decode):
+            reload(server, new.folder)
+        assert through(others[0], site.decode) == new.answer
+        assert one_version(site, others[0]) == one_version(site, site.decode) != site.version
+
+    def test_a_drain_holds_in_every_api_process(self, site, fleet, others):
+        tp2, dp2 = others
+        site.operator.ok(dp2, control.Drain())
+        for _ in range(20):  # the kernel picks a process for each connection
+            refuses_requests(dp2, "drained")
+        site.operator.ok(dp2, control.Resume())
+        assert [through(tp2, dp2) for _ in range(10)] == [BASE] * 10
+
+    def test_a_merged_profile_has_every_rank(self, site, fleet, others, tmp_path):
+        start = control.StartProfile(output_dir=str(tmp_path), merge_profiles=True)
+        site.operator.ok(others[0], start)
+        others[0].ask(PROMPT, max_tokens=2).text()
+        events = merged_trace(site, others[0])
+        ranks = {re.search(r"worker\d", e["pid"])[0] for e in events if e["name"] == "aten::linear"}
+        assert ranks == {"worker0", "worker1"}
+
+    def test_what_these_servers_cannot_do_changes_nothing(self, site, fleet, others):
+        tp2, dp2 = others
+        for server, command, why in [
+            (tp2, control.SendWeights(to=name_of(site.decode)), "tp2"),
+            (tp2, control.GetWeight("norm"), "no parameter"),
+            (dp2, control.CheckWeights(action="reset"), "CPU kernels"),
+            (dp2, control.SendWeights(to=name_of(site.decode)), "CPU kernels"),
+            (dp2, control.LoadLora("a", site.given), "--api-server-count 1"),
+        ]:
+            assert why in site.operator.refusal(server, command)
+        assert set().union(*map(site.operator.versions, fleet)) == {site.version}
+        assert through(tp2, site.decode) == through(tp2, dp2) == BASE

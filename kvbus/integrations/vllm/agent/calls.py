@@ -18,6 +18,9 @@ from kvbus.integrations.vllm.config import log
 
 METHOD = "kvbus"
 Answer = tuple[Literal["ok", "refused", "failed"], Any]
+# "written": a command has changed them, and has yet to give their version.
+# "changing": an update through vLLM's own API is under way. "damaged": one stopped halfway.
+WeightsState = Literal["whole", "written", "changing", "damaged"]
 
 _parts: weakref.WeakKeyDictionary[object, tuple[Any, ...]] = weakref.WeakKeyDictionary()
 
@@ -29,7 +32,6 @@ class Report(msgspec.Struct):
         loading: Those of the `waiting` requests whose KV is on its way.
         ended: Requests that have ended, and whose blocks are held until their rooms do.
         released: The tags of the memory that sleeps.
-        weights: "changing" during an update, and "damaged" after one that stopped halfway.
         own_updates: How often vLLM's own API has given it new weights or a new version.
         idle_followers: How many of the other API processes refuse requests, and run none.
     """
@@ -44,7 +46,7 @@ class Report(msgspec.Struct):
     kv_usage: float
     paused: bool
     released: list[str]
-    weights: Literal["whole", "changing", "damaged"]
+    weights: WeightsState
     version: str | None
     own_updates: int
     idle_followers: int
@@ -61,6 +63,10 @@ class Cores:
 
     async def workers(self, name: str, *args: Any) -> list[Any]:
         return [result for core in await self.call("workers", name, *args) for result in core]
+
+    async def read_weights(self, name: str, *args: Any) -> list[Any]:
+        """As `workers`, but refused while the weights are released or half written."""
+        return [result for core in await self.call("read_weights", name, *args) for result in core]
 
 
 def answer(commands: object, name: str, args: Sequence[Any]) -> Answer:

@@ -62,9 +62,12 @@ def _extend_the_core() -> None:
             lora_hashes.count_load(lora_request)
         return add_lora(core, lora_request)
 
+    def answer(core: Any, name: str, args: list[Any]) -> calls.Answer:  # vLLM allows no *args
+        return calls.answer(commands_of(core), name, args)
+
     EngineCore.collective_rpc, EngineCore.add_lora = rpc_and_follow, add_lora_and_follow
     EngineCore.set_weight_version = set_version_and_follow
-    setattr(EngineCore, calls.METHOD, lambda core, *call: calls.answer(commands_of(core), *call))
+    setattr(EngineCore, calls.METHOD, answer)
 
 
 class CoreCommands:
@@ -176,28 +179,31 @@ class CoreCommands:
             raise
 
     def set_version(self, name: str | None) -> None:
+        self._need_no_own_update()
         self.version.settle(name)
         self._name_in_vllm(name or "default")
 
     def keep_version(self) -> None:
-        self.version.settle(self.version.name)
+        """After a write that failed, here or on another core."""
+        if self.version.state != "changing":
+            self.version.settle(self.version.name)
 
-    def apply_update(self) -> None:
-        self._need_whole_weights("changing")
-        self.version.write("apply_update")
+    def read_weights(self, method: str, *args: Any) -> list[Any]:
+        self._need_weights()
+        return self.workers(method, *args)
 
-    def reset_weights(self) -> None:
-        self._need_whole_weights("changing")
-        self.version.write("reset_weights")
+    def write_weights(self, method: str) -> None:
+        self._need_weights()
+        self.version.write(method)
 
-    def offer(self, name: str) -> None:
-        self._need_whole_weights("changing", "damaged")
-        self.workers("offer", name)
-
-    def _need_whole_weights(self, *bad_states: str) -> None:
+    def _need_weights(self) -> None:
+        """To touch released memory would end the worker."""
         if "weights" in self._core.model_executor.sleeping_tags:
             raise UsageError("the memory of its weights is released")
-        if self.version.state in bad_states:
+        self._need_no_own_update()
+
+    def _need_no_own_update(self) -> None:
+        if self.version.state == "changing":
             raise UsageError("an update through vLLM's own API has not ended")
 
 

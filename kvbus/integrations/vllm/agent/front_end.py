@@ -25,11 +25,12 @@ _GENERATING = (
     *("/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch", "/v1/responses"),
     *("/v1/messages", "/v1/audio/transcriptions", "/v1/audio/translations", "/v1/decisions"),
     *("/inference/v1/generate", "/invocations", "/cohere/v2/chat", "/generative_scoring"),
+    "/v1/systemone",
 )
 
 
 def attach(app: Any) -> None:
-    """Call it while vLLM builds its FastAPI app. The gate then lies inside vLLM's own middleware."""
+    """Call it while vLLM builds its FastAPI app, so the gate lies inside vLLM's middleware."""
     front_end, lifespan = FrontEnd(), app.router.lifespan_context
 
     @contextlib.asynccontextmanager

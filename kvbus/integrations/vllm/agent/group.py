@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from datetime import timedelta
+from typing import Any
 
 import torch
-from torch.distributed import BroadcastOptions, PrefixStore, ProcessGroupGloo, TCPStore
+from torch._C._distributed_c10d import BroadcastOptions, PrefixStore, ProcessGroupGloo, TCPStore
 
 
 class GlooGroup:
@@ -21,7 +22,7 @@ class GlooGroup:
         store = TCPStore(address.strip("[]"), port, size, is_master=False, timeout=timeout)
         # The trainer adds the first prefix, and torch the others as it makes the trainer's group.
         keys = PrefixStore("cpu/", PrefixStore(f"{name}/", PrefixStore(name, store)))
-        self._group = ProcessGroupGloo(keys, rank, size, timeout)
+        self._group: Any = ProcessGroupGloo(keys, rank, size, timeout)
 
     def receive(self, shape: tuple[int, ...], dtype: str, wait_s: float) -> torch.Tensor:
         """The next tensor that rank 0 broadcasts."""

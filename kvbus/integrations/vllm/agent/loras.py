@@ -34,11 +34,11 @@ class Loras(LoraTable):
         for name, request in list(self._registry.items()):
             if self._known.get(name) is request:
                 continue
-            path = request.lora_path
+            path, lora_id = request.lora_path, request.lora_int_id
             digest = await asyncio.to_thread(origin.of_weights, path, name)
             if self._registry.get(name) is request:
                 self._known[name] = request
-                self.adopt(Lora(name=name, path=path, digest=digest, id=request.lora_int_id))
+                self.adopt(Lora(name=name, path=path, digest=digest, id=lora_id))
 
     async def remove(self, name: str, deadline: float) -> None:
         await self.catch_up()

@@ -90,8 +90,7 @@ def _why_out_of_reach(model: Any) -> str | None:
 def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """In the order of its memory, so that a transposed one is not copied."""
     axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    chunks: tuple[torch.Tensor, ...] = tensor.permute(axes).reshape(-1).split(_CHUNK)
-    return chunks
+    return torch.split(tensor.permute(axes).reshape(-1), _CHUNK)
 
 
 def _sum_of_bits(tensor: torch.Tensor) -> int:

@@ -82,7 +82,7 @@ class _Writes(TorchDispatchMode):
 def _check_layers(
     model: Any, writes: _Writes, tied: set[str], whole: bool, quantized: bool
 ) -> None:
-    """A layer must get all of its weights or none. A checkpoint may lack a quantized one's scales."""
+    """A layer must get all of its weights or none, though a quantized one may lack its scales."""
     needed: dict[str, tuple[Any, torch.Tensor]] = {
         name: (layer, parameter)
         for prefix, layer in model.named_modules()

@@ -120,10 +120,7 @@ class VllmServer(control.Server):
         return await self._traces.stop()
 
     async def release_memory(self, command: control.ReleaseMemory, deadline: float) -> None:
-        # vLLM's sleep returns, having freed nothing, in both of these cases.
-        if self._config.device_config.device_type == "cpu":
-            raise self.lacks("release-memory on a CPU")
-        if not self._config.model_config.enable_sleep_mode:
+        if not all(await self._cores.workers("can_sleep")):  # vLLM would succeed, and free nothing
             raise self.lacks("release-memory without --enable-sleep-mode")
         if "cuda_graph" in command.tags and "weights" not in command.tags:
             raise self.lacks("way to release its CUDA graphs")
@@ -198,7 +195,7 @@ class VllmServer(control.Server):
         self, command: control.UpdateWeightsFromGroup, update: control.WeightsUpdate
     ) -> None:
         dtypes = [dtype.removeprefix("torch.") for dtype in command.dtypes]
-        listed = {"names": command.group_names, "dtype_names": dtypes, "shapes": command.shapes}
+        listed = {"names": command.names, "dtype_names": dtypes, "shapes": command.shapes}
         if self._backend_of(command.group_name) == "gloo":
             left_s = update.deadline - time.monotonic()
             await self._update(update, "group", command.group_name, listed, left_s)
@@ -216,7 +213,7 @@ class VllmServer(control.Server):
         self._need_whole_model()
         source = f"vllm-{secrets.token_hex(8)}"
         try:
-            await self._cores.call("offer", source)
+            await self._cores.read_weights("offer", source)
             await self._until_workers_are_done(deadline, "offering")
             yield source
         finally:
@@ -224,9 +221,10 @@ class VllmServer(control.Server):
 
     async def check_weights(self, query: control.CheckWeights, deadline: float) -> str:
         if query.action == "reset":
-            await self._cores.call("reset_weights")
+            await self._write("reset_weights")
             return "its weights are zeros"
-        sums = {k: v for each in await self._cores.workers("checksums") for k, v in each.items()}
+        workers = await self._cores.read_weights("checksums")
+        sums = {name: digest for worker in workers for name, digest in worker.items()}
         if query.action == "checksum":
             return hashlib.sha256(msgspec.json.encode(sums, order="sorted")).hexdigest()
         if query.action == "snapshot":
@@ -239,7 +237,7 @@ class VllmServer(control.Server):
         return "the weights equal the snapshot"
 
     async def get_weight(self, query: control.GetWeight, deadline: float) -> control.Tensor:
-        found = filter(None, await self._cores.workers("weight", query.name, query.limit))
+        found = filter(None, await self._cores.read_weights("weight", query.name, query.limit))
         parts = [msgspec.convert(part, control.Tensor) for part in found]
         if not parts:
             raise UsageError(f"the model has no parameter {query.name!r}; give vLLM's own name")
@@ -255,17 +253,20 @@ class VllmServer(control.Server):
         try:
             await self._cores.workers("open_update", kind, *args)
             await self._until_workers_are_done(update.deadline)
-            await self._cores.workers("check_update")
+            await self._cores.read_weights("check_update")
             await self._until_workers_are_done(update.deadline)
             async with update, self._paused_if_empty():
-                try:
-                    await self._cores.call("apply_update")
-                except KVBusError:
-                    await self._cores.call("keep_version")
-                    raise
+                await self._write("apply_update")
         finally:
             await self._cores.workers("close_update")
             await self._watch.read()
+
+    async def _write(self, method: str) -> None:
+        try:
+            await self._cores.call("write_weights", method)
+        except KVBusError:
+            await self._cores.call("keep_version")
+            raise
 
     @contextlib.asynccontextmanager
     async def _paused_if_empty(self) -> AsyncIterator[None]:

@@ -10,11 +10,12 @@ import hashlib
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
 
 from kvbus import KVBusError, UsageError
+from kvbus.integrations.vllm.agent.calls import WeightsState
 from kvbus.integrations.vllm.scheduler import SchedulerSide
 
 # The workers' methods that write to the weights, and whether an update has ended after each.
@@ -51,7 +52,7 @@ class WeightsVersion:
         self._scheduler_side = scheduler_side
         self._workers = workers
         self.name: str | None = workers("version")[0]
-        self.state: Literal["whole", "changing", "damaged"] = "whole"
+        self.state: WeightsState = "whole"
         self.own_updates = 0
         self._contents = self._read_contents()  # of the weights that `name` stands for
 
@@ -61,7 +62,7 @@ class WeightsVersion:
 
     def write(self, method: str) -> None:
         """For a command. The agent calls `settle` next, once every core has written."""
-        self._begin()
+        self._begin("written")
         try:
             self._workers(method)
         except KVBusError as error:
@@ -75,7 +76,7 @@ class WeightsVersion:
     # ---- vLLM's own API ----
 
     def follow_write(self, method: str, call: Callable[[], Any]) -> Any:
-        self._begin()
+        self._begin("changing")
         try:
             result = call()
         except Exception:
@@ -121,11 +122,11 @@ class WeightsVersion:
 
     # ---- Steps ----
 
-    def _begin(self) -> None:
+    def _begin(self, state: WeightsState) -> None:
         if self.state == "whole":
             self._workers("withdraw")
             self._label_ranks(f"changing-{secrets.token_hex(8)}")
-        self.state = "changing"
+        self.state = state
 
     def _label_ranks(self, name: str | None) -> None:
         """The orders that wait for the next step go first, so their rooms get the old version."""
@@ -141,6 +142,8 @@ class WeightsVersion:
         return before is not None and self._read_contents().values == before
 
     def _read_contents(self) -> Contents:
+        if "weights" in self._core.model_executor.sleeping_tags:
+            return Contents()
         try:
             workers = self._workers("contents")
         except Exception:  # after a worker has raised, vLLM mixes their answers up

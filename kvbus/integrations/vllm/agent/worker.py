@@ -65,6 +65,9 @@ class WorkerCommands:
             future.result()
         return job not in self._jobs
 
+    def can_sleep(self) -> bool:
+        return bool(self._worker.model_config.enable_sleep_mode)
+
     # ---- The weights and their version ----
 
     def version(self) -> str | None:
@@ -127,8 +130,8 @@ class WorkerCommands:
         form, rank, ranks = parameters.form_and_rank(self._worker)
         tensors = parameters.named(self._worker.get_model())
         if parallel.data_parallel_index == parallel.data_parallel_rank:  # else it is a copy
-            place = {"rank": rank, "ranks": ranks, "format": form}
-            offer = functools.partial(Offer, name, tensors, **place, **self._options)
+            options = {**self._options, "rank": rank, "ranks": ranks, "format": form}
+            offer = functools.partial(Offer, name, tensors, **options)
             self._offers[name] = self._start("offering", offer)
 
     def withdraw(self, name: str | None = None) -> None:
