@@ -73,7 +73,8 @@ def site(real_servers, nats, tmp_path_factory):
         "--disable-log-stats",
         env=env,
     )
-    gateway = service("gateway", [], {"KVBUS_NATS": nats.url, "KVBUS_CLUSTER": CLUSTER})
+    bus = {"KVBUS_NATS": nats.url, "KVBUS_CLUSTER": CLUSTER}
+    gateway = service("gateway", ["--engine", "vllm"], bus)
     servers = {"prefill": prefill, "decode": decode, "both": (prefill, decode), "gateway": gateway}
     files = {"base": base, "given": given, "storage": storage}
     with running(prefill, decode), control.Client(nats=nats.url, cluster=CLUSTER) as client:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from vllm.config import VllmConfig
+from vllm.config import ProfilerConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
@@ -85,6 +85,7 @@ class CoreCommands:
         self._config = config
         self._name_in_vllm = name_in_vllm
         self._full_speed = core.step_fn
+        self._own_profiler_config = core.scheduler.vllm_config.profiler_config
         self._refusal: str | None = None
         self._idle_followers: set[int] = set()
         self.version = WeightsVersion(core, scheduler_side, self.workers)
@@ -168,6 +169,18 @@ class CoreCommands:
             return outputs, ran_the_model
 
         self._core.step_fn = step_if_due if seconds else self._full_speed
+
+    def start_profile(self, prefix: str, settings: dict[str, Any]) -> None:
+        """The scheduler must know too: a worker dies without its figures for each step's label."""
+        config = ProfilerConfig(profiler="torch", **settings)
+        self._scheduler.vllm_config.profiler_config = config
+        self.workers("start_profile", prefix, config)
+
+    def stop_profile(self) -> list[str]:
+        try:
+            return [file for files in self.workers("stop_profile") for file in files]
+        finally:
+            self._scheduler.vllm_config.profiler_config = self._own_profiler_config
 
     def add_lora(self, fields: list[Any]) -> None:
         request = msgspec.convert(fields, LoRARequest)

@@ -17,9 +17,9 @@ from kvbus.control import ServerAgent, ServerInfo, Unavailable
 from kvbus.integrations.gate import Gate
 from kvbus.integrations.vllm.agent.calls import Cores
 from kvbus.integrations.vllm.agent.server import VllmServer
+from kvbus.integrations.vllm.agent.watch import POLL_S
 from kvbus.integrations.vllm.config import log, share_vllms_log
 
-_POLL_S = 0.25
 _JOIN_AGAIN_S = 5.0
 _GENERATING = (
     *("/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch", "/v1/responses"),
@@ -57,8 +57,8 @@ class FrontEnd:
         share_vllms_log()
         try:
             if index := state.engine_client.vllm_config.parallel_config._api_process_rank:
-                self.admitting = follower = Follower()
-                await follower.follow(Cores(state.engine_client), index)
+                self.admitting = follower = Follower(Cores(state.engine_client), index)
+                await follower.follow()
             else:
                 await self._lead(state)
         except Exception:
@@ -85,9 +85,7 @@ class FrontEnd:
         await server.watch(agent)
         joining = asyncio.ensure_future(_join(agent))
         try:
-            while True:
-                await asyncio.sleep(_POLL_S)
-                await server.watch(agent)
+            await server.keep_watching(agent)
         finally:
             joining.cancel()
             await agent.close()
@@ -98,13 +96,18 @@ class Follower:
 
     lora_table = None
 
-    def __init__(self) -> None:
+    def __init__(self, cores: Cores, index: int) -> None:
         self.server = self
         self.refusal: str | None = None
+        self._cores = cores
+        self._index = index
         self._running = 0
+        self._asking = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def admit(self, model: str | None = None) -> AsyncIterator[None]:
+        if self.refusal:  # which may have ended just now
+            await self._ask()
         if self.refusal:
             raise Unavailable(self.refusal)
         self._running += 1
@@ -113,12 +116,16 @@ class Follower:
         finally:
             self._running -= 1
 
-    async def follow(self, cores: Cores, index: int) -> None:
+    async def follow(self) -> None:
         while True:
+            await self._ask()
+            await asyncio.sleep(POLL_S)
+
+    async def _ask(self) -> None:
+        async with self._asking:  # or an earlier answer could admit a request after "idle" is sent
             idle = self.refusal is not None and not self._running
             with contextlib.suppress(Exception):  # the first process announces an engine's trouble
-                self.refusal, *_ = await cores.call("follow", index, idle)
-            await asyncio.sleep(_POLL_S)
+                self.refusal, *_ = await self._cores.call("follow", self._index, idle)
 
 
 async def _join(agent: ServerAgent) -> None:

@@ -57,7 +57,7 @@ _IN_A_CORE: list[Need] = [
     Has("vllm.v1.executor.abstract:Executor", "collective_rpc sleeping_tags"),
     Has(
         "vllm.v1.core.sched.scheduler:Scheduler",
-        """connector requests kv_cache_manager finish_requests get_request_counts
+        """connector requests vllm_config kv_cache_manager finish_requests get_request_counts
         get_kv_cache_usage reset_connector_cache""",
     ),
     Takes("vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache", 1, "reset_running_requests"),
@@ -99,6 +99,7 @@ _IN_A_WORKER: list[Need] = [
         "weights_iterator weights_path is_checkpoint_format",
     ),
     Takes(f"{_LOADER}.reload.layerwise:get_layerwise_info", 1),
+    Takes(f"{_LOADER}.reload.layerwise:_get_original_loader", 1),
     Has(f"{_LOADER}.reload.types:LayerReloadingInfo", "restore_metadata"),
     Takes(f"{_LOADER}.reload.meta:restore_layer_on_meta", 2),
     Takes(f"{_LOADER}.weight_utils:filter_duplicate_safetensors_files", 3),

@@ -1,7 +1,7 @@
 """A dry run of vLLM's reload, which finds a bad update before anything has changed.
 
 vLLM's reload first takes every layer's weights away, and a wrong name or shape leaves them so. It
-rebuilds a layer from the update alone, so one with only q_proj gets random k_proj and v_proj.
+rebuilds a layer from the update alone, so one with only q_proj loses its k_proj and v_proj.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader, get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import restore_layer_on_meta
 
 from kvbus import UsageError
@@ -120,6 +120,10 @@ def _as_in_a_checkpoint(model: Any) -> Iterator[None]:
     try:
         for layer in model.modules():
             restore_layer_on_meta(layer, get_layerwise_info(layer))
+            # An earlier reload has left its own loaders there, which now drop what they get.
+            for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+                if hasattr(tensor, "weight_loader"):
+                    tensor.weight_loader = _get_original_loader(tensor)
         yield
     finally:
         for table, before in tables:

@@ -54,9 +54,14 @@ class VllmServer(control.Server):
         self.lora_table = self._loras if lora_config and self._alone else None
 
     async def watch(self, agent: control.ServerAgent) -> None:
-        """Bring `status` and the agent up to date. Call it a few times a second."""
+        """Bring `status` and the agent up to date."""
         await self._watch.poll(agent)
         await self._loras.catch_up()
+
+    async def keep_watching(self, agent: control.ServerAgent) -> None:
+        while True:
+            await self._watch.until_due()
+            await self.watch(agent)
 
     def status(self) -> control.ServerStatus:
         status = dataclasses.replace(self._watch.status(), loras=self._loras.served)
@@ -224,7 +229,7 @@ class VllmServer(control.Server):
             await self._write("reset_weights")
             return "its weights are zeros"
         workers = await self._cores.read_weights("checksums")
-        sums = {name: digest for worker in workers for name, digest in worker.items()}
+        sums = {name: digest for each in workers for name, digest in each.items()}
         if query.action == "checksum":
             return hashlib.sha256(msgspec.json.encode(sums, order="sorted")).hexdigest()
         if query.action == "snapshot":

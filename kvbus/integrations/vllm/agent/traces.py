@@ -42,9 +42,9 @@ class Traces:
             "max_iterations": command.num_steps or 0,
         }
         try:
-            await self._cores.workers("start_profile", prefix, settings)
+            await self._cores.call("start_profile", prefix, settings)
         except KVBusError:
-            await self._cores.workers("stop_profile")
+            await self._cores.call("stop_profile")
             raise
         self._stop_now = asyncio.Event()
         self._profile = asyncio.ensure_future(self._finish(command, prefix))
@@ -59,7 +59,7 @@ class Traces:
         stopped = asyncio.ensure_future(self._stop_now.wait())
         await asyncio.wait([stopped], timeout=command.seconds)
         stopped.cancel()
-        files = [file for each in await self._cores.workers("stop_profile") for file in each]
+        files = [file for each in await self._cores.call("stop_profile") for file in each]
         if not files:
             raise KVBusError("torch's profiler wrote no trace; did the model reach `start_step`?")
         if not command.merge_profiles:

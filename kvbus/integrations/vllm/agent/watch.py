@@ -17,6 +17,7 @@ from kvbus import KVBusError
 from kvbus.control import ServerAgent, ServerStatus
 from kvbus.integrations.vllm.agent.calls import Cores, Report
 
+POLL_S = 0.25
 _SILENT_S = 30.0  # far longer than any step
 
 
@@ -31,16 +32,21 @@ class Watch:
         self._reports: list[Report] = []
         self._read_at = time.monotonic()
         self._error: str | None = None
+        self._refusal: str | None = None  # as the cores have it, for the other API processes
+        self._refusal_changed = asyncio.Event()
         self._idle_followers = 0
         self._own_updates = 0  # those that the agent knows of
         self._telling: asyncio.Task[Any] | None = None
 
     def status(self) -> ServerStatus:
-        reports = self._reports
+        """The agent also asks whenever its refusal changes, which makes a poll due."""
+        reports, refusal = self._reports, self._agent.refusal if self._agent else None
+        if refusal != self._refusal:
+            self._refusal_changed.set()
         queued = sum(report.waiting for report in reports)
         here = self._engine.get_num_unfinished_requests()  # newer than the reports
         running = max(sum(report.running for report in reports), here - queued)
-        if self._agent and self._agent.refusal:  # until a follower refuses too, it may run one
+        if refusal:  # until a follower refuses too, it may run one
             running = max(running, self._followers - self._idle_followers)
         return ServerStatus(
             trouble=self._trouble(),
@@ -51,13 +57,18 @@ class Watch:
         )
 
     async def read(self) -> list[Report]:
-        refusal = self._agent.refusal if self._agent else None
+        self._refusal = refusal = self._agent.refusal if self._agent else None
+        self._refusal_changed.clear()
         if refusal is None:
             self._idle_followers = 0
         reports = msgspec.convert(await self._cores.call("report", refusal), list[Report])
         self._reports, self._read_at = reports, time.monotonic()
         self._idle_followers = reports[0].idle_followers
         return reports
+
+    async def until_due(self) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._refusal_changed.wait(), POLL_S)
 
     async def poll(self, agent: ServerAgent) -> None:
         self._agent = agent

@@ -167,12 +167,11 @@ class WorkerCommands:
 
     # ---- torch's profiler ----
 
-    def start_profile(self, prefix: str, settings: dict[str, Any]) -> None:
+    def start_profile(self, prefix: str, config: ProfilerConfig) -> None:
         """vLLM takes these settings only from a flag, so the worker gets others for a while."""
         worker = self._worker
         if worker.profiler and worker.profiler._active:
             raise UsageError("a profile of vLLM's own is running")
-        config = ProfilerConfig(profiler="torch", **settings)
         self._own_profiler, self._trace_prefix = (worker.profiler, worker.profiler_config), prefix
         worker.profiler, worker.profiler_config = None, config
         worker.profile(True, f"{prefix}_{self._profile_name()}")
