@@ -88,9 +88,9 @@ def fresh(site):
     """Both servers with the base model's weights, one version, and nothing held or cached."""
     version = f"base-{next(seeds)}"
     for server in site.both:
-        site.operator.ok(server, control.Resume())
         site.operator.ok(server, control.SlowDown(0))
         site.operator.ok(server, control.UpdateWeights(site.base, version=version))
+        site.operator.ok(server, control.Resume())
     site.version = version
     return site
 

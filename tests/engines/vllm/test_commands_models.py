@@ -1,0 +1,69 @@
+"""The dry run and the reload of an update, on other kinds of model than a Llama.
+
+One child process holds each engine in turn, with no server around it.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from kvbus import UsageError
+from kvbus.weights import Offer
+from tests.engines.vllm import tiny
+from tests.engines.vllm.deployment import ENGINE_ENV, NO_WORKER_PROCESS
+
+# Tied embeddings; experts with biases; and recurrent layers with a shared expert.
+FAMILIES = ("Gemma3", "GptOss", "Qwen3Next")
+
+
+def test_each_family_takes_an_update_by_each_route(real_servers, nats, tmp_path, monkeypatch):
+    for name, value in {**ENGINE_ENV, **NO_WORKER_PROCESS}.items():
+        monkeypatch.setenv(name, value)
+    subprocess.run([sys.executable, __file__, nats.url, tmp_path], check=True)
+
+
+def check(family, nats_url, root):
+    from vllm import LLM, SamplingParams
+
+    from kvbus.integrations.vllm.agent import updates
+
+    def answer():
+        sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=0, detokenize=False)
+        [result] = llm.generate({"prompt_token_ids": tiny.prompt(0, 40)}, sampling, use_tqdm=False)
+        return result.outputs[0].token_ids, result.outputs[0].cumulative_logprob
+
+    def update(kind, *args):
+        update = updates.KINDS[kind](llm.llm_engine.model_executor.driver_worker.worker, *args)
+        try:
+            for step in (update.open, update.check, update.fetch, update.apply):
+                step()
+        finally:
+            update.close()
+        return answer()
+
+    def offered(name, tensors):
+        with Offer(f"{family}-{name}", tensors, nats=nats_url):
+            return update("source", f"{family}-{name}", 60, {"nats": nats_url})
+
+    first, second = (str(root / f"{family}-{seed}") for seed in (0, 1))
+    for seed, folder in enumerate((first, second)):
+        tiny.build(family, seed).bfloat16().save_pretrained(folder)
+    sizes = {"max_model_len": 64, "max_num_seqs": 1, "kv_cache_memory_bytes": 64 << 20}
+    modes = {"skip_tokenizer_init": True, "enforce_eager": True, "enable_prefix_caching": False}
+    llm = LLM(first, gpu_memory_utilization=0.1, **sizes, **modes)
+
+    old, tensors = answer(), load_file(f"{second}/model.safetensors")
+    assert (new := offered("whole", tensors)) != old
+    assert update("folder", first) == old
+    with pytest.raises(UsageError, match="embed_tokens"):
+        offered("bad", {**tensors, "model.embed_tokens.weight": tensors["model.norm.weight"]})
+    assert answer() == old
+    assert update("folder", second) == new
+
+
+if __name__ == "__main__":
+    for family in FAMILIES:
+        check(family, sys.argv[1], Path(sys.argv[2]))
