@@ -17,6 +17,7 @@ from tests.engines.vllm import tiny
 from tests.engines.vllm.deployment import FOR_PREFILL, with_kvbus
 
 CLUSTER = "commanded"  # so that no command for the whole fleet reaches another test's servers
+NO_COMPILING = {"TORCHDYNAMO_DISABLE": "1"}  # vLLM would compile its log-probs
 PROMPT = tiny.prompt(0, 70)  # two blocks and a part
 LIKE_A_GPU = ("--worker-cls", "tests.engines.vllm.like_a_gpu.Worker")
 
@@ -47,7 +48,7 @@ def answer_of(model, prompt=PROMPT, count=8):
 
 def serve(name, kv_role, nats, folder, *flags, env=None, **options):
     flags = (*tiny.FLAGS, "--kv-cache-memory-bytes", 16 << 20, *flags)
-    env = {"KVBUS_CLUSTER": CLUSTER, "VLLM_SERVER_DEV_MODE": "1", **(env or {})}
+    env = {"KVBUS_CLUSTER": CLUSTER, "VLLM_SERVER_DEV_MODE": "1", **NO_COMPILING, **(env or {})}
     return with_kvbus(f"commanded-{name}", kv_role, nats, *flags, model=folder, env=env, **options)
 
 

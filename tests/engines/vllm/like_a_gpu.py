@@ -56,7 +56,8 @@ class _StoreGroup:
 layers.dispatch_cpu_unquantized_gemm = _keep_the_weight
 ipc_engine.IPCWeightTransferEngine.receive_weights = _receive_files
 nccl_engine.worker_init_process_group = _StoreGroup
-torch.cuda.current_stream = torch.accelerator.synchronize = lambda *device: None
+torch.cuda.current_stream = lambda *device: None
+torch.accelerator.synchronize = lambda *device: None
 torch.accelerator.empty_cache = lambda: None
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from kvbus import UsageError
 from kvbus.weights import Offer
 from tests.engines.vllm import tiny
+from tests.engines.vllm.commanded import NO_COMPILING
 from tests.engines.vllm.deployment import ENGINE_ENV, NO_WORKER_PROCESS
 
 # Tied embeddings; experts with biases; and recurrent layers with a shared expert.
@@ -20,7 +21,7 @@ FAMILIES = ("Gemma3", "GptOss", "Qwen3Next")
 
 
 def test_each_family_takes_an_update_by_each_route(real_servers, nats, tmp_path, monkeypatch):
-    for name, value in {**ENGINE_ENV, **NO_WORKER_PROCESS}.items():
+    for name, value in {**ENGINE_ENV, **NO_WORKER_PROCESS, **NO_COMPILING}.items():
         monkeypatch.setenv(name, value)
     subprocess.run([sys.executable, __file__, nats.url, tmp_path], check=True)
 
