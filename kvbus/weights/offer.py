@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import queue
 import secrets
 import threading
@@ -64,8 +63,6 @@ class Offer:
         rank = limits.integer("rank", rank, 0, ranks - 1)
         settings = endpoint.resolve(options)
         self._tensors = [Offered(*item) for item in dict(tensors).items()]
-        for gpu in {tensor.gpu for tensor in self._tensors} - {None}:
-            importlib.import_module("torch").get_device_module(gpu).synchronize(gpu)
         total, format = len(self._tensors), limits.label("format", format)
         self._about = Answer(secrets.randbits(64), ranks, total, format)
         self._patience_s = _PATIENCE * settings.peer_timeout

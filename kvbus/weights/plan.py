@@ -94,9 +94,11 @@ class Plan:
                     parts.append(part)
             self._wanted.append((dtype, box, parts))
         self._end = 0
+        # Cutting a fetch that can never fit would take minutes, so the system is asked first.
+        _allocate(sum(part.nbytes for parts in by_rank.values() for part in parts)).close()
         turns = itertools.zip_longest(*[self._cut(*item) for item in by_rank.items()])
         self.rooms = [room for rooms in turns for room in rooms if room]
-        self._memory = _allocate(max(_round_up(self._end, PAGE_BYTES), PAGE_BYTES))
+        self._memory = _allocate(_round_up(self._end, PAGE_BYTES))
         self.block = np.frombuffer(self._memory, np.uint8).reshape(-1, 1, PAGE_BYTES)
 
     def arrays(self) -> list[NDArray[Any]]:
@@ -139,7 +141,7 @@ class Plan:
 def _allocate(nbytes: int) -> mmap.mmap:
     """In huge pages where there are any: faults in small ones take longer than the transfer."""
     try:
-        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, nbytes or PAGE_BYTES, mmap.MAP_PRIVATE)
     except OSError as error:
         raise KVBusError(
             f"can't allocate {nbytes} bytes of host memory: {describe(error)}"

@@ -20,6 +20,7 @@ from kvbus.weights.boxes import Box
 from kvbus.weights.messages import Entry
 
 _COMPLEX = ("complex64", "complex128")  # no KV cache has these, so `dtypes` does not
+_PROBED_VALUES = 1024
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class Offered:
             raise UsageError(f"can't offer {name!r}: {error}") from None
         self.entry = Entry(name, dtype, shape, box)
         self.storage = storage(dtype)
-        self._watched, self._writes = shard.data, _writes(shard.data)
+        if self.gpu is not None:  # its queued kernels may yet write to it
+            importlib.import_module("torch").get_device_module(self.gpu).synchronize(self.gpu)
+        self._probed = self._probe()
 
     @property
     def gpu(self) -> Any:
@@ -67,13 +70,28 @@ class Offered:
 
     def pack(self, box: Box, first: int, target: NDArray[np.uint8]) -> None:
         """Fill `target` with the bytes of `box`, in C order, from its byte `first` on."""
+        source = self._data[(*boxes.within(self.entry.box, box), ...)]
+        self._read(source, first // self.storage.itemsize, target)
+        if self._probe() != self._probed:
+            raise KVBusError(f"{self.entry.name!r} was changed while it was on offer")
+
+    def _probe(self) -> int:
+        """A hash of some values from its middle, which an optimizer's step changes.
+
+        torch's own count of writes misses fused optimizers, and most steps on a DTensor.
+        """
+        total = boxes.count(self.entry.box)
+        if not (count := min(total, _PROBED_VALUES)):
+            return 0
+        values = np.empty(count * self.storage.itemsize, np.uint8)
+        self._read(self._data, (total - count) // 2, values)
+        return hash(values.tobytes())
+
+    def _read(self, source: Any, first: int, target: NDArray[np.uint8]) -> None:
         elements: Any = target.view(self.storage)
         if self.gpu is not None:
             elements = importlib.import_module("torch").from_numpy(target).view(self._data.dtype)
-        source = self._data[(*boxes.within(self.entry.box, box), ...)]
-        _copy_flat(elements, source, first // self.storage.itemsize)
-        if _writes(self._watched) != self._writes:
-            raise KVBusError(f"{self.entry.name!r} was changed while it was on offer")
+        _copy_flat(elements, source, first)
 
 
 @functools.cache
@@ -124,11 +142,6 @@ def _readable(data: Any, dtype: str) -> Any:
         raise UsageError("it is sparse, or on the meta device")
     bits = data.detach().resolve_conj().view(getattr(torch, storage(dtype).name))
     return bits.numpy() if bits.is_cpu else bits
-
-
-def _writes(data: Any) -> int:
-    """torch's count of in-place changes, such as an optimizer's steps, where it keeps one."""
-    return 0 if isinstance(data, np.ndarray) or data.is_inference() else int(data._version)
 
 
 def _copy_flat(target: Any, source: Any, first: int) -> None:

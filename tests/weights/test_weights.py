@@ -20,8 +20,6 @@ from kvbus.weights.tensors import Offered
 from tests.support.fleet import BRISK
 from tests.weights.trainer import drawn
 
-MIB = 1 << 20
-
 
 @pytest.fixture
 def offer(fleet):
@@ -69,7 +67,7 @@ def failure(call, *args):
 @pytest.mark.parametrize("transport", ["shm", "tcp", "direct"])
 def test_tensors_of_any_form_arrive_on_each_transport(offer, source, transport, caplog):
     tensors = {
-        "over two rooms": drawn(0, 1031, 4099),
+        "over two rooms": drawn(0, messages.ROOM_BYTES // 16384 + 7, 4099),
         "transposed": drawn(1, 300, 70).T,
         "reversed": drawn(2, 5, 7, 3)[::-1, ::2],
         "scalar": np.array(2.5),
@@ -213,10 +211,10 @@ def test_a_flipped_bit_fails_the_fetch_and_the_next_is_whole(offer, source, valv
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_sender_that_dies_or_freezes_halfway_is_named(fleet, source, threads, number):
     options = {**fleet.options, **BRISK}
-    arguments = {"name": "step", "shape": [10 * MIB], "options": options}
+    arguments = {"name": "step", "shape": [messages.ROOM_BYTES], "options": options}
     with Child("trainer", "tests.weights.trainer:Trainer", arguments) as trainer:
         trainer.ready()
-        assert trainer.call("stall_at_byte", messages.ROOM_BYTES + MIB) == "armed"
+        assert trainer.call("stall_at_byte", messages.ROOM_BYTES) == "armed"
         fetch = threads.submit(failure, source(**BRISK).fetch)
         assert trainer.result() == "stalled"
         trainer.signal(number)
@@ -224,6 +222,22 @@ def test_a_sender_that_dies_or_freezes_halfway_is_named(fleet, source, threads, 
         trainer.signal(signal.SIGKILL)
     assert code in ("peer_lost", "transport")
     assert reason.startswith("can't fetch the weights 'step': ")
+
+
+@pytest.mark.long
+def test_a_senders_memory_does_not_grow_with_what_it_sends(fleet, source, threads):
+    shape = [24, messages.ROOM_BYTES // 4]
+    arguments = {"name": "step", "shape": shape, "options": fleet.options, "repeated": True}
+    with Child("trainer", "tests.weights.trainer:Trainer", arguments) as trainer:
+        trainer.ready()
+        before, row = trainer.call("peak_bytes"), drawn(0, shape[1])
+
+        def pull(rank):
+            [half] = source().fetch_slices([("w", np.s_[12 * rank : 12 * (rank + 1)])])
+            return all(same(each, row) for each in half)
+
+        assert all(threads.map(pull, range(2)))
+        assert trainer.call("peak_bytes") - before < 9 * messages.ROOM_BYTES
 
 
 def test_an_offer_that_has_gone_or_changed_is_named(offer, source):
@@ -238,6 +252,23 @@ def test_an_offer_that_has_gone_or_changed_is_named(offer, source):
     code, reason = failure(receiver.fetch)
     assert (code, "offered anew" in reason) == ("mismatch", True)
     assert source().fetch()["w"].tolist() == [1, 1, 1]
+
+
+def test_a_tensor_that_changes_on_offer_fails_the_fetch(offer, source):
+    offer({"w": (weight := np.zeros((70, 90))).T})
+    receiver = source()
+    weight += 1
+    code, reason = failure(receiver.fetch)
+    assert (code, "'w' was changed while it was on offer" in reason) == ("aborted", True)
+
+
+def test_the_far_end_of_a_tensor_beyond_all_memory_can_be_fetched(offer, source):
+    row = drawn(0, 1 << 10)
+    offer({"w": np.broadcast_to(row, (1 << 48, 1 << 10))})
+    receiver = source()
+    assert same(receiver.fetch_slices([("w", np.s_[-2:])])[0], np.stack([row, row]))
+    with pytest.raises(kvbus.KVBusError, match=f"can't allocate {1 << 60} bytes"):
+        receiver.fetch()
 
 
 def test_a_stalled_fetch_ends_at_its_timeout_or_when_closed(offer, source, threads, monkeypatch):
@@ -308,8 +339,8 @@ def test_torch_tensors_keep_their_dtypes(offer, source):
         assert torch.equal(got.float(), tensors[name].float())
     assert receiver.fetch("torch.bfloat16")["torch.bfloat16"].dtype == np.uint16
 
-    with torch.no_grad():
-        tensors["parameter"] += 1  # as an optimizer's step does
+    tensors["parameter"].grad = torch.ones_like(values)
+    torch.optim.AdamW([tensors["parameter"]], fused=True).step()  # which torch counts as no write
     assert "'parameter' was changed while it was on offer" in failure(receiver.fetch)[1]
 
 

@@ -1,7 +1,9 @@
 """An offer in a process of its own, and tensors that a test can draw again to compare."""
 
 import os
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -13,8 +15,13 @@ def drawn(seed, *shape):
 
 
 class Trainer:
-    def __init__(self, name, shape, options):
-        self._offer = weights.Offer(name, {"w": drawn(0, *shape)}, **options)
+    def __init__(self, name, shape, options, repeated=False):
+        """A `repeated` tensor has equal rows, and takes the memory of one."""
+        tensor = np.broadcast_to(drawn(0, *shape[repeated:]), shape)
+        self._offer = weights.Offer(name, {"w": tensor}, **options)
+
+    def peak_bytes(self):
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     def stall_at_byte(self, limit):
         """Yields once a fetch has reached that byte, where it then stays."""
