@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import mmap
 import time
 from statistics import median
@@ -20,10 +21,11 @@ from kvbus.tools.local.nats_server import NatsServer
 
 
 def model() -> dict[str, NDArray[np.float32]]:
-    """Tensors with the shapes of SmolLM2-135M's, in float32."""
+    """Tensors with the shapes of SmolLM2-135M's in float32, and one more that makes 514 MiB."""
     layer = [(576,), (576, 576), (192, 576), (192, 576), (576, 576), (576,)]
     layer += [(1536, 576), (1536, 576), (576, 1536)]
     shapes = [(49152, 576), *layer * 30, (576,)]
+    shapes.append(((514 << 20) // 4 - sum(map(math.prod, shapes)),))
     random = np.random.default_rng(0)
     return {f"w{number}": random.random(shape, np.float32) for number, shape in enumerate(shapes)}
 
