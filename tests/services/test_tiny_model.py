@@ -44,6 +44,7 @@ class Tiny:
             transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
                 root / name
             )
+        self.model().save_pretrained(root / "base")  # in float32, which is loaded with no copy
         self.save_lora("a", target_modules=["q_proj", "v_proj"], lora_dropout=0.5)
         self.save_lora("b", target_modules=["k_proj", "down_proj"], r=2, use_rslora=True)
         self.save_lora("c", target_modules="all-linear")
@@ -145,8 +146,9 @@ def test_interleaved_requests_each_get_their_loras_text_through_evictions(site, 
     both(site, control.UpdateWeights(tiny.path("next"), version="under LoRAs"))
     assert ask("a") == tiny.text("next", "a")
     both(site, control.UnloadLora("a"))
-    both(site, control.LoadLora("a", tiny.path("b")))
-    assert (ask("a"), ask()) == (tiny.text("next", "b"), tiny.text("next"))
+    with weights.Offer("c", arrays, **site.options):
+        both(site, control.LoadLora("a", source="c", config=config))
+    assert (ask("a"), ask()) == (tiny.text("next", "c"), tiny.text("next"))
 
 
 def test_a_lora_that_does_not_fit_changes_nothing(site, tiny, ask):
@@ -167,6 +169,8 @@ def test_a_lora_that_does_not_fit_changes_nothing(site, tiny, ask):
         (broken({first: None}), "it has no 'model.layers.0"),
         (broken({first.replace(".0.", ".7."): arrays[first]}), "no place for 'model.layers.7"),
         (broken({}, target_modules=["nothing"]), "not found in the base model"),
+        (broken({}, lora_dropout="0.1"), "does not fit the model"),
+        (broken({first: arrays[first] * float("nan")}), "holds a NaN"),
         (broken({}, init_lora_weights="pissa"), "`init_lora_weights`"),
         (broken({"base_model.model.model.norm.weight": arrays[first][0]}), "norm.weight"),
         (control.LoadLora("bad", tiny.path("next")), "can't read a peft LoRA"),
@@ -182,6 +186,9 @@ def test_weights_come_from_a_trainers_offer_and_from_another_worker(site, tiny, 
         assert "'model.norm.weight' has shape" in refusal(
             site, control.UpdateWeights(source="wrong")
         )
+    untied = {**state, "lm_head.weight": -state["lm_head.weight"]}
+    with weights.Offer("untied", untied, **site.options):
+        assert "the two differ" in refusal(site, control.UpdateWeights(source="untied"))
     assert "nobody offers" in refusal(site, control.UpdateWeights(source="step 1"))
     assert ask() == tiny.text()
     with weights.Offer("step 1", state, **site.options):
@@ -189,6 +196,17 @@ def test_weights_come_from_a_trainers_offer_and_from_another_worker(site, tiny, 
     site.send("p0", control.SendWeights(to="d0"))
     assert site.send("d0", control.CheckWeights())["version"] == "step 1"
     assert ask() == tiny.text("next") != tiny.text()
+
+
+def test_writing_over_the_checkpoint_leaves_the_served_weights(site, tiny):
+    before, file = site.send("p0", control.CheckWeights()), tiny.root / "base" / "model.safetensors"
+    saved = file.read_bytes()
+    file.write_bytes(bytes(len(saved)))
+    try:
+        assert site.send("p0", control.CheckWeights()) == before
+        assert "can't load model" in refusal(site, control.UpdateWeights(tiny.path("base")))
+    finally:
+        file.write_bytes(saved)
 
 
 def test_weights_come_from_a_real_gloo_trainer(site, tiny, ask):
@@ -212,6 +230,9 @@ def test_weights_come_from_a_real_gloo_trainer(site, tiny, ask):
             listed = {"names": names, "dtypes": dtypes, "shapes": shapes}
             return control.UpdateWeightsFromGroup(**listed, group_name="rl", version="by gloo")
 
+        assert "nccl needs a GPU" in refusal(
+            site, control.InitWeightsGroup("127.0.0.1", port, 1, 3)
+        )
         for result in together(["join", "rl", 3], init):
             assert result.ok, result.message
         assert "already" in refusal(site, init(1))
@@ -249,7 +270,7 @@ def test_a_snapshot_shows_whether_an_update_restored_every_weight(site, tiny, as
     assert ask() == tiny.text()
 
 
-def test_released_weights_lie_in_a_file_and_can_be_updated_there(site, tiny, ask):
+def test_released_weights_lie_in_a_file_until_they_are_resumed(site, tiny, ask):
     def parked():
         maps = Path(f"/proc/{site.workers['p0'].process.pid}/maps").read_text()
         return len(re.findall(r"rw-s .*/#\d+ \(deleted\)", maps))
@@ -258,9 +279,9 @@ def test_released_weights_lie_in_a_file_and_can_be_updated_there(site, tiny, ask
     before = parked()
     both(site, control.ReleaseMemory(tags=("weights",)))
     assert (parked(), site.workers["p0"].get("/readyz")[0]) == (before + 1, 503)
-    both(site, control.UpdateWeights(tiny.path("next"), version="while released"))
+    assert "are released" in refusal(site, control.UpdateWeights(tiny.path("next")))
     both(site, control.ResumeMemory(tags=("weights",)))
-    assert (parked(), ask()) == (before, tiny.text("next"))
+    assert (parked(), ask()) == (before, tiny.text())
 
 
 def test_a_turn_of_a_session_continues_the_last(site, tiny, ask):
@@ -285,6 +306,7 @@ def test_a_profile_has_the_steps_and_details_that_were_asked_for(site, ask, tmp_
         return sorted(e["name"] for e in events(name) if re.fullmatch(r"\w+ step \d+", e["name"]))
 
     assert "can't profile CUDA" in refusal(site, control.StartProfile(activities=("GPU",)))
+    assert "not 'decoed'" in refusal(site, control.StartProfile(profile_stages=("decoed",)))
     options = {"output_dir": str(tmp_path), "profile_prefix": "run", "merge_profiles": True}
     done = {name: site.load(name, "model")["steps"] for name in site.workers}
     site.send("p0", control.StartProfile(**options, record_shapes=True))

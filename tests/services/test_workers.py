@@ -1,21 +1,26 @@
-"""The workers' weights, memory, chunks and sampling."""
+"""The workers' commands, weights, LoRAs, memory, chunks and sampling."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
+import safetensors.numpy
 
 import kvbus
 from kvbus import control
 from kvbus.control.weights_update import next_version
+from kvbus.messages.commands import name_of
 from kvbus.services import devices
-from kvbus.services.serving.jobs import Sampling
+from kvbus.services.serving.jobs import DecodeJob, PrefillJob, Refusal, Sampling
+from kvbus.services.serving.settings import WorkerSettings
 from kvbus.services.workers.model import sample
 from kvbus.services.workers.single import SingleWorker
 from kvbus.services.workers.synthetic import Synthetic
-from tests.support.completions import HOLD, complete
+from kvbus.services.workers.worker import Worker
+from tests.support.completions import GO, HOLD, complete
 from tests.support.host import PATIENCE_S, until
 
 NEW = np.random.default_rng(1).random((257, 32), np.float32)
@@ -32,6 +37,7 @@ def test_kv_from_old_weights_is_never_decoded_by_new_ones(site, tmp_path):
         (update(NEW[:5]), "has shape (257, 32), not (5, 32)"),
         (update(name="embeding"), "did you mean 'embedding'"),
         (update(NEW * np.nan), "finite"),
+        (update(NEW.astype(np.float64) * 1e300), "finite"),
         (control.UpdateWeights(str(tmp_path)), "can't read"),
         (control.UpdateWeights("an/org-model"), "there is no folder"),
         (control.CheckWeights("0"), "not 0"),
@@ -102,6 +108,71 @@ def test_a_worker_that_is_drained_or_without_memory_is_not_ready_until_resumed(s
         site.gateway.wait_until_ready()
     assert complete(client) == "hello"
     assert site.workers["d0"].scrape()("kvbus_transfers_total", outcome="success") == 3
+
+
+def test_commands_act_on_a_running_request_or_are_refused_by_name(site, tmp_path):
+    site.start("p0", "d0", max_loras=1, pool_tokens=64)
+    client = site.client()
+
+    def refusal(command, timeout=PATIENCE_S):
+        result = until(lambda: (r := site.control.send("d0", command, timeout)).replies and r)
+        assert not result.ok
+        return result.message
+
+    for command in [
+        control.UpdateWeightsFromIpc({}),
+        control.AttachStorage("file"),
+        control.DetachStorage(),
+        control.ClearStorage(),
+        control.StartExpertRecord(),
+        control.StopExpertRecord(),
+        control.DumpExpertRecord(),
+        control.Dumper("get_state"),
+    ]:
+        assert f"has no {name_of(type(command))}" in refusal(command)
+    assert "has no `streaming`" in refusal(control.OpenSession(streaming=True))
+    assert "has no settings" in refusal(control.Set(engine={"max_loras": 2}))
+    assert site.send("d0", control.Get(("max_loras",))) == {"max_loras": 1}
+
+    safetensors.numpy.save_file({"shift": np.array(1)}, tmp_path / "adapter_model.safetensors")
+    for name in site.workers:
+        site.send(name, control.LoadLora("shifted", str(tmp_path), pinned=True))
+    assert "are pinned" in refusal(control.LoadLora("another", str(tmp_path)))
+    site.send("d0", HOLD)
+    until(lambda: "shifted" in [model.id for model in client.models.list()], "the gateway")
+    stream = client.completions.create(model="shifted", prompt="HAL", stream=True)
+    first = next(stream)
+    assert site.load("d0", "requests")["running"] == 1
+    assert "requests for LoRA 'shifted' are still" in refusal(control.UnloadLora("shifted"), 1)
+    assert "1 requests are still running" in refusal(control.Drain(), 1)
+    site.send("d0", GO)
+    site.send("d0", control.UnloadLora("shifted"))
+    assert "".join(chunk.choices[0].text for chunk in [first, *stream]) == "IBM"
+    site.send("d0", control.Drain())
+    assert "no prefix cache" in site.control.send("d0", control.Flush()).message
+    assert (site.load("d0", "requests")["running"], site.load("d0", "loras")) == (0, {})
+    assert site.load("d0", "memory") == {"pages": 4, "free_pages": 4}
+
+
+def test_kv_of_one_lora_is_never_decoded_with_another(fleet):
+    settings = WorkerSettings.resolve({**fleet.options, "model": "synthetic", "pool_tokens": 16})
+    prefill, decode = Worker("prefill", "p0", settings), Worker("decode", "d0", settings)
+    for worker in (prefill, decode):
+        fleet.callback(worker.manager.close, 0)
+
+    async def run(worker, serve, job, digest):
+        lora = control.Lora(name="same name", path="", digest=digest)
+        worker.model._shifts[str(lora.id)] = 0
+        with pytest.raises(Refusal, match="tag"):
+            _ = [line async for line in serve(job, lora)]
+
+    async def both():
+        await asyncio.gather(
+            run(prefill, prefill.prefill, PrefillJob(1, "hello"), "old"),
+            run(decode, decode.decode, DecodeJob(1, "p0", 5, 9), "new"),
+        )
+
+    asyncio.run(both())
 
 
 def test_each_layer_of_each_chunk_moves_while_the_next_is_computed(fleet, monkeypatch):

@@ -36,12 +36,12 @@ class PeftLoras:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")
                 peft.functional.inject_adapter_in_model(config, self._network, key)
-            report = peft.functional.set_peft_model_state_dict(self._network, tensors, key)
+            report: Any = peft.functional.set_peft_model_state_dict(self._network, tensors, key)
             for name in report.unexpected_keys:
                 raise ValueError(f"the model has no place for {name!r}")
             for name in (name for name in report.missing_keys if key in name.split(".")):
                 raise ValueError(f"it has no {name.replace(f'.{key}', '')!r}")
-        except (ValueError, RuntimeError) as error:
+        except Exception as error:  # peft does not check the types of its settings
             self.unload(key)
             cause = " ".join(str(error).split())[:300]
             raise UsageError(f"the LoRA in {folder!r} does not fit the model: {cause}") from None
@@ -79,5 +79,7 @@ def _read(folder: str) -> tuple[Any, dict[str, Any]]:
     beyond += [repr(name) for name in tensors if ".lora_" not in name]
     if beyond:
         raise UsageError(f"these workers take plain LoRAs, and this one has {beyond[0]}")
+    for name in (name for name, tensor in tensors.items() if not tensor.float().isfinite().all()):
+        raise UsageError(f"the LoRA's {name!r} holds a NaN or an infinity")
     config.init_lora_weights, config.base_model_name_or_path = True, None
     return config, {name.removeprefix("base_model.model."): t for name, t in tensors.items()}

@@ -21,6 +21,8 @@ from kvbus.errors import describe
 class Profile:
     """One profile: it waits for its first step, records, and writes a Chrome trace.
 
+    A worker runs one stage only, so its trace is by stage whether or not that was asked for.
+
     Attributes:
         outcome: Once it has ended: where the trace is, or the error that writing it met.
     """
@@ -34,6 +36,8 @@ class Profile:
         wanted = {each.upper().replace("GPU", "CUDA") for each in command.activities} or set(usable)
         for missing in sorted(wanted - usable.keys()):
             raise UsageError(f"this worker can't profile {missing}, only {' and '.join(usable)}")
+        for stage in sorted(set(command.profile_stages) - {"prefill", "decode"}):
+            raise UsageError(f"the stages are prefill and decode, not {stage!r}")
         self._profiler = self._torch.profile(
             activities=[usable[kind] for kind in wanted],
             with_stack=bool(command.with_stack),

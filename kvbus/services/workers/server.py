@@ -84,8 +84,8 @@ class WorkerServer(control.Server):
             request.stop(f"an operator aborted room {request.room}{why}")
         return f"aborted {len(requests)} requests" if requests else ""
 
-    async def flush(self, command: control.Flush, deadline: float) -> None:
-        """A worker keeps no KV beyond a request, so it has no cache to drop."""
+    async def flush(self, command: control.Flush, deadline: float) -> str:
+        return "a worker keeps no KV beyond a request, so it had no prefix cache to drop"
 
     async def slow_down(self, command: control.SlowDown, deadline: float) -> None:
         self._worker.step_delay_s = command.seconds
@@ -152,7 +152,7 @@ class WorkerServer(control.Server):
         def join() -> TrainerGroup:
             from kvbus.services.workers.trainer_group import TrainerGroup  # it imports torch
 
-            return TrainerGroup(command, _left(deadline))
+            return TrainerGroup(command, self._worker.device.name, _left(deadline))
 
         self._groups[command.group_name] = await asyncio.to_thread(join)
 
@@ -189,7 +189,8 @@ class WorkerServer(control.Server):
         if query.action == "checksum":
             return await run(weights.checksum, model)
         if query.action == "reset":
-            return await run(weights.scramble, model)
+            await run(weights.scramble, model)
+            return None
         now = await run(weights.digests, model)
         if query.action == "snapshot":
             self._snapshot = now

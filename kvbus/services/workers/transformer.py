@@ -73,6 +73,9 @@ class Transformer:
             raise KVBusError(f"model {name!r} does not fit on {self._device} in float32") from None
         # Listed now, because peft adds parameters, and renames those of the layers that it wraps.
         self._parameters = dict(self._network.named_parameters())
+        if self._device == "cpu":  # they may map the checkpoint, which a trainer may write over
+            for parameter in self._parameters.values():
+                parameter.data = parameter.data.clone()
         names = {id(parameter): name for name, parameter in self._parameters.items()}
         self.tied: Mapping[str, str] = {
             name: names[id(parameter)]
@@ -181,10 +184,12 @@ class Transformer:
     @torch.no_grad()
     def write_weights(self, new: Mapping[str, NDArray[np.float32]]) -> None:
         for name, weight in new.items():
-            self._parameters[name].copy_(torch.from_numpy(np.asarray(weight, np.float32)))
+            self._parameters[name].copy_(torch.from_numpy(weight))
 
     def read_weights(self, folder: str) -> Mapping[str, NDArray[np.float32]]:
-        return _Weights(dict(_load(folder, _network).named_parameters()))
+        """Copies, which stay as they are whatever then happens to the folder."""
+        network = _load(folder, _network)
+        return {name: np.array(weight.detach()) for name, weight in network.named_parameters()}
 
     def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
         """Plain `generate()`, with no kvbus involved."""

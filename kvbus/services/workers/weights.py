@@ -32,21 +32,26 @@ def from_folder(model: Model, folder: str) -> Weights:
 
 def from_source(model: Model, source: weights.Source) -> Weights:
     _check_shapes(model, source.tensors)  # before a byte moves
-    names = {model.tied.get(name, name): name for name in source.tensors}.values()
     in_numpy = {info.dtype for info in source.tensors.values()} <= {"float16", "float32", "float64"}
-    return checked(model, source.fetch(names, as_torch=not in_numpy))
+    return checked(model, source.fetch(as_torch=not in_numpy))
 
 
 def checked(model: Model, given: Mapping[str, Any]) -> Weights:
     """Arrays or tensors as an update that can't stop halfway, under the model's own names."""
     _check_shapes(model, given)
-    new = {}
+    new: dict[str, Any] = {}
     for name, weight in given.items():
         if not isinstance(weight, np.ndarray):
             weight = (weight.float() if weight.is_floating_point() else weight).cpu().numpy()
-        if weight.dtype.kind != "f" or not np.isfinite(weight).all():
+        if weight.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                weight = weight.astype(np.float32, copy=False)
+        if weight.dtype != np.float32 or not np.isfinite(weight).all():
             raise UsageError(f"weight {name!r} must hold finite floating-point numbers")
-        new[model.tied.get(name, name)] = weight
+        own = model.tied.get(name, name)
+        if own in new and not np.array_equal(new[own], weight):
+            raise UsageError(f"this model ties {own!r} to another weight, and the two differ")
+        new[own] = weight
     return new
 
 
@@ -75,10 +80,7 @@ def scramble(model: Model) -> None:
 
 
 def park(model: Model) -> None:
-    """Move the weights to a nameless file, whose pages the system may take back at any time.
-
-    They can still be read and updated there.
-    """
+    """Move the weights to a nameless file, whose pages the system may take back at any time."""
     with tempfile.TemporaryFile() as file:
         offsets = {}
         for name, weight in model.weights().items():
