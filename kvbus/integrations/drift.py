@@ -152,6 +152,14 @@ def check(engine: str, version: str, supported: str, needs: Iterable[Need]) -> N
         )
 
 
+def has(target: str, member: str) -> bool:
+    """For choosing between the needs of two releases, whatever number a build has."""
+    try:
+        return hasattr(_find(target), member)
+    except _NotFound:
+        return False
+
+
 class _NotFound(Exception):
     """A target's module or name does not exist."""
 

@@ -5,7 +5,7 @@ built=$root/.engines
 
 # A release is ENGINE-VERSION. These are the two ends of each engine's supported range.
 # ENGINE-latest is whatever the package registry has today.
-releases=(sglang-0.5.23 sglang-1.0.1 vllm-0.32.0 vllm-0.35.0)
+releases=(sglang-0.5.23 sglang-1.0.1 vllm-0.32.0 vllm-0.36.0)
 
 die() {
   echo "test-engines: $*" >&2

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 BUILT = Path(__file__).parents[2] / ".engines"
 MODEL = str(BUILT / "model")
 NATS_SERVER = BUILT / "nats-server"
-RELEASE = os.environ.get("ENGINE_RELEASE", "")  # the one under test, such as vllm-0.35.0
+RELEASE = os.environ.get("ENGINE_RELEASE", "")  # the one under test, such as vllm-0.36.0
 LOGS = Path(os.environ.get("ENGINE_LOGS") or BUILT / "logs") / RELEASE
 START_S = 600
 

@@ -102,6 +102,11 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         # queued before `bind_connector_metadata`, so the load waits for it.
         return ()
 
+    def get_loaded_kv_cache_group_ids_for_prefix(
+        self, request: Request, end_token: int
+    ) -> tuple[int, ...]:
+        return self.get_loaded_kv_cache_group_ids(request)
+
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:

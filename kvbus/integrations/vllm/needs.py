@@ -16,7 +16,7 @@ from kvbus.integrations import drift
 from kvbus.integrations.drift import Calls, Defines, Has, Need, Passes, Takes
 from kvbus.integrations.vllm import needs_caches
 
-OLDEST, NEWEST = "0.32.0", "0.35.0"
+OLDEST, NEWEST = "0.32.0", "0.36.0"
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 _API = f"{_CONNECTORS}.v1.base"
@@ -29,12 +29,16 @@ _WORKER = "vllm.v1.worker.gpu_worker"
 
 
 class Hook(NamedTuple):
-    """A method that the connector overrides, a module that calls it, and its parameters."""
+    """A method that the connector overrides, a module that calls it, and its parameters.
+
+    vLLM has it from the release `since` on, and then calls it in place of the one it `replaces`.
+    """
 
     name: str
     caller: str
     parameters: str | None  # None for a property
     since: str = OLDEST
+    replaces: str | None = None
 
 
 HOOKS = (
@@ -47,7 +51,15 @@ HOOKS = (
     Hook("shutdown", "vllm.distributed.kv_transfer.kv_transfer_state", ""),
     Hook("on_new_request", _SCHEDULER, "request"),
     Hook("get_num_new_matched_tokens", _SCHEDULER, "request num_computed_tokens"),
+    # Without these two, the tail of a loaded block could hold NaN.
     Hook("get_loaded_kv_cache_group_ids", _SCHEDULER, "request"),
+    Hook(
+        "get_loaded_kv_cache_group_ids_for_prefix",
+        _SCHEDULER,
+        "request end_token",
+        since="0.36.0",
+        replaces="get_loaded_kv_cache_group_ids",
+    ),
     Hook("supports_divergent_local_hybrid_hits", _SCHEDULER, None),
     Hook("update_state_after_alloc", _SCHEDULER, "request blocks num_external_tokens"),
     Hook("build_connector_meta", _SCHEDULER, "scheduler_output"),
@@ -123,7 +135,10 @@ class NoOtherAbstractMethod:
 
 
 def needs_of(version: str) -> list[Need]:
-    hooks = [hook for hook in HOOKS if _numbers(version) >= _numbers(hook.since)]
+    """A build from source may have any number, so the hooks that it has count too."""
+    hooks = [h for h in HOOKS if _numbers(version) >= _numbers(h.since) or drift.has(_BASE, h.name)]
+    replaced = {hook.replaces for hook in hooks}
+    hooks = [hook for hook in hooks if hook.name not in replaced]
     callers = dict.fromkeys(hook.caller for hook in hooks)
     needs: list[Need] = [*map(_definition, hooks), NoOtherAbstractMethod(), *_NAMES]
     needs += [*needs_caches.NEEDS, Defines(f"{_WORKER}:Worker", "reload_weights")]
@@ -140,7 +155,6 @@ def check() -> None:
 
     version, tested = vllm.__version__, f"{OLDEST} to {NEWEST}"
     in_range = _numbers(OLDEST) <= _numbers(version) <= _numbers(NEWEST)
-    # A build from source may have any number, so it is held to the oldest release's needs.
     drift.check("vLLM", version, tested, needs_of(max(version, OLDEST, key=_numbers)))
     if not in_range:
         logging.getLogger("vllm.kvbus").warning(

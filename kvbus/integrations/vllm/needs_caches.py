@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kvbus.integrations.drift import Calls, Defines, Has, Mentions, Need, Passes, Takes
+from kvbus.integrations.drift import Calls, Defines, Has, Mentions, Need, Passes, Takes, has
 
 _CACHES = "vllm.v1.kv_cache_interface"
 _LAYERS = "vllm.model_executor.layers.attention"
@@ -49,8 +49,6 @@ _IN_EVERY_RELEASE: list[Need] = [
     Passes("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter", "lora_request"),
     Mentions("vllm.lora.worker_manager:LRUCacheWorkerLoRAManager.add_adapter", "_load_adapter"),
     Mentions("vllm.model_executor.model_loader.reload.inplace:reload_weights", "model"),
-    # Without this, the tail of a loaded block could hold NaN.
-    Mentions("vllm.v1.core.sched.scheduler:Scheduler", "get_loaded_kv_cache_group_ids"),
 ]
 _WITH_MANAGER_CONFIGS: list[Need] = [
     Has(
@@ -76,8 +74,7 @@ class _OfThisRelease:
     """vLLM is imported only when the check runs, so that its absence is reported like the rest."""
 
     def missing(self) -> Iterator[str]:
-        has_configs = not any(Has(_CACHES, "ManagerConfig").missing())
-        for need in _WITH_MANAGER_CONFIGS if has_configs else _WITHOUT_THEM:
+        for need in _WITH_MANAGER_CONFIGS if has(_CACHES, "ManagerConfig") else _WITHOUT_THEM:
             yield from need.missing()
 
 

@@ -119,13 +119,14 @@ def _plans(config, workers):
     """Each worker's caches and the scheduler's, as vLLM's engine core works them out."""
     declared = [{name: each.declared() for name, each in w.layers.items()} for w in workers]
     arguments = config, declared, [1 << 24] * len(workers)
+    planner = kv_cache_utils
     if versions.HAS_MANAGER_CONFIGS:
-        from vllm.v1.core import kv_cache_planning
+        from vllm.v1.core import kv_cache_planning as planner
 
-        groups = kv_cache_planning.get_global_kv_cache_groups(config, declared)
-        plans = kv_cache_planning.get_kv_cache_configs(*arguments, groups)
-    else:
-        plans = kv_cache_utils.get_kv_cache_configs(*arguments)
+        arguments += (planner.get_global_kv_cache_groups(config, declared),)
+    if hasattr(planner, "plan_kv_cache"):  # since 0.36
+        return planner.plan_kv_cache(*arguments)[::-1]
+    plans = planner.get_kv_cache_configs(*arguments)
     return plans, kv_cache_utils.generate_scheduler_kv_cache_config(plans)
 
 

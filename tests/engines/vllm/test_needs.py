@@ -46,7 +46,7 @@ def test_a_version_outside_the_range_gets_a_warning(monkeypatch, log, version, w
     monkeypatch.setattr(vllm, "__version__", version)
     needs.check()
     warnings = [r.getMessage() for r in log.records if r.levelno == logging.WARNING]
-    assert any(f"0.32.0 to 0.35.0, and this is {version}" in text for text in warnings) == warns
+    assert any(f"0.32.0 to 0.36.0, and this is {version}" in text for text in warnings) == warns
 
 
 def test_a_newer_version_gets_a_warning(monkeypatch, log):
@@ -108,7 +108,7 @@ def test_a_method_of_the_worker_that_has_gone_is_refused(monkeypatch, tmp_path):
 
 
 def test_a_later_version_must_still_say_when_it_unmaps_the_cache(monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    monkeypatch.setattr(vllm, "__version__", "0.34.0")
     monkeypatch.delattr(Base, "unregister_kv_caches", raising=False)
     assert "unregister_kv_caches" in refusal()
 

@@ -51,7 +51,11 @@ class VllmServer(control.Server):
         self._loras = Loras(
             self._cores, models.lora_requests, lora_config.max_cpu_loras if lora_config else 1
         )
-        self.lora_table = self._loras if lora_config and self._alone else None
+        self._shares_experts = (
+            config.model_config.is_moe and config.parallel_config.data_parallel_size > 1
+        )
+        changeable = self._alone and not self._shares_experts
+        self.lora_table = self._loras if lora_config and changeable else None
 
     async def watch(self, agent: control.ServerAgent) -> None:
         """Bring `status` and the agent up to date."""
@@ -149,11 +153,11 @@ class VllmServer(control.Server):
     # ---- LoRAs, which come here only if there is no table ----
 
     async def load_lora(self, lora: control.Lora, command: Any, deadline: float) -> None:
-        self._need_one_api_process("load a LoRA")
+        self._need_changeable_loras("load a LoRA")
         raise self.lacks("load-lora without --enable-lora")
 
     async def unload_lora(self, command: control.UnloadLora, deadline: float) -> None:
-        self._need_one_api_process("unload a LoRA")
+        self._need_changeable_loras("unload a LoRA")
 
     # ---- Weights ----
 
@@ -307,7 +311,12 @@ class VllmServer(control.Server):
         if not self._alone:
             raise UsageError(f"vLLM can {action} while it runs only with --api-server-count 1")
 
+    def _need_changeable_loras(self, action: str) -> None:
+        if self._shares_experts:  # each rank must then have every LoRA in the same slot
+            raise UsageError(f"vLLM can't {action} while DP ranks share a model's experts")
+        self._need_one_api_process(action)
+
     def _need_whole_model(self) -> None:
         size = self._config.parallel_config.data_parallel_size
-        if self._config.model_config.is_moe and size > len(self.info.instances):
+        if self._shares_experts and size > len(self.info.instances):
             raise UsageError("other servers hold some of its experts, so use vLLM's own API on all")

@@ -50,9 +50,9 @@ def parameters(path):
 def replace_kernels(package):
     ops = package / "_cpu_ops.py"
     theirs = parameters(ops)
-    for name, ours in parameters(KERNELS).items():
-        if theirs.get(name) != ours:
-            sys.exit(f"overlay: {name} of {ops} takes {theirs.get(name)}, not {ours}")
+    for name, ours in parameters(KERNELS).items():  # an earlier release may lack some of them
+        if name in theirs and theirs[name] != ours[: len(theirs[name])]:
+            sys.exit(f"overlay: {name} of {ops} takes {theirs[name]}, not {ours}")
     ops.write_text(f"{ops.read_text()}\n\n{KERNELS.read_text()}")
 
 
