@@ -26,6 +26,7 @@ class Origins:
     def __init__(self, config: VllmConfig) -> None:
         self.config = config
         self._loras: OrderedDict[Lora, str] = OrderedDict()
+        self._model: str | None = None
         self.name_model()
         _follow_loads()
         _in_this_process.add(self)
@@ -49,7 +50,7 @@ class Origins:
 
     def name_model(self) -> None:
         model = self.config.model_config
-        self._model: str | None = origin.of_model(model.model, model.served_model_name)
+        self._model = origin.of_model(model.model, model.served_model_name)
 
     def name_lora(self, lora: Lora) -> None:
         self._loras[lora] = origin.of_weights(lora.path, lora.name)

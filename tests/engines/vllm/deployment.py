@@ -15,7 +15,8 @@ ENGINE_FLAGS = (
     *("--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 128),
     *("--block-size", 32, "--kv-cache-memory-bytes", 256 << 20, "--gpu-memory-utilization", 0.1),
 )
-ENGINE_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# The second lets DP ranks share a NUMA node.
+ENGINE_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_SIM_MULTI_NUMA": "1"}
 # What vLLM's own proxies add to the request that goes to prefill.
 FOR_PREFILL = {
     "max_tokens": 1,

@@ -75,6 +75,9 @@ class _Copier(OffloadingWorker):
     def wait(self, job_ids):
         pass
 
+    def make_compute_wait(self, job_ids):
+        pass
+
     def _finish(self, job_id):
         self._finished.append(TransferResult(job_id, success=True))
         return True

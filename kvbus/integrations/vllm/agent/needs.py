@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator
 
 from kvbus.integrations import drift
-from kvbus.integrations.drift import Has, Mentions, Need, Passes, Takes
-from kvbus.integrations.vllm.needs import NEWEST, OLDEST, Calls, Defines
+from kvbus.integrations.drift import Calls, Defines, Has, Mentions, Need, Passes, Takes
+from kvbus.integrations.vllm.needs import NEWEST, OLDEST
 
 _CORE = "vllm.v1.engine.core"
 _WORKER = "vllm.v1.worker.gpu_worker"

@@ -16,7 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader, get_layerwise_info
+from vllm.model_executor.model_loader.reload.layerwise import (
+    _get_original_loader,
+    get_layerwise_info,
+)
 from vllm.model_executor.model_loader.reload.meta import restore_layer_on_meta
 
 from kvbus import UsageError

@@ -207,7 +207,7 @@ def chunk_gated_delta_rule_cpu(
     checkpoint_offsets=None,
     checkpoint_slots=None,
 ):
-    """The compiled kernel keeps no checkpoints. So it first runs up to each, on a copy of the state."""
+    """The compiled kernel keeps no checkpoints. So it first runs up to each, on a copy."""
 
     def run(tokens, bounds, slots):
         inputs = [each[:, tokens].contiguous() for each in (query, key, value, g, beta)]
