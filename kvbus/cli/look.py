@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich import box
-from rich.console import Group
+from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 
 from kvbus import control
 from kvbus.cli.common import Config, Json, connect, duration_flag, out, print_json, size, with_flags
 from kvbus.config.settings import BusSettings
+from kvbus.control.census import Servers
 from kvbus.control.steps import agent_name
 from kvbus.errors import BusError, KVBusError, UsageError, printable
+from kvbus.messages.addresses import public_name
 from kvbus.messages.commands import Glance
-from kvbus.messages.fleet import Worker
+from kvbus.messages.fleet import ServerName, Worker
 
 _LONG_S = 5.0
+_ANY_WIDTH = 10_000
 _SERVER_FIELDS = [
     name for name in Worker.__struct_fields__ if name not in ("id", "secret", "leaving")
 ]
@@ -43,11 +47,11 @@ def ps(
     with connect(options, config) as client:
         if not watch:
             result = _survey(client, timeout)
-            print_json(_listing(result)) if as_json else out.print(_view(result))
+            print_json(_listing(result)) if as_json else _print_whole(_view(result))
         elif as_json or not out.is_terminal:
             while True:
                 result = _survey_through_outages(client, timeout)
-                print_json(_listing(result)) if as_json else out.print(_view(result))
+                print_json(_listing(result)) if as_json else _print_whole(_view(result))
         else:
             with Live(console=out, auto_refresh=False) as live:
                 while True:
@@ -57,23 +61,20 @@ def ps(
 @with_flags(BusSettings)
 def why(
     *,
-    room: Annotated[str, typer.Argument(help="A room id, or the id of the gateway's response.")],
+    room: Annotated[str, typer.Argument(help="A room, a response's id, or an X-Request-Id.")],
     timeout: Wait = 1.0,
     as_json: Json = False,
     config: Config = None,
     options: dict[str, Any],
 ) -> None:
     """Show a live or recent room's timeline, and what it waits for or why it failed."""
-    digits = room.removeprefix("chat").removeprefix("cmpl-")
-    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
-        raise UsageError(f"a room is an unsigned 64-bit number, not {room!r}")
     with connect(options, config) as client:
-        timeline = client.why(int(digits), timeout)
+        timeline = client.why(_room_of(client, room, timeout), timeout)
     if as_json:
         events = [event._asdict() for event in timeline.events]
         print_json({**vars(timeline), "room": str(timeline.room), "events": events})
     elif timeline.events:
-        out.print(_events(timeline))
+        _print_whole(Group(_events(timeline)))
         for rank in timeline.silent:
             typer.echo(f"{rank} did not answer.")
         typer.echo(f"Room {timeline.room}: {timeline.verdict}")
@@ -85,8 +86,7 @@ class _Survey(NamedTuple):
     """The ranks' loads, and the announcements of the servers that have an agent."""
 
     ranks: control.Result
-    servers: list[Worker]
-    silent_servers: list[str]
+    servers: Servers
 
 
 def _survey(client: control.Client, timeout: float) -> _Survey:
@@ -95,9 +95,10 @@ def _survey(client: control.Client, timeout: float) -> _Survey:
         found = threads.submit(client._servers, timeout)
         results = threads.map(client.survey, (control.Loads(), Glance()), (timeout, timeout))
         ranks = max(results, key=lambda result: sum(reply.ok for reply in result.replies))
-        servers, silent = found.result()
-    servers.sort(key=lambda server: (server.role != "prefill", server.name))
-    return _Survey(ranks, servers, sorted(agent_name(each.role, each.name) for each in silent))
+        servers = found.result()
+    for each in servers:
+        each.sort(key=lambda server: (server.role != "prefill", server.name))
+    return _Survey(ranks, servers)
 
 
 def _survey_through_outages(client: control.Client, timeout: float) -> _Survey:
@@ -105,87 +106,146 @@ def _survey_through_outages(client: control.Client, timeout: float) -> _Survey:
         return _survey(client, timeout)
     except BusError as error:
         time.sleep(timeout)
-        return _Survey(control.Result(ok=False, message=str(error), replies=(), silent=()), [], [])
+        nobody = control.Result(ok=False, message=str(error), replies=(), silent=())
+        return _Survey(nobody, Servers([], [], []))
 
 
 def _listing(survey: _Survey) -> dict[str, Any]:
     result = survey.ranks
-    servers = [{name: getattr(s, name) for name in _SERVER_FIELDS} for s in survey.servers]
+    servers = [
+        {name: getattr(server, name) for name in _SERVER_FIELDS}
+        | {"public_name": public_name(server.name)}
+        for server in survey.servers.answering
+    ]
     fields = ("instance", "role", "dp", "pp", "tp")
     ranks = [
         {**{name: getattr(reply, name) for name in fields}, **(reply.value or {})}
         for reply in result.replies
     ]
-    silent = [*result.silent, *survey.silent_servers]
-    return {"ranks": ranks, "servers": servers, "silent": silent, "message": result.message}
+    silent, lost = [*result.silent, *_names(survey.servers.silent)], _names(survey.servers.lost)
+    absent = {"silent": silent, "lost": lost, "message": result.message}
+    return {"ranks": ranks, "servers": servers, **absent}
 
 
 def _view(survey: _Survey) -> Group:
-    result = survey.ranks
-    headings = "instance role rank ready peers rooms oldest ok failed moved".split()  # noqa: SIM905
-    table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
-    notes = [result.message] if result.message else []
-    notes += [f"{name}: did not answer" for name in survey.silent_servers]
-    for reply in result.replies:
+    tables = [table for table in (_servers(survey), _ranks(survey)) if table.rows]
+    spaced = [part for table in tables for part in ("", table)][1:]
+    return Group(*spaced, *map(printable, _notes(survey)))
+
+
+def _servers(survey: _Survey) -> Table:
+    table = _table("server role engine host url ready weights requests KV failed aborted LoRAs")
+    for server in survey.servers.answering:
+        ranks = [reply for reply in survey.ranks.replies if reply.ok and _is_of(reply, server)]
+        row = (
+            *(_both_names(server.name), server.role, server.engine, server.host, server.url),
+            "yes" if server.accepting else "no",
+            server.weights_version or "-",
+            f"{server.running}" + (f" + {server.queued} queued" if server.queued else ""),
+            "-" if server.kv_usage is None else f"{server.kv_usage:.0%}",
+            *(_rooms_of(ranks, outcome) for outcome in ("failed", "aborted")),
+            ", ".join(sorted(server.loras)) or "-",
+        )
+        table.add_row(*map(printable, row))
+    for state, names in (("silent", survey.servers.silent), ("lost", survey.servers.lost)):
+        for each in names:
+            table.add_row(printable(_both_names(each.name)), each.role, "-", "-", "-", state)
+    return table
+
+
+def _ranks(survey: _Survey) -> Table:
+    table = _table("instance role rank ready peers rooms oldest ok failed aborted moved")
+    for reply in survey.ranks.replies:
         if not reply.ok:
             continue
         health, rooms, traffic = (reply.value[name] for name in ("health", "rooms", "traffic"))
         transports = Counter(peer["transport"] for peer in reply.value["peers"])
         requests = reply.value.get("requests")
         running = isinstance(requests, dict) and requests.get("running")
+        servers = (s.name for s in survey.servers.answering if _is_of(reply, s))
         row = (
-            reply.instance,
+            reply.instance + "".join(f" (in {name})" for name in servers if name != reply.instance),
             reply.role,
             f"{reply.dp}.{reply.pp}.{reply.tp}",
             "yes" if health["ready"] else "no",
             ", ".join(f"{count} {name}" for name, count in sorted(transports.items())) or "-",
             f"{rooms['open']}" + (f" ({running} requests)" if running else ""),
             f"{rooms['oldest_age_s']:.1f} s" if rooms["open"] else "-",
-            f"{traffic['success']:,}",
-            f"{traffic['failed']:,}",
+            *(f"{traffic[outcome]:,}" for outcome in ("success", "failed", "aborted")),
             size(traffic["bytes"]),
         )
         table.add_row(*map(printable, row))
-        if not health["ready"]:
-            notes.append(f"{reply.rank} is not ready: {health['reason']}")
-        if rooms["oldest_age_s"] > _LONG_S:
-            notes.append(f"{reply.rank} has an old room: try `kvbus why {rooms['oldest']}`")
-    told = {(r.role, r.instance) for r in result.replies if r.ok and r.value["health"]["reason"]}
-    for server in survey.servers:
-        if server.reason and (server.role, server.name) not in told:
-            notes.append(f"{server.role} {server.name!r} takes no requests: {server.reason}")
-    tables = [each for each in (table, _servers(survey.servers)) if each.rows]
-    return Group(
-        *tables[:1], *(part for t in tables[1:] for part in ("", t)), *map(printable, notes)
-    )
-
-
-def _servers(servers: list[Worker]) -> Table:
-    headings = (
-        "server",
-        "role",
-        "engine",
-        "address",
-        "ready",
-        "weights",
-        "requests",
-        "KV",
-        "LoRAs",
-    )
-    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")  # a name must be whole, to be typed
-    for server in servers:
-        row = (
-            *(server.name, server.role, server.engine, server.url.removeprefix("http://")),
-            "yes" if server.accepting else "no",
-            server.weights_version or "-",
-            f"{server.running}" + (f" + {server.queued} queued" if server.queued else ""),
-            "-" if server.kv_usage is None else f"{server.kv_usage:.0%}",
-            ", ".join(sorted(server.loras)) or "-",
-        )
-        table.add_row(*map(printable, row))
     return table
+
+
+def _notes(survey: _Survey) -> Iterator[str]:
+    result, servers = survey
+    if result.message:
+        yield result.message
+    for name in _names(servers.silent):
+        yield f"{name}: did not answer"
+    for name in _names(servers.lost):
+        yield f"{name}: is lost, since it left NATS without closing"
+    told = set()
+    for reply in (reply for reply in result.replies if reply.ok):
+        health, rooms = reply.value["health"], reply.value["rooms"]
+        if not health["ready"]:
+            told.add((reply.role, reply.instance))
+            yield f"{reply.rank} is not ready: {health['reason']}"
+        if rooms["oldest_age_s"] > _LONG_S:
+            yield f"{reply.rank} has an old room: try `kvbus why {rooms['oldest']}`"
+    for server in servers.answering:
+        if server.reason and (server.role, server.name) not in told:
+            yield f"{server.role} {server.name!r} takes no requests: {server.reason}"
+
+
+def _table(headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
+    for heading in headings.split():
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _is_of(reply: control.Reply, server: Worker) -> bool:
+    return reply.role == server.role and reply.instance in server.instances
+
+
+def _rooms_of(ranks: list[control.Reply], outcome: str) -> str:
+    """Each rank of a DP group counts each of its rooms."""
+    groups: Counter[tuple[str, int]] = Counter()
+    for reply in ranks:
+        groups |= Counter({(reply.instance, reply.dp): reply.value["traffic"][outcome]})
+    return f"{groups.total():,}" if ranks else "-"
+
+
+def _both_names(name: str) -> str:
+    return name if public_name(name) == name else f"{name} ({public_name(name)})"
+
+
+def _names(servers: list[ServerName]) -> list[str]:
+    return sorted(agent_name(each.role, each.name) for each in servers)
+
+
+def _room_of(client: control.Client, text: str, timeout: float) -> int:
+    """The workers' responses have the room in their ids. The engines' ranks are asked for it."""
+    digits = text.removeprefix("chat").removeprefix("cmpl-")
+    if digits.isascii() and digits.isdigit() and len(digits) <= 20:
+        return int(digits)
+    found = client.survey(control.FindRooms(text), timeout).replies
+    rooms = list(dict.fromkeys(room for reply in found if reply.ok for room in reply.value))
+    if not rooms:
+        raise UsageError(
+            f"{text!r} is neither a room, which is an unsigned 64-bit number, "
+            "nor a recent request of SGLang or vLLM"
+        )
+    if len(rooms) > 1:
+        typer.echo(f"That request also had rooms {', '.join(rooms[-9:-1])}.", err=True)
+    return int(rooms[-1])
+
+
+def _print_whole(view: Group) -> None:
+    """A name must be whole to be typed, so a narrow terminal wraps lines, and cuts nothing."""
+    Console(markup=False, highlight=False, emoji=False, width=_ANY_WIDTH).print(view)
 
 
 def _events(timeline: control.Timeline) -> Table:

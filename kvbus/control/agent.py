@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import math
 import socket
 import time
@@ -32,6 +33,7 @@ from kvbus.messages.bus_client import BusClient
 from kvbus.messages.commands import Command
 
 ANNOUNCE_S = 0.25
+_ANNOUNCEMENTS_PER_REPORT = 4
 
 
 class ServerAgent:
@@ -166,14 +168,22 @@ class ServerAgent:
         return fleet.Description(replace(self._announcement(), secret=None), self._roster.others())
 
     async def _keep_announcing(self) -> None:
-        while True:
-            self.announce()
-            self._roster.tick(time.monotonic())
+        for number in itertools.count():
+            self._publish(announcement := self._announcement())
+            if announcement.leaving or number % _ANNOUNCEMENTS_PER_REPORT == 0:
+                self._report(announcement)
+            self._roster.tick(time.monotonic(), leaving=announcement.leaving)
             await asyncio.sleep(ANNOUNCE_S)
 
     def _leave(self) -> None:
-        self._publish(replace(self._announcement(), leaving=True))
+        self._publish(announcement := replace(self._announcement(), leaving=True))
+        self._report(announcement)
+        self._roster.tick(time.monotonic(), leaving=True)
         self._url = None
+
+    def _report(self, announcement: fleet.Worker) -> None:
+        subject = self._bus_client.subjects.server_reports()
+        self._bus_client.bus.publish(subject, fleet.encode(replace(announcement, secret=None)))
 
     def _publish(self, announcement: fleet.Worker) -> None:
         self._bus_client.bus.publish(
@@ -207,6 +217,8 @@ class ServerAgent:
             queued=status.queued,
             kv_usage=status.kv_usage,
             bootstrap_port=info.bootstrap_port,
+            leaving=status.leaving,
+            stalled_s=status.stalled_s,
         )
 
     def _unfinished(self) -> int:

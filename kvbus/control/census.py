@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvbus.control import steps
-from kvbus.control.courier import DESCRIBE, Courier, Found, descriptions
+from kvbus.control.courier import DESCRIBE, Courier, descriptions
 from kvbus.control.pending_command import Address
 from kvbus.control.steps import Outcome
 from kvbus.messages import arguments, commands, fleet
@@ -74,13 +75,26 @@ async def take(courier: Courier, role: Role | None, timeout_s: float) -> list[Ta
     )
 
 
-async def servers(courier: Courier, timeout_s: float) -> Found:
-    """Those whose agents answer in time, and those that are connected to NATS and do not."""
+class Servers(NamedTuple):
+    """A cluster's servers, by how they took a survey.
+
+    Attributes:
+        silent: They are connected to NATS, and did not answer.
+        lost: They have gone in the last ten minutes, without saying so.
+    """
+
+    answering: list[fleet.Worker]
+    silent: list[ServerName]
+    lost: list[ServerName]
+
+
+async def servers(courier: Courier, timeout_s: float) -> Servers:
     deadline = time.monotonic() + timeout_s
     described = descriptions(await courier.send(Address(None, agent=True), DESCRIBE, deadline))
     found = [each.server for each in described]
     unheard = {name for each in described for name in each.others} - _names(*found)
-    return Found(found, await courier.listening(list(unheard), deadline) or [])
+    silent = await courier.listening(list(unheard), deadline) or []
+    return Servers(found, silent, [name for name in unheard if name not in silent])
 
 
 def _names(*servers: fleet.Worker) -> set[ServerName]:

@@ -15,7 +15,7 @@ from kvbus import limits
 from kvbus.config.options import seconds
 from kvbus.config.settings import BusSettings
 from kvbus.control import census, results, steps, timeline, whole_fleet
-from kvbus.control.courier import Courier, Found
+from kvbus.control.courier import Courier
 from kvbus.control.pending_command import Address, PendingCommand
 from kvbus.control.results import Result
 from kvbus.errors import UsageError
@@ -152,8 +152,7 @@ class Client:
         _encoded(order)
         return self._start(lambda: whole_fleet.run(self._courier, role, order, timeout_s))
 
-    def _servers(self, timeout: float) -> Found:
-        """The servers whose agents answer within `timeout` seconds, and the silent ones."""
+    def _servers(self, timeout: float) -> census.Servers:
         timeout_s = seconds("timeout", timeout)
         return self._start(lambda: census.servers(self._courier, timeout_s)).result()
 

@@ -50,6 +50,9 @@ class ServerStatus:
         kv_usage: The share of the KV pool that is in use, from 0 to 1.
         paused: Its own API has paused it, so a weights update does not wait for its requests.
         loras: Those that a request may name, if the server has no `lora_table`.
+        leaving: It is shutting down, so its silence will be no loss.
+        stalled_s: For how long the engine has not answered the front end. Past their
+            `worker_timeout`, gateways move the requests that have no token yet.
     """
 
     trouble: str | None = None
@@ -58,6 +61,8 @@ class ServerStatus:
     kv_usage: float | None = None
     paused: bool = False
     loras: tuple[Lora, ...] = ()
+    leaving: bool = False
+    stalled_s: float = 0.0
 
 
 class Server(ABC):

@@ -16,6 +16,8 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
+_PROBE = (b"x-kvbus-probe", b"1")
+
 
 class _Body(msgspec.Struct):
     """The field of a request that may name a LoRA."""
@@ -26,7 +28,8 @@ class _Body(msgspec.Struct):
 class Gate:
     """ASGI middleware. While the agent refuses requests, it answers 503 with the reason.
 
-    A request counts as running until its response has ended.
+    A request counts as running until its response has ended. A gateway's probe, which it knows by
+    a header, is refused too, and also while NATS is away.
 
     Args:
         agent: Gives the agent, or None while there is none, and then everything passes.
@@ -51,6 +54,8 @@ class Gate:
         path = scope["path"].removeprefix(scope.get("root_path", "")) if agent else None
         if agent and path in self._health and agent.refusal:
             await _refuse(send, 503, "unavailable", agent.refusal)
+        elif agent and _PROBE in scope["headers"] and (why := agent.refusal or agent.bus_trouble):
+            await _refuse(send, 503, "unavailable", why)
         elif agent and path in self._generating and scope["method"] in ("POST", "PUT"):
             await self._generate(agent, scope, receive, send)
         else:

@@ -51,6 +51,12 @@ class Why(Query, frozen=True):
     room: Id
 
 
+class FindRooms(Query, frozen=True):
+    """The recent rooms of an engine's request, oldest first, as text. Its adapter answers this."""
+
+    request_id: str
+
+
 class Get(Query, frozen=True):
     """The settings in force."""
 

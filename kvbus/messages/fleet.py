@@ -106,16 +106,24 @@ class Worker(_Message, frozen=True, kw_only=True):
     queued: Count = 0
     kv_usage: float | None = None
     bootstrap_port: Count | None = None
+    stalled_s: float = 0.0  # for how long its engine has not answered its front end
 
     def __repr__(self) -> str:
         return f"Worker({self.name!r})"
 
 
 class ServerName(_Message, frozen=True):
-    """Agents tell each other this, so that one can name another that has frozen."""
+    """What tells a server from the others."""
 
     role: Role
     name: Name
+
+
+class Introduction(_Message, frozen=True):
+    """Agents tell each other this, so that one can name another that has frozen or died."""
+
+    server: ServerName
+    leaving: bool = False
 
 
 class Description(_Message, frozen=True):

@@ -59,6 +59,10 @@ class Subjects:
         """Where agents tell each other their names. No name has this token."""
         return f"{self._root}.find.%servers"
 
+    def server_reports(self) -> str:
+        """Where servers are announced to metrics services, without their secrets."""
+        return f"{self._root}.news.%servers"
+
     def operator(self, operator_id: int) -> str:
         """Where the answers to one operator's orders go."""
         return f"{self._root}.operator.{operator_id:016x}"

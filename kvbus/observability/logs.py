@@ -9,7 +9,10 @@ from typing import Any
 
 from kvbus.errors import printable
 
-FIELDS = ("room", "rank", "outcome", "code", "transport", "bytes", "seconds", "status")
+FIELDS = (
+    *("room", "request_id", "traceparent", "rank", "outcome", "code"),
+    *("transport", "bytes", "seconds", "status"),
+)
 
 
 def configure(service: str, level: str, form: str) -> None:

@@ -16,13 +16,21 @@ from tests.support.host import PATIENCE_S, until
 
 
 @contextlib.contextmanager
-def unanswered_request(site):
+def unanswered_request(site, withheld=0):
     """Leaving the block hangs up."""
     body, address = json.dumps({"model": "synthetic", "prompt": "x"}), urlsplit(site.gateway.url)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    with socket.create_connection((address.hostname, address.port)) as connection:
-        connection.sendall((head + body).encode())
-        yield
+    with socket.create_connection((address.hostname, address.port), PATIENCE_S) as connection:
+        connection.sendall((head + body[: len(body) - withheld]).encode())
+        yield connection
+
+
+def test_clients_that_stall_lose_their_connection_and_keep_nobody_out(site):
+    site.start("p0", "d0", gateway={"max_requests": 1, "client_timeout": 1})
+    with contextlib.ExitStack() as stack:
+        halves = [stack.enter_context(unanswered_request(site, withheld=5)) for _ in range(3)]
+        assert complete(site.client()) == "hello"
+        assert [half.recv(12) for half in halves] == [b"HTTP/1.1 408"] * 3
 
 
 def test_a_hang_up_an_abort_and_overload(site, threads):

@@ -67,6 +67,81 @@ def test_streams_hold_back_half_a_character_and_half_a_stop_string(client):
     assert "".join(chunk.choices[0].text for chunk in stream) == "x" * 16
 
 
+def test_fields_that_ask_for_nothing_are_served_and_so_is_ignore_eos(client):
+    nothing = {"ignore_eos": False, "repetition_penalty": 1.0, "top_k": -1, "logprobs": False}
+    nothing |= {"stop_token_ids": [], "skip_special_tokens": True, "echo": False, "best_of": None}
+    answer = client.completions.create(model=MODEL, prompt="ab", extra_body=nothing)
+    assert (answer.choices[0].text, answer.usage.completion_tokens) == ("ab", 3)
+    answer = client.completions.create(model=MODEL, prompt="ab", extra_body={"ignore_eos": True})
+    assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("length", 16)
+
+
+def test_several_prompts_and_samples_come_back_as_one_answer(client):
+    prompts = [f"prompt {n}" for n in range(10)]
+    expected = [prompt for prompt in prompts for _ in range(3)]
+    asked = {"model": MODEL, "prompt": prompts, "n": 3}
+    answer = client.completions.create(**asked)
+    assert [(each.index, each.text) for each in answer.choices] == list(enumerate(expected))
+    assert answer.usage.to_dict() == {
+        "prompt_tokens": 80,
+        "completion_tokens": 270,
+        "total_tokens": 350,
+    }
+
+    usage = {"include_usage": True}
+    *chunks, last = client.completions.create(**asked, stream=True, stream_options=usage)
+    texts = [""] * len(expected)
+    for chunk in chunks:
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert (texts, last.choices, last.usage) == (expected, [], answer.usage)
+    assert {chunk.id for chunk in chunks} == {last.id}
+    choices = client.chat.completions.create(**chat("hi"), n=2).choices
+    assert [(each.index, each.message.content) for each in choices] == [(0, "hi"), (1, "hi")]
+
+
+def test_one_bad_prompt_fails_the_whole_list(site, client):
+    with pytest.raises(openai.BadRequestError, match="no tokens"):
+        client.completions.create(model=MODEL, prompt=["a" * 200, ""], max_tokens=200)
+    site.wait_until_idle("p0", "d0", "d1")
+
+
+def test_health_and_the_tokenizer(site):
+    def post(path, key=KEY, **body):
+        status, text = fetch(site.gateway.url + path, json.dumps(body).encode(), {"X-Api-Key": key})
+        return json.loads(text) if status == 200 else (status, json.loads(text)["error"]["message"])
+
+    assert site.gateway.get("/health") == (200, "ok\n")
+    assert post("/tokenize", model=MODEL, prompt="hi")["tokens"] == [104, 105]
+    assert post("/tokenize", messages=chat("hi")["messages"])["count"] == 2
+    assert post("/detokenize", tokens=[104, 105]) == {"prompt": "hi"}
+    assert post("/detokenize", tokens=[999]) == (
+        400,
+        "bad request: token ids must be from 0 to 256",
+    )
+    assert post("/tokenize", "wrong", prompt="hi")[0] == 401
+    assert post("/generate", text="hi") == (
+        404,
+        "can't POST /generate: only sglang servers have it",
+    )
+
+
+def test_a_requests_id_and_trace_reach_both_workers(site, client):
+    context = {"X-Request-Id": "ours 1", "traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
+    response = client.chat.completions.with_raw_response.create(**chat("a"), extra_headers=context)
+    assert response.headers["X-Request-Id"] == "ours 1"
+    facts = {"request_id": "ours 1", "traceparent": context["traceparent"]}
+    until(lambda: sum(len(worker.logged(**facts)) for worker in site.workers.values()) == 2)
+    until(lambda: site.gateway.logged(request_id="ours 1", status=200))
+
+
+def test_streams_are_timed(site, client):
+    before = site.gateway.scrape()
+    assert len(list(client.completions.create(model=MODEL, prompt="abcd", stream=True))) == 5
+    after = site.gateway.scrape()
+    names = (f"kvbus_gateway_{name}_token_seconds_count" for name in ("first", "inter"))
+    assert [after(name) - before(name) for name in names] == [1, 3]
+
+
 def test_many_requests_at_once_each_get_their_own_kv_from_both_decoders(site, client, threads):
     before = [site.load(name, "traffic")["success"] for name in ("d0", "d1")]
     prompts = [f"{n}:" * (1 + 3 * n) for n in range(48)]
@@ -110,12 +185,15 @@ BAD = {
     "missing required field `prompt`": (400, {"prompt": None}),
     "the prompt has no tokens": (400, {"prompt": ""}),
     "token ids must be from 0 to 256": (400, {"prompt": [1, 1 << 70]}),
-    "one `prompt` a request": (400, {"prompt": ["a", "b"]}),
+    "at most 1024 sequences": (400, {"prompt": ["a"] * 2000}),
+    "far over any model's context": (400, {"prompt": [1] * (1 << 20)}),
+    "over 256 fields": (400, dict.fromkeys(map(str, range(300)))),
     "$.max_tokens": (400, {"max_tokens": 0}),
     "$.temperature": (400, {"temperature": 3}),
     "$.stop": (400, {"stop": [""]}),
     "did you mean 'temperature'": (400, {"temprature": 1}),
-    "don't support `n`": (400, {"n": 2}),
+    "`n`: Expected `int` >= 1": (400, {"n": 0}),
+    "don't support `repetition_penalty`": (400, {"repetition_penalty": 1.1}),
     "don't support `logprobs`": (400, {"logprobs": 0}),
     "don't fit in the model's context": (400, {"max_tokens": 1 << 17}),
     "the prompt has 40000 tokens, and the pool holds": (400, {"prompt": "x" * 40000}),

@@ -71,7 +71,7 @@ class Tiny:
 
         generate = self.model(name, lora).generate
         output = generate(input_ids=torch.tensor([prompt]), max_new_tokens=TOKENS, do_sample=False)
-        return " ".join(f"w{token}" for token in output[0, len(prompt) :].tolist())
+        return "".join(f" w{token}" for token in output[0, len(prompt) :].tolist())
 
 
 @pytest.fixture(scope="module")

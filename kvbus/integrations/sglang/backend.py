@@ -12,6 +12,7 @@ from sglang.srt.disaggregation.utils import KVClassType
 from sglang.srt.environ import envs
 
 import kvbus
+from kvbus.integrations.recent_rooms import RecentRooms
 from kvbus.integrations.sglang import names, options, pools
 from kvbus.integrations.sglang.first_token import FirstTokenRows
 from kvbus.integrations.sglang.origins import Origins
@@ -87,6 +88,7 @@ class Manager(BaseKVManager):
         name, http_port = names.of_instance(role)
         self.bus = kvbus.KVManager(role, name, pool, **options.manager_options(args))
         self.names = names.Names(self.bus)
+        self.recent = RecentRooms(self.bus)
         try:
             options.check_direct_writes(role, self.bus.max_fence_s)
         except kvbus.UsageError:

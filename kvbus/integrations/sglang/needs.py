@@ -186,7 +186,7 @@ _HOOKS: list[Need] = [
     Has(
         f"{REQUESTS}:Req",
         f"""origin_input_ids lora_id multimodal_inputs input_embeds {SALT} bootstrap_room
-        disagg_kv_sender""",
+        rid disagg_kv_sender""",
     ),
     Mentions(f"{REQUESTS}:Req.build_rebootstrap_payload", "input_ids rid bootstrap_host"),
     Has(MEDIA_IDS, "MM_PAD_SHIFT_VALUE"),

@@ -103,6 +103,7 @@ class Sender(_Room[KVSender], BaseKVSender):
         mgr = self.kv_mgr
         with self._failing_on_mistakes():
             self._handle = mgr.bus.sender(self._room_id(), origin=mgr.origins.of(req, token_ids))
+            mgr.recent.note(self._handle.room).request_id = req.rid
             mgr.names.expect(self.bootstrap_addr, self._handle)
 
     def pop_decode_prefix_len(self) -> int:
@@ -230,6 +231,7 @@ class Receiver(_Room[KVReceiver], BaseKVReceiver):
         with self._failing_on_mistakes():
             room, origin = self._room_id(), mgr.origins.of(req, token_ids)
             self._handle = mgr.bus.receiver(self.bootstrap_addr, room, origin=origin)
+            mgr.recent.note(room).request_id = req.rid
 
     def note_queued_kernels(self) -> None:
         """SGLang has just given the request its pages. Nothing lands before these kernels end.

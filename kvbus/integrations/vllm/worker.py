@@ -14,12 +14,15 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvbus import ErrorCode, KVManager, KVPoll, KVReceiver, KVSender, UsageError
+from kvbus import ErrorCode, KVManager, KVPoll, KVReceiver, KVSender, TransferError, UsageError
+from kvbus.integrations.recent_rooms import RecentRooms
 from kvbus.integrations.vllm.cache import Cache, Place
 from kvbus.integrations.vllm.config import log, manager_options, role_of
 from kvbus.integrations.vllm.orders import Orders, Transfer
 from kvbus.integrations.vllm.origins import Origins
 from kvbus.integrations.vllm.ticket import PrefillRoom, Prompt
+
+_GIVEN_UP = "the proxy gave its request up"
 
 
 class _Queued(NamedTuple):
@@ -38,6 +41,7 @@ class WorkerSide:
         # vLLM gives each DP rank an engine id of its own, so each is an instance.
         name = config.kv_transfer_config.engine_id
         self.manager = KVManager(role_of(config), name, cache.pool, **manager_options(config))
+        self.recent = RecentRooms(self.manager)
         # vLLM fails on a report that it does not expect. So a room is in `_request_ids` only from
         # its `Transfer` on, and one that fails in `_queued` stays there until its next order.
         self._queued: dict[PrefillRoom, _Queued] = {}
@@ -75,6 +79,7 @@ class WorkerSide:
         results = KVConnectorTransferResults(finished_recving={*rejected}, failed_recving=rejected)
         for handle in self.manager.completed():
             self.on_room_end(handle)
+            self.recent.ended(handle.room, handle.error)
             handle.clear()
             self._live.discard(handle)
             if (request_id := self._request_ids.pop(handle, None)) is None:
@@ -89,6 +94,14 @@ class WorkerSide:
                     results.failed_recving.add(request_id)
         return results
 
+    def cancel(self, room: int) -> None:
+        """On prefill. vLLM answers a step before it has its sender opened, so this may be first."""
+        if self.manager.role == "prefill" and self.recent.note(room).state == "open":
+            self.recent.ended(room, TransferError(ErrorCode.ABORTED, _GIVEN_UP))
+            for sender in self._request_ids:
+                if sender.room == room:
+                    sender.abort(_GIVEN_UP)
+
     def close(self) -> None:
         self.manager.close()
 
@@ -97,6 +110,11 @@ class WorkerSide:
         origin = self._origins.of(prompt)
         sender = self.manager.sender(transfer.source.room, tag=prompt.tag, origin=origin)
         self._request_ids[sender] = transfer.request_id
+        note = self.recent.note(transfer.source.room)
+        note.request_id = transfer.request_id
+        if note.state == "failed":
+            sender.abort(note.reason)
+            return
         try:
             place = self._cache.place(transfer.blocks, transfer.num_tokens, 0)
             sender.init(transfer.num_tokens)
@@ -117,10 +135,11 @@ class WorkerSide:
             log.warning("can't load the KV in room %d: %s", source.room, error)
             return None
         self._live.add(receiver)
+        self.recent.note(source.room)
         return receiver
 
     def _load(self, transfer: Transfer, kernels_done: Any) -> None:
-        request_id = transfer.request_id
+        request_id = self.recent.note(transfer.source.room).request_id = transfer.request_id
         if transfer.source not in self._queued:
             log.warning("can't load the KV of %s: its room could not be opened", request_id)
             self._rejected.add(request_id)

@@ -1,41 +1,65 @@
-"""Keeps a gateway's pool in step with what the servers' agents announce on the bus."""
+"""Adds servers to a gateway's pool, and follows them, by what their agents announce on the bus."""
 
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
-import time
 from collections.abc import Container
 
-from kvbus.errors import printable
+from kvbus.errors import BusError, printable
 from kvbus.messages import fleet
 from kvbus.messages.bus_client import BusClient
 from kvbus.messages.codec import Malformed
-from kvbus.services.gateway.pool import Member, Pool
+from kvbus.services.gateway.members import Member
+from kvbus.services.gateway.pool import Pool
 from kvbus.services.serving.service import Service
 from kvbus.services.serving.settings import GatewaySettings
 
 log = logging.getLogger("kvbus")
 
-_SWEEP_S = 0.5
+_REDIAL_S = 5.0
 
 
 class Announcements:
     """Adds the servers of these engines to the pool, or follows only those that it lists."""
 
     def __init__(self, pool: Pool, settings: GatewaySettings, engines: Container[str]) -> None:
-        self.bus_client = BusClient(settings.access(), settings.cluster, "gateway")
+        self._bus_client = BusClient(settings.access(), settings.cluster, "gateway")
         self._pool = pool
         self._listed = list(pool.members.values())
         self._engines = engines
         self._engine_key = settings.engine_api_key
-        self._patience_s = max(settings.worker_timeout, 2 * _SWEEP_S)
+        self._joined = False
+
+    @property
+    def trouble(self) -> str | None:
+        """Listed servers can be served with no bus, so it counts only once it has been reached."""
+        return self._bus_client.trouble if self._joined else None
 
     async def start(self, service: Service) -> None:
-        bus_client = await service.stack.enter_async_context(self.bus_client)
+        if self._listed:
+            service.background(self._join_when_possible(service))
+        else:
+            await self._join(service)
+
+    async def _join(self, service: Service) -> None:
+        bus_client = await service.stack.enter_async_context(self._bus_client)
         bus_client.bus.subscribe(bus_client.subjects.workers(), self._hear)
         await bus_client.settle()
-        service.background(self._forget_the_silent())
+        self._joined = True
+
+    async def _join_when_possible(self, service: Service) -> None:
+        for attempt in itertools.count():
+            try:
+                await self._join(service)
+                return
+            except BusError as error:
+                if attempt == 0:
+                    log.warning("loads and weights versions are not followed for now: %s", error)
+                if self._bus_client.denial:
+                    return
+            await asyncio.sleep(_REDIAL_S)
 
     def _hear(self, data: bytes) -> None:
         try:
@@ -44,34 +68,24 @@ class Announcements:
             return
         if server.engine not in self._engines:
             return
-        if self._listed:
-            for listed in self._listed:
-                if listed.is_at(server):
-                    listed.follow(server)
-        elif server.leaving:
-            self._forget(server.id, "has left")
-        else:
-            if (member := self._pool.members.get(server.id)) is None:
-                key = server.secret or self._engine_key
-                member = Member(server.role, server.name, server.url, key=key)
-                self._pool.members[server.id] = member
-                log.info("%s has joined, with model %r", member, server.model)
-            if member.announced and server.weights_version != member.weights_version:
-                log.info(
-                    "%s has weights version %s", member, printable(str(server.weights_version))
-                )
-            member.follow(server)
+        for listed in self._listed:
+            if listed.is_at(server):
+                listed.follow(server)
+        if self._listed or (server.leaving and server.id not in self._pool.members):
+            return
+        member = self._pool.members.get(server.id) or self._add(server)
+        if member.announced and server.weights_version != member.weights_version:
+            log.info("%s has weights version %s", member, printable(str(server.weights_version)))
+        member.follow(server)
 
-    async def _forget_the_silent(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_S)
-            since = time.monotonic() - self._patience_s
-            for key, member in list(self._pool.members.items()):
-                if member.heard_at < since and self._listed:
-                    member.announced = False  # its probes take over
-                elif member.heard_at < since:
-                    self._forget(key, "has fallen silent")
-
-    def _forget(self, key: object, why: str) -> None:
-        if member := self._pool.members.pop(key, None):
-            log.info("%s %s", member, why)
+    def _add(self, server: fleet.Worker) -> Member:
+        for earlier in self._pool.members.values():
+            if earlier.url == server.url:  # whose probes would now reach its successor
+                earlier.leaving, earlier.refusal = True, "it has restarted"
+        key = server.secret or self._engine_key
+        member = Member(server.role, server.name, server.url, key, server.engine)
+        # Or it would draw every request until it had caught up.
+        member.share = min((m.share for m in self._pool.of_role(server.role)), default=0.0)
+        self._pool.members[server.id] = member
+        log.info("%s has joined, with model %r", member, server.model)
+        return member

@@ -10,18 +10,19 @@ import msgspec
 from msgspec import Meta
 
 from kvbus.errors import hint
-from kvbus.services.gateway.calls import DONE, Call, event, invalid
-from kvbus.services.serving.jobs import Positive, PrefillJob, Sampling, Token, Turn
+from kvbus.services.gateway.calls import Call, invalid
+from kvbus.services.gateway.output import event
+from kvbus.services.gateway.routes import CHAT, DONE
+from kvbus.services.serving.jobs import Positive, PrefillJob, Refusal, Sampling, Token, Turn
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
 # Fields that the workers don't implement, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
-    "logprobs": (),
+    "logprobs": (False,),
     "top_logprobs": (0,),
     "logit_bias": ({},),
     "frequency_penalty": (0,),
@@ -29,8 +30,36 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),
+    "functions": ([],),
+    "modalities": (["text"],),
+    # SGLang's and vLLM's own.
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "repetition_penalty": (1,),
+    "length_penalty": (1,),
+    "priority": (0,),
+    "stop_token_ids": ([],),
+    "bad_words": ([],),
+    "chat_template_kwargs": ({},),
+    "use_beam_search": (False,),
+    "include_stop_str_in_output": (False,),
+    "no_stop_trim": (False,),
+    "continue_final_message": (False,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "add_generation_prompt": (True,),
 }
-_IGNORED = {"model", "stream", "user", "metadata", "store", "service_tier", "parallel_tool_calls"}
+# `n` has been split into calls, and the workers have no cache for a key or a salt to steer.
+_IGNORED = {
+    *("model", "stream", "n", "user", "metadata", "store", "service_tier", "parallel_tool_calls"),
+    *("safety_identifier", "prompt_cache_key", "cache_salt"),
+}
+_LONGEST_NEUTRAL = 64  # bytes of JSON
+# Decoding takes time and memory for each value, and there is a comma between any two.
+_MOST_COMMAS = 1 << 19
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -72,6 +101,7 @@ class _Request(msgspec.Struct, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     seed: int | None = None
+    ignore_eos: bool = False
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
     stream_options: _StreamOptions | None = None
     session_params: _SessionParams | None = None
@@ -80,7 +110,7 @@ class _Request(msgspec.Struct, kw_only=True):
 class _Completion(_Request, kw_only=True):
     """The body of a request to /v1/completions."""
 
-    prompt: str | list[int | str | list[int]]
+    prompt: str | list[int]
 
 
 class _Chat(_Request, kw_only=True):
@@ -103,11 +133,13 @@ class Completion:
             self.job = PrefillJob(room, "", turns, limit, sampling)
         else:
             limit = request.max_tokens or _DEFAULT_COMPLETION_TOKENS
-            self.job = PrefillJob(room, _one_prompt(request.prompt), (), limit, sampling)
+            self.job = PrefillJob(room, request.prompt, (), limit, sampling)
         self.stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
         self.session = request.session_params.id if request.session_params else None
+        self.ignore_eos = request.ignore_eos
         self.prompt_tokens = 0
         self._call = call
+        self._chat = call.route is CHAT
         self._streams_usage = request.stream_options and request.stream_options.include_usage
         self._created = int(time.time())
         self._texts: list[str] = []
@@ -129,14 +161,14 @@ class Completion:
 
     def _choice(self, key: str, text: str, finish: str | None) -> dict[str, Any]:
         said: dict[str, Any] = {"text": text}
-        if self._call.chat:
+        if self._chat:
             role = {"role": "assistant"} if key == "message" or len(self._texts) == 1 else {}
             said = {key: {**role, "content": text}}
         return {"index": 0, **said, "logprobs": None, "finish_reason": finish}
 
     def _body(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         prefix, kind = "cmpl", "text_completion"
-        if self._call.chat:
+        if self._chat:
             prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * self._call.stream
         return {
             "id": f"{prefix}-{self.job.room}",
@@ -152,24 +184,26 @@ class Completion:
 
 
 def _parse(call: Call) -> _Chat | _Completion:
-    kind: type[_Chat | _Completion] = _Chat if call.chat else _Completion
+    kind: type[_Chat | _Completion] = _Chat if call.route is CHAT else _Completion
     known = {*kind.__struct_fields__, *_IGNORED}
-    given = {name: value for name, value in call.body.items() if value is not None}
+    given = {name: value for name, value in call.body.items() if value != msgspec.Raw(b"null")}
     for name, value in given.items():
         if name in _UNSUPPORTED:
-            if value is not False and value not in _UNSUPPORTED[name]:
+            if len(value) > _LONGEST_NEUTRAL or not _is_neutral(name, call.get(name, Any)):
                 raise invalid(f"these workers don't support `{name}`", name)
         elif name not in known:
             raise invalid(f"unknown field {name[:100]!r}{hint(name[:100], known)}", name[:100])
+    text = msgspec.json.encode(given)
+    if text.count(b",") > _MOST_COMMAS:
+        raise Refusal(400, "context_length_exceeded", "the request is far over any model's context")
     try:
-        return msgspec.convert(given, kind)
-    except msgspec.ValidationError as error:
+        request: _Chat | _Completion = msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise invalid(error) from None
+    return request
 
 
-def _one_prompt(prompt: str | list[Any]) -> str | list[int]:
-    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
-        return prompt
-    if len(prompt) > 1:
-        raise invalid("these workers take one `prompt` a request", "prompt")
-    return _one_prompt(prompt[0])
+def _is_neutral(name: str, value: object) -> bool:
+    """To Python, 0 equals false. But `logprobs: 0` asks for each token's log-prob."""
+    same_kind = (each for each in _UNSUPPORTED[name] if (each is False) == (value is False))
+    return value in same_kind

@@ -1,91 +1,23 @@
-"""The servers behind a gateway, and the choice of a pair among them."""
+"""The servers behind a gateway, and which of them can serve a call together."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from kvbus.errors import hint
-from kvbus.messages import fleet
 from kvbus.messages.wire import Role
+from kvbus.services.gateway import choice
+from kvbus.services.gateway.members import Member
+from kvbus.services.gateway.prefixes import Prompt
+from kvbus.services.gateway.routes import Route
 from kvbus.services.serving.jobs import Refusal
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
-_turns = itertools.count(1)
-
-
-@dataclass(eq=False)
-class Member:
-    """A prefill or decode server as the gateway knows it: its address, models and load.
-
-    A listed server that has not `announced` itself has an unknown weights version and unknown
-    digests. It is paired with any other, and a room then refuses what does not match.
-    """
-
-    role: Role
-    name: str
-    url: str
-    models: tuple[str, ...] = ()
-    key: str | None = field(default=None, repr=False)
-    engine: str = "kvbus"
-    loras: dict[str, str] = field(default_factory=dict)  # each name's digest
-    weights_version: str | None = None
-    announced: bool = False
-    reachable: bool = True  # false while a listed server fails its probes
-    addresses: frozenset[str] = frozenset()  # what a listed server's host name stands for
-    accepting: bool = False  # also false from a failure until it is heard from again
-    bootstrap_port: int | None = None  # SGLang's
-    heard_at: float = field(default_factory=time.monotonic)
-    ours: int = 0  # requests from this gateway
-    others: int = 0  # and from other gateways, when it last said
-    turn: int = 0
-    _peak: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.role} {self.name!r}"
-
-    @property
-    def host(self) -> str | None:
-        return urlsplit(self.url).hostname
-
-    @property
-    def load(self) -> int:
-        return self.ours + self.others
-
-    def serves(self, model: str) -> bool:
-        return model in self.models or model in self.loras
-
-    def is_at(self, server: fleet.Worker) -> bool:
-        """Whether an announcement is this listed server's own."""
-        ours, theirs = urlsplit(self.url), urlsplit(server.url)
-        same_host = theirs.hostname in (ours.hostname, *self.addresses)
-        return (self.role, ours.port) == (server.role, theirs.port) and same_host
-
-    def follow(self, server: fleet.Worker) -> None:
-        self.announced, self.heard_at = True, time.monotonic()
-        self.accepting = self.reachable and server.accepting and not server.leaving
-        self.engine, self.bootstrap_port = server.engine, server.bootstrap_port
-        self.models, self.loras = (server.model, *server.other_models), server.loras
-        self.weights_version = server.weights_version
-        self.reported(server.running + server.queued)
-
-    def reported(self, running: int) -> None:
-        """The count may be old enough to hold requests of ours that have ended since."""
-        self.others, self._peak = max(0, running - self._peak), self.ours
-
-    @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        self.ours += 1
-        self.turn, self._peak = next(_turns), max(self._peak, self.ours)
-        try:
-            yield
-        finally:
-            self.ours -= 1
+_LOST_KEPT_S = 120.0
 
 
 class Pair(NamedTuple):
@@ -95,75 +27,144 @@ class Pair(NamedTuple):
     decode: Member
 
 
+@dataclass
+class Search:
+    """What a call needs of its servers, and what it has learnt of them.
+
+    Attributes:
+        tried: Those of failed attempts, which are chosen only if there is no other.
+        full: Those that have no place for it.
+    """
+
+    model: str
+    route: Route
+    prompt: Prompt
+    tried: set[Member] = field(default_factory=set)
+    full: set[Member] = field(default_factory=set)
+
+    def takes(self, member: Member) -> bool:
+        able = member.serves(self.model) and member.engine in self.route.engines
+        return able and not member.trouble and member not in self.full
+
+    def best(self, members: Iterable[Member], tie: Callable[[Member], object]) -> Member | None:
+        doubts = {member: (member.suspect, member in self.tried) for member in members}
+        least = min(doubts.values(), default=None)
+        sound = [member for member in doubts if doubts[member] == least]
+        return choice.best(sound, self.prompt, tie) if sound else None
+
+
 class Pool:
-    """The servers that the gateway knows, from which it picks a pair for each request."""
+    """The servers that the gateway knows, from which it picks a pair for each request.
+
+    Attributes:
+        lost: When each server went that had not said that it would leave.
+    """
 
     def __init__(self) -> None:
         self.members: dict[object, Member] = {}
+        self.lost: dict[tuple[Role, str], float] = {}
+
+    def remove(self, key: object) -> None:
+        member, now = self.members.pop(key), time.monotonic()
+        if not member.leaving:
+            self.lost = {name: at for name, at in self.lost.items() if at > now - _LOST_KEPT_S}
+            self.lost[member.role, member.name] = now
+
+    def lately_lost(self) -> list[tuple[Role, str]]:
+        since = time.monotonic() - _LOST_KEPT_S
+        return [name for name, at in list(self.lost.items()) if at > since]
+
+    def of_role(self, role: Role) -> list[Member]:
+        return [member for member in self.members.values() if member.role == role]
+
+    def base_models(self) -> set[str]:
+        return {model for member in self.members.values() for model in member.models}
 
     def models(self) -> list[str]:
         """The base models, and each LoRA that both roles have with the same content."""
-        members = self.members.values()
         loras = {
             name
-            for prefill, decode in itertools.product(*map(self._of_role, _ROLES))
+            for prefill, decode in itertools.product(*map(self.of_role, _ROLES))
             for name in prefill.loras.keys() & decode.loras.keys()
             if _same_lora(prefill, decode, name)
         }
-        return sorted({model for member in members for model in member.models} | loras)
+        return sorted(self.base_models() | loras)
 
-    def pick(
-        self, model: str, tried: Collection[Member] = (), full: Collection[Member] = ()
-    ) -> Pair | None:
-        """The least loaded pair that fits together, of servers not yet tried as far as can be."""
-        prefills = self._ready("prefill", model, full)
-        for prefill in sorted(prefills, key=lambda m: (m in tried, m.load, m.turn)):
-            if decode := self.decode_for(prefill, model, tried, full):
-                return Pair(prefill, decode)
+    def has_pair(self, model: str) -> bool:
+        ready = (self._ready(role, model) for role in _ROLES)
+        return any(fits(p, d, model) for p, d in itertools.product(*ready))
+
+    def pick(self, search: Search) -> Pair | None:
+        decodes = list(filter(search.takes, self.of_role("decode")))
+        prefills = (
+            prefill
+            for prefill in filter(search.takes, self.of_role("prefill"))
+            if any(fits(prefill, decode, search.model) for decode in decodes)
+        )
+        prefill = search.best(prefills, lambda _: 0)
+        decode = prefill and self.decode_for(prefill, search)
+        return Pair(prefill, decode) if prefill and decode else None
+
+    def decode_for(self, prefill: Member, search: Search) -> Member | None:
+        """Among equals: one of prefill's engine, and then one on its host."""
+        decodes = filter(search.takes, self.of_role("decode"))
+        fitting = (decode for decode in decodes if fits(prefill, decode, search.model))
+        host = prefill.host
+        return search.best(fitting, lambda m: (m.engine != prefill.engine, m.host != host))
+
+    def pick_one(self, search: Search) -> Member | None:
+        """For a call that runs no model. A prefill's front end has no tokens to stream."""
+        return search.best(
+            filter(search.takes, self.members.values()), lambda m: m.role == "decode"
+        )
+
+    def note(self, member: Member, search: Search) -> None:
+        """`member` is given the prompt."""
+        choice.note(member, self.of_role(member.role), search.prompt)
+
+    def why_never(self, model: str, route: Route) -> Refusal | None:
+        """Why no wait would bring a pair."""
+        serving = [member for member in self.members.values() if member.serves(model)]
+        if not any(model in member.models for member in serving):
+            models = self.models()
+            if models and model not in models:
+                instead = hint(model, models) or f"; there is {', '.join(map(repr, models))}"
+                if serving:
+                    instead = (
+                        ": prefill and decode don't both have that LoRA, with the same content"
+                    )
+                reason = f"there is no model {model!r}{instead}"
+                return Refusal(404, "model_not_found", reason, "model")
+        if serving and not any(member.engine in route.engines for member in serving):
+            reason = f"can't POST {route.path}: only {' and '.join(route.engines)} servers have it"
+            return Refusal(404, "no_route", reason)
         return None
 
-    def decode_for(
-        self,
-        prefill: Member,
-        model: str,
-        tried: Collection[Member] = (),
-        full: Collection[Member] = (),
-    ) -> Member | None:
-        """Among equals: one of prefill's engine, then on its host, then the longest unused."""
+    def why_no_pair(self, model: str | None) -> Refusal:
+        """`model` is None if no server has said which it has."""
+        unfound = f"no server has been found{_troubles(self.members.values())}"
+        return Refusal(503, "unavailable", unfound if model is None else self._why_no_pair(model))
 
-        def cost(m: Member) -> tuple[int, ...]:
-            return m in tried, m.load, m.engine != prefill.engine, m.host != prefill.host, m.turn
-
-        fitting = (m for m in self._ready("decode", model, full) if fits(prefill, m, model))
-        return min(fitting, key=cost, default=None)
-
-    def why_no_pair(self, model: str) -> Refusal:
-        models = self.models()
-        if models and model not in models:
-            instead = hint(model, models) or f"; there is {', '.join(map(repr, models))}"
-            if any(model in member.loras for member in self.members.values()):
-                instead = ": prefill and decode don't both have that LoRA, with the same content"
-            return Refusal(404, "model_not_found", f"there is no model {model!r}{instead}", "model")
-        ready = {role: self._ready(role, model, ()) for role in _ROLES}
+    def _why_no_pair(self, model: str) -> str:
+        ready = {role: self._ready(role, model) for role in _ROLES}
         for role in _ROLES:
             if not ready[role]:
-                serving = any(member.serves(model) for member in self._of_role(role))
-                how = "takes requests just now" if serving else "has been found"
-                return Refusal(503, "unavailable", f"no {role} server of {model!r} {how}")
+                others = [m for m in self.of_role(role) if m.serves(model) or not m.models]
+                how = f"takes requests just now{_troubles(others)}" if others else "has been found"
+                return f"no {role} server of {model!r} {how}"
         pairs = [pair for pair in itertools.product(*ready.values()) if _same_protocol(*pair)]
         if not pairs:
-            return Refusal(503, "unavailable", "a vLLM prefill can't hand off to an SGLang decode")
+            return "a vLLM prefill can't hand off to an SGLang decode"
         if not any(_same_lora(prefill, decode, model) for prefill, decode in pairs):
-            return Refusal(503, "unavailable", f"the ready servers' copies of {model!r} differ")
+            return f"the ready servers' copies of {model!r} differ"
+        if any(fits(prefill, decode, model) for prefill, decode in pairs):
+            return f"no ready pair of {model!r} has this route"
         versions = {role: {member.weights_version for member in ready[role]} for role in _ROLES}
         sides = (f"{role} has {sorted(found, key=str)}" for role, found in versions.items())
-        return Refusal(503, "unavailable", f"the weights versions differ: {', '.join(sides)}")
+        return f"the weights versions differ: {', '.join(sides)}"
 
-    def _of_role(self, role: Role) -> list[Member]:
-        return [member for member in self.members.values() if member.role == role]
-
-    def _ready(self, role: Role, model: str, full: Collection[Member]) -> list[Member]:
-        return [m for m in self._of_role(role) if m.accepting and m.serves(model) and m not in full]
+    def _ready(self, role: Role, model: str) -> list[Member]:
+        return [m for m in self.of_role(role) if m.serves(model) and not m.trouble]
 
 
 def fits(prefill: Member, decode: Member, model: str) -> bool:
@@ -171,6 +172,11 @@ def fits(prefill: Member, decode: Member, model: str) -> bool:
     known = prefill.announced and decode.announced
     same_weights = not known or prefill.weights_version == decode.weights_version
     return same_weights and _same_protocol(prefill, decode) and _same_lora(prefill, decode, model)
+
+
+def _troubles(members: Iterable[Member]) -> str:
+    reasons = "; ".join(f"{member}: {member.trouble}" for member in itertools.islice(members, 3))
+    return f" ({reasons})" if reasons else ""
 
 
 def _same_protocol(prefill: Member, decode: Member) -> bool:

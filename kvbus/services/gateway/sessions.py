@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 
-from kvbus.services.gateway.pool import Member
+from kvbus.services.gateway.members import Member
 from kvbus.services.serving.jobs import Refusal, SessionJob, Token
 
 # Gives the session's tokens on one worker, or None if it is not open there.

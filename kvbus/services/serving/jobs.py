@@ -56,7 +56,7 @@ class PrefillJob(msgspec.Struct, frozen=True):
 
 
 class DecodeJob(msgspec.Struct, frozen=True):
-    """Of the prompt, decode learns only the length."""
+    """Of the prompt, decode learns only the length, and the `tail` that its text continues."""
 
     room: Id
     prefill: str
@@ -65,6 +65,22 @@ class DecodeJob(msgspec.Struct, frozen=True):
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
     lora: str | None = None
+    tail: list[int] = []
+    ignore_eos: bool = False
+
+
+class TokenizeJob(msgspec.Struct, frozen=True):
+    """vLLM's body for /tokenize: `messages` if there are any, and otherwise `prompt`."""
+
+    prompt: str = ""
+    messages: tuple[Turn, ...] = ()
+    add_special_tokens: bool = True
+
+
+class DetokenizeJob(msgspec.Struct, frozen=True):
+    """vLLM's body for /detokenize."""
+
+    tokens: list[int]
 
 
 class SessionJob(msgspec.Struct, frozen=True):
@@ -80,6 +96,7 @@ class Accepted(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     num_tokens: int
     max_tokens: int
     tokens: list[int] = []
+    tail: list[int] = []
 
 
 class Sent(msgspec.Struct, frozen=True, tag=True):

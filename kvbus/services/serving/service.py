@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hmac
 import logging
+import resource
 import signal
 import time
 from abc import ABC, abstractmethod
@@ -24,6 +25,8 @@ from kvbus.services.serving.settings import ServiceSettings
 log = logging.getLogger("kvbus")
 
 BODY_BYTES = 16 << 20
+# Also the time for a request's headers. Load balancers close their idle connections sooner.
+_IDLE_CONNECTION_S = 650.0
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -74,6 +77,8 @@ class Service(ABC):
         self._stop: asyncio.Future[None] = asyncio.Future()
         for number in _STOP_SIGNALS:  # while it starts, there is nothing to drain
             signal.signal(number, signal.SIG_DFL)
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # a request takes up to three
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         async with self.stack:
             await self._listen()
             await self.start()
@@ -99,10 +104,14 @@ class Service(ABC):
 
     async def _listen(self) -> None:
         self.app.router.add_get("/healthz", self._liveness)
-        self.app.router.add_get("/readyz", self._readiness)
+        self.app.router.add_get("/readyz", self.readiness)
         self.app.router.add_get("/metrics", self._metrics)
         runner = web.AppRunner(
-            self.app, access_log=None, handler_cancellation=True, shutdown_timeout=1.0
+            self.app,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=1.0,
+            keepalive_timeout=_IDLE_CONNECTION_S,
         )
         await runner.setup()
         self.stack.push_async_callback(runner.cleanup)
@@ -116,7 +125,7 @@ class Service(ABC):
     async def _liveness(self, request: web.Request) -> web.Response:
         return _verdict(None if self.phase else self.fault())
 
-    async def _readiness(self, request: web.Request) -> web.Response:
+    async def readiness(self, request: web.Request) -> web.Response:
         return _verdict(self.why_not_ready)
 
     async def _metrics(self, request: web.Request) -> web.Response:
@@ -127,7 +136,9 @@ class Service(ABC):
 
 
 def shows_key(request: web.Request, key: str) -> bool:
-    scheme, _, shown = request.headers.get("Authorization", "").partition(" ")
+    """As a bearer token, or in the header that Anthropic's clients use."""
+    given = request.headers.get("Authorization") or f"Bearer {request.headers.get('X-Api-Key', '')}"
+    scheme, _, shown = given.partition(" ")
     ours, theirs = (text.strip().encode(errors="surrogateescape") for text in (key, shown))
     return scheme.lower() == "bearer" and hmac.compare_digest(ours, theirs)
 

@@ -86,15 +86,24 @@ class GatewaySettings(ServiceSettings, BusSettings):
     worker_timeout: float = option(
         10.0, parse.seconds, "Seconds of silence that mean a worker is lost."
     )
+    client_timeout: float = option(
+        30.0, parse.seconds, "Seconds for a client to send its body, or to take a write."
+    )
+    body_memory: int = option(
+        512 << 20, parse.size(0, 1 << 40), "Bytes that the bodies of all open requests may take."
+    )
+    local_prefill_tokens: int = option(
+        0, parse.count(0), "A vLLM decode computes up to so many uncached tokens with no prefill."
+    )
     engine: str = option(
         "kvbus",
         parse.one_of("kvbus", "sglang", "vllm"),
-        "What it fronts: `kvbus` workers, or `sglang` or `vllm` servers.",
+        "`sglang` or `vllm` for listed servers, or to leave out kvbus's workers.",
     )
     prefill_urls: tuple[str, ...] = option(
-        (), _http_urls, "That engine's prefill servers. Default: found over NATS."
+        (), _http_urls, "An engine's prefill servers. Default: found over NATS."
     )
-    decode_urls: tuple[str, ...] = option((), _http_urls, "That engine's decode servers, likewise.")
+    decode_urls: tuple[str, ...] = option((), _http_urls, "Its decode servers, likewise.")
     engine_api_key: str | None = option(None, parse.text, "Those servers' key.", secret=True)
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from kvbus import control
 from kvbus.errors import UsageError, describe
@@ -40,7 +41,10 @@ class WorkerService(Service):
         self._name = name
         self._jobs: msgspec.json.Decoder[Job] = msgspec.json.Decoder(_JOBS[role])
         self._secret = secrets.token_hex(16)  # only those who can hear the bus may give it work
+        self.app.middlewares.append(self._guard)
         self.app.router.add_post("/run", self._run)
+        self.app.router.add_post("/tokenize", self._tokenize)
+        self.app.router.add_post("/detokenize", self._detokenize)
         self.app.router.add_post("/session", self._session)
 
     async def start(self) -> None:
@@ -72,13 +76,28 @@ class WorkerService(Service):
                 request.stop(worker.pause, "closed")
             await until(lambda: not worker.requests, time.monotonic() + 1)
 
-    async def _run(self, request: web.Request) -> web.StreamResponse:
-        if not shows_key(request, self._secret):
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method == "POST" and not shows_key(request, self._secret):
             return web.Response(status=401, text="only a gateway may call this\n")
         try:
-            job = self._jobs.decode(await request.read())
-        except msgspec.DecodeError as error:
+            return await handler(request)
+        except (msgspec.DecodeError, UnicodeError, UsageError, Refusal) as error:
             return web.Response(status=400, text=f"{error}\n")
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        job = msgspec.json.decode(await request.read(), type=jobs.TokenizeJob)
+        tokens = await self._worker.between_steps(self._worker.tokenize, job)
+        context = self._worker.model.context_tokens
+        return web.json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        job = msgspec.json.decode(await request.read(), type=jobs.DetokenizeJob)
+        text = await self._worker.between_steps(self._worker.detokenize, job)
+        return web.json_response({"prompt": text})
+
+    async def _run(self, request: web.Request) -> web.StreamResponse:
+        job = self._jobs.decode(await request.read())
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         await response.prepare(request)
         started, code, outcome = time.monotonic(), "hung_up", "the gateway hung up"
@@ -100,6 +119,8 @@ class WorkerService(Service):
             facts = {
                 "room": job.room,
                 "code": code,
+                "request_id": request.headers.get("X-Request-Id"),
+                "traceparent": request.headers.get("traceparent"),
                 "seconds": round(time.monotonic() - started, 6),
             }
             log.info("%s: %s", self._role, outcome, extra=facts)
@@ -118,12 +139,7 @@ class WorkerService(Service):
                     yield line
 
     async def _session(self, request: web.Request) -> web.Response:
-        if not shows_key(request, self._secret):
-            return web.Response(status=401, text="only a gateway may call this\n")
-        try:
-            job = msgspec.json.decode(await request.read(), type=jobs.SessionJob)
-        except msgspec.DecodeError as error:
-            return web.Response(status=400, text=f"{error}\n")
+        job = msgspec.json.decode(await request.read(), type=jobs.SessionJob)
         sessions = self._server.sessions
         if job.id not in sessions:
             return web.Response(status=404)

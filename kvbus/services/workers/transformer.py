@@ -84,10 +84,7 @@ class Transformer:
         }
         self._loras: Any = None
         self._tokenizer: Any = _load(name, transformers.AutoTokenizer.from_pretrained)
-        config = self._network.config
-        self.context_tokens = (
-            getattr(config, "max_position_embeddings", 0) or limits.TOKENS_PER_ROOM
-        )
+        self.context_tokens = _context_tokens(self._network.config)
         self.vocabulary: int = self._network.get_input_embeddings().num_embeddings
         takes = inspect.signature(self._network.forward).parameters  # transformers renamed it
         self._cache_argument = "cache" if "cache" in takes else "past_key_values"
@@ -206,6 +203,23 @@ class Transformer:
     def _indices(self, numbers: Any) -> torch.Tensor:
         """A blocking copy would wait for every queued kernel, once for each layer."""
         return torch.as_tensor(numbers).to(self._device, non_blocking=True)
+
+
+def _context_tokens(config: Any) -> int:
+    """Up to where a token's KV does not depend on how long its sequence will grow.
+
+    LongRoPE rotates every key in another way once a sequence passes the model's original context.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]  # by layer type
+    original = [
+        each["original_max_position_embeddings"]
+        for each in ropes
+        if each.get("rope_type") == "longrope"
+    ]
+    return int(
+        min([getattr(config, "max_position_embeddings", 0) or limits.TOKENS_PER_ROOM, *original])
+    )
 
 
 def _token_rows(pool: KVPool) -> list[torch.Tensor]:

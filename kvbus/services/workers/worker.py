@@ -23,10 +23,11 @@ import kvbus
 from kvbus.control import Lora
 from kvbus.layout.moves import Pages
 from kvbus.services import devices
+from kvbus.services.serving import jobs
 from kvbus.services.serving.jobs import Accepted, DecodeJob, PrefillJob, Refusal, Sent, Token
 from kvbus.services.serving.settings import WorkerSettings
 from kvbus.services.workers import model
-from kvbus.services.workers.answer import Answer
+from kvbus.services.workers.answer import Answer, tail_of
 from kvbus.services.workers.profiler import Profile
 
 _LONGEST_TOKEN = 32  # characters, as a mean over a prompt
@@ -91,11 +92,14 @@ class Worker:
             return self.manager.sender(room, tag=lora.digest if lora else None)
 
         with self._admit(job.room) as request:
-            tokens, max_tokens = await self._compute(request, self._tokenize, job)
+            tokens, max_tokens = await self._compute(request, self._read_prompt, job)
+            tail = (
+                [] if job.messages else tail_of(self.model, tokens)
+            )  # a chat's answer starts anew
             with self._room(request, len(tokens), open_sender) as (sender, pages, slot):
                 sender.init(len(tokens), aux_index=slot)
                 added = [] if job.history is None else tokens[len(job.history) :]
-                yield Accepted(len(tokens), max_tokens, added)
+                yield Accepted(len(tokens), max_tokens, added, tail)
 
                 cache, size = self._new_cache(job.room, lora), self.settings.page_size
                 step = kvbus.page_count(self.settings.chunk_tokens, size)
@@ -131,6 +135,15 @@ class Worker:
                 logits = await self._step(request, cache, [token])
                 token = model.sample(logits, job.sampling, job.num_tokens + len(answer.tokens))
             yield output
+
+    def tokenize(self, job: jobs.TokenizeJob) -> list[int]:
+        self._refuse_if_endless(len(job.prompt) + sum(len(t.content) + 1 for t in job.messages))
+        if job.messages:
+            return self.model.encode_chat(job.messages)
+        return self.model.encode(job.prompt, continues=not job.add_special_tokens)
+
+    def detokenize(self, job: jobs.DetokenizeJob) -> str:
+        return self.model.decode(self._checked(job.tokens))
 
     async def between_steps(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.wrap_future(self.model_thread.submit(work, *args))
@@ -215,17 +228,11 @@ class Worker:
         request.check()
         return await self.between_steps(work, *args)
 
-    def _tokenize(self, job: PrefillJob) -> tuple[list[int], int]:
-        length = len(job.prompt) + sum(len(turn.content) + 1 for turn in job.messages)
-        if length > _LONGEST_TOKEN * self.model.context_tokens:  # too slow to even tokenize
-            reason = f"the prompt is far over the model's context of {self.model.context_tokens}"
-            raise Refusal(400, "context_length_exceeded", reason)
-        if job.messages:
-            tokens = self.model.encode_chat(job.messages)
-        elif isinstance(job.prompt, str):
-            tokens = self.model.encode(job.prompt, continues=bool(job.history))
+    def _read_prompt(self, job: PrefillJob) -> tuple[list[int], int]:
+        if isinstance(job.prompt, str):
+            tokens = self.tokenize(jobs.TokenizeJob(job.prompt, job.messages, not job.history))
         else:
-            tokens = job.prompt
+            tokens = self._checked(job.prompt)
         tokens = [*(job.history or ()), *tokens]
         if not tokens:
             raise kvbus.UsageError("the prompt has no tokens")
@@ -236,9 +243,18 @@ class Worker:
                 f"don't fit in the model's context of {self.model.context_tokens}"
             )
             raise Refusal(400, "context_length_exceeded", reason)
-        if not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
-            raise kvbus.UsageError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
         return tokens, job.max_tokens or left
+
+    def _checked(self, tokens: list[int]) -> list[int]:
+        self._refuse_if_endless(len(tokens))
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
+            raise kvbus.UsageError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
+        return tokens
+
+    def _refuse_if_endless(self, length: int) -> None:
+        if length > _LONGEST_TOKEN * self.model.context_tokens:  # too slow to even tokenize
+            reason = f"the prompt is far over the model's context of {self.model.context_tokens}"
+            raise Refusal(400, "context_length_exceeded", reason)
 
     def _rows(self, pages: Pages, num_tokens: int) -> Pages:
         size = self.settings.page_size

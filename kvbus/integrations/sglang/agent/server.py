@@ -75,6 +75,7 @@ class SGLangServer(Server):
             kv_usage=sum(load.token_usage for load in loads) / len(loads) if loads else None,
             paused=manager.is_pause,
             loras=self._loras.served,
+            leaving=manager.gracefully_exit,
         )
 
     def _trouble(self) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any
 from kvbus import BusError
 from kvbus.control import ServerAgent, ServerInfo, Unavailable
 from kvbus.integrations.gate import Gate
+from kvbus.integrations.vllm.agent import room_route
 from kvbus.integrations.vllm.agent.calls import Cores
 from kvbus.integrations.vllm.agent.server import VllmServer
 from kvbus.integrations.vllm.agent.watch import POLL_S
@@ -44,6 +45,7 @@ def attach(app: Any) -> None:
                 await asyncio.wait([task])
 
     app.router.lifespan_context = with_agent
+    room_route.add(app)
     app.add_middleware(Gate, agent=lambda: front_end.admitting, generating=_GENERATING)
 
 
@@ -94,7 +96,7 @@ class FrontEnd:
 class Follower:
     """Stands in for the agent at the gate of an API process that is not the first."""
 
-    lora_table = None
+    lora_table = bus_trouble = None
 
     def __init__(self, cores: Cores, index: int) -> None:
         self.server = self

@@ -54,6 +54,7 @@ class Watch:
             queued=queued,
             kv_usage=sum(r.kv_usage for r in reports) / len(reports) if reports else None,
             paused=bool(reports) and all(report.paused for report in reports),
+            stalled_s=max(time.monotonic() - self._read_at - 2 * POLL_S, 0.0),
         )
 
     async def read(self) -> list[Report]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from vllm.config import ProfilerConfig, VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvbus import KVBusError, UsageError, control
+from kvbus.integrations.recent_rooms import RoomNote
 from kvbus.integrations.vllm.agent import calls, parameters, updates
 from kvbus.integrations.vllm.agent.group import GlooGroup
 from kvbus.integrations.vllm.config import manager_options
@@ -67,6 +69,13 @@ class WorkerCommands:
 
     def can_sleep(self) -> bool:
         return bool(self._worker.model_config.enable_sleep_mode)
+
+    def room(self, digits: str, cancel: bool) -> dict[str, str]:
+        side, room = self._rank.awake, int(digits, 16)
+        if side and cancel:
+            side.cancel(room)
+        note = side.recent.get(room) if side else None
+        return dataclasses.asdict(note or RoomNote(state="unknown"))
 
     # ---- The weights and their version ----
 

@@ -1,0 +1,30 @@
+"""A route by which a proxy learns why a room failed, or frees one that it has given up.
+
+vLLM's answer to a failed load gives no reason, and prefill holds a ticket's blocks to a timeout.
+The path is under /v1, so that vLLM's API key guards it. A room's id can't be guessed.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from kvbus.integrations.vllm.agent.calls import Cores
+
+# Ranks may disagree for a moment, and then the least settled of them speaks for the room.
+_STATES = ("failed", "open", "succeeded", "unknown")
+
+
+def add(app: Any) -> None:
+    app.add_route("/v1/kvbus/rooms/{room}", _answer, methods=["GET", "DELETE"])
+
+
+async def _answer(request: Any) -> Any:
+    if not re.fullmatch("[0-9a-f]{16}", room := request.path_params["room"]):
+        error = {"message": "a room is 16 hexadecimal digits, as in `remote_room`", "code": 400}
+        return JSONResponse({"error": error}, 400)
+    cores = Cores(request.app.state.engine_client)
+    notes = await cores.workers("room", room, request.method == "DELETE")
+    return JSONResponse(min(notes, key=lambda note: _STATES.index(note["state"])))

@@ -1,0 +1,1 @@
+"""SGLang's and vLLM's servers as a gateway's backend."""
