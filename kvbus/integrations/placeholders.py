@@ -97,7 +97,7 @@ class Placeholder(torch.Tensor):
     def __init__(self, *_: Any) -> None:
         """`__new__` has done it all."""
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<a {self.dtype} weight of shape {tuple(self.shape)}>"
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -98,7 +98,7 @@ _NAMES: tuple[Need, ...] = (
     Has(
         "vllm.config:ModelConfig",
         "enable_sleep_mode use_mla model served_model_name hf_text_config "
-        "get_total_num_kv_heads get_layers_start_end_indices",
+        "get_total_num_kv_heads get_total_num_hidden_layers",
     ),
     Has("vllm.config:ParallelConfig", "worker_cls tensor_parallel_size pipeline_parallel_size"),
     Has("vllm.platforms", "current_platform"),

@@ -99,7 +99,8 @@ utils.TransferBackend("kvbus")
     "name", ["server_args.add_disagg_transfer_backend_choices", "memory_pool.DSATokenToKVPool"]
 )
 def test_the_refusal_ends_the_process_though_the_adapter_could_not_load(real_servers, name):
-    assert re.search(f"kvbus can't run in SGLang .*, which lacks .*{name}", launch(f"del {name}"))
+    lacking = name.rpartition(".")[2]
+    assert re.search(f"kvbus can't run in SGLang .*, which lacks .*{lacking}", launch(f"del {name}"))
 
 
 def test_the_doctor_runs_the_check_with_no_server(real_servers, nats):

@@ -16,8 +16,9 @@ from tests.engines.vllm import tiny
 from tests.engines.vllm.commanded import NO_COMPILING
 from tests.engines.vllm.deployment import ENGINE_ENV, NO_WORKER_PROCESS
 
-# Tied embeddings; experts with biases; and recurrent layers with a shared expert.
-FAMILIES = ("Gemma3", "GptOss", "Qwen3Next")
+# Experts with biases; recurrent layers with a shared expert; and tied embeddings. A MoE model is
+# first, because vLLM makes a process's group of experts only for its first engine.
+FAMILIES = ("GptOss", "Qwen3Next", "Gemma3")
 
 
 def test_each_family_takes_an_update_by_each_route(real_servers, nats, tmp_path, monkeypatch):

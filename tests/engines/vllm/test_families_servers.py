@@ -52,7 +52,8 @@ def test_a_longer_prompt_loads_only_what_decode_lacks(family):
         tokens, expected = tiny.alone(decode, start + rest, **single)
         result, loaded = tiny.handed_off(prefill, decode, tokens, **pair)
         assert result == expected
-        assert loaded in ((420 - 320, 420 - 288) if rest else (320,))  # in blocks of 32 or 96
+        cached = {320 // block * block if rest else 0 for block in (32, 96, 128)}  # vLLM picks it
+        assert len(tokens) - loaded in cached
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["its own kind", "full attention"])
