@@ -9,7 +9,7 @@ import socket
 import subprocess
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -53,11 +53,12 @@ class RequestFailed(Exception):
 class Call:
     """One HTTP request, a POST of JSON if it has a body. The answer is read in the background."""
 
-    def __init__(self, url, body=None):
+    def __init__(self, url, body=None, method=None):
         target = urlsplit(url)
         self._connection = http.client.HTTPConnection(target.netloc)
         self._answer = Future()
-        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        usual, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        method = method or usual
         path = url.partition(target.netloc)[2]
         try:
             self._connection.request(method, path, content, {"Content-Type": "application/json"})
@@ -127,6 +128,10 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 
+    def terminate(self):
+        """As an orchestrator does it: only the first process is told."""
+        self._process.terminate()
+
     def kill(self):
         if self._process:
             self.signal(signal.SIGKILL)
@@ -178,3 +183,25 @@ def running(*servers):
         for server in servers:
             server.wait_until_healthy()
         yield
+
+
+@contextlib.contextmanager
+def traffic(ask, clients):
+    """Calls `ask` again and again during the block, and gives a list of each answer or error."""
+    answers, ended = [], threading.Event()
+
+    def keep_asking():
+        while not ended.is_set():
+            try:
+                answers.append(ask())
+            except RequestFailed as error:
+                answers.append(error)
+
+    with ThreadPoolExecutor(clients) as pool:
+        asking = [pool.submit(keep_asking) for _ in range(clients)]
+        try:
+            yield answers
+        finally:
+            ended.set()
+    for client in asking:
+        client.result()

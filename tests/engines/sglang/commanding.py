@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from kvbus import control
+from tests.engines.fronted import name_of
 from tests.engines.servers import wait_until
 from tests.engines.sglang.tiny import Tiny
 
@@ -27,11 +28,6 @@ class Checkpoint(Tiny):
 
     def text(self, seed, lora=None):
         return self._tokenizer.decode(self.tokens(seed, lora), skip_special_tokens=True)
-
-
-def name_of(server):
-    port = getattr(server, "bootstrap_port", server.url.rpartition(":")[2])
-    return f"127.0.0.1:{port}"
 
 
 class Operator:

@@ -18,9 +18,10 @@ from safetensors.torch import load_file, save_file
 import kvbus
 from kvbus import control
 from kvbus.weights import Offer
+from tests.engines.fronted import name_of
 from tests.engines.servers import RequestFailed, free_port, running, wait_until
 from tests.engines.sglang import tiny
-from tests.engines.sglang.commanding import Checkpoint, name_of
+from tests.engines.sglang.commanding import Checkpoint
 from tests.engines.sglang.servers import ADMIN_KEY, Pair, Site, new_room
 
 LORAS = "--enable-lora --lora-backend torch_native --max-loras-per-batch 3 --max-loaded-loras 3"

@@ -16,10 +16,10 @@ import torch
 from kvbus import control
 from kvbus.tools.local.nats_server import NatsServer
 from kvbus.weights import Offer
-from tests.engines.fronted import service
+from tests.engines.fronted import name_of, service
 from tests.engines.servers import NATS_SERVER, RequestFailed, running, wait_until
 from tests.engines.sglang import tiny
-from tests.engines.sglang.commanding import Checkpoint, name_of
+from tests.engines.sglang.commanding import Checkpoint
 from tests.engines.sglang.servers import Pair, Site
 
 SHARED = """

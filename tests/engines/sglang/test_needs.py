@@ -100,7 +100,9 @@ utils.TransferBackend("kvbus")
 )
 def test_the_refusal_ends_the_process_though_the_adapter_could_not_load(real_servers, name):
     lacking = name.rpartition(".")[2]
-    assert re.search(f"kvbus can't run in SGLang .*, which lacks .*{lacking}", launch(f"del {name}"))
+    assert re.search(
+        f"kvbus can't run in SGLang .*, which lacks .*{lacking}", launch(f"del {name}")
+    )
 
 
 def test_the_doctor_runs_the_check_with_no_server(real_servers, nats):

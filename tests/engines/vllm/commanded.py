@@ -1,9 +1,6 @@
 """Tiny Llamas with random weights, vLLM servers of them, and an operator's calls."""
 
-import contextlib
 import functools
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -12,7 +9,8 @@ import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from kvbus import control
-from tests.engines.servers import RequestFailed, free_port, wait_until
+from tests.engines.fronted import name_of
+from tests.engines.servers import free_port, wait_until
 from tests.engines.vllm import tiny
 from tests.engines.vllm.deployment import FOR_PREFILL, with_kvbus
 
@@ -50,10 +48,6 @@ def serve(name, kv_role, nats, folder, *flags, env=None, **options):
     flags = (*tiny.FLAGS, "--kv-cache-memory-bytes", 16 << 20, *flags)
     env = {"KVBUS_CLUSTER": CLUSTER, "VLLM_SERVER_DEV_MODE": "1", **NO_COMPILING, **(env or {})}
     return with_kvbus(f"commanded-{name}", kv_role, nats, *flags, model=folder, env=env, **options)
-
-
-def name_of(server):
-    return server.url.removeprefix("http://")
 
 
 def ticket(prefill, prompt=PROMPT, **fields):
@@ -153,25 +147,3 @@ def listing(weights):
     """The names, dtypes and shapes of an update."""
     shapes = tuple(tuple(weight.shape) for weight in weights.values())
     return tuple(weights), ("float32",) * len(weights), shapes
-
-
-@contextlib.contextmanager
-def traffic(ask, clients):
-    """Calls `ask` again and again during the block, and gives a list of each answer or error."""
-    answers, ended = [], threading.Event()
-
-    def keep_asking():
-        while not ended.is_set():
-            try:
-                answers.append(ask())
-            except RequestFailed as error:
-                answers.append(error)
-
-    with ThreadPoolExecutor(clients) as pool:
-        asking = [pool.submit(keep_asking) for _ in range(clients)]
-        try:
-            yield answers
-        finally:
-            ended.set()
-    for client in asking:
-        client.result()

@@ -21,8 +21,8 @@ from vllm.distributed.utils import StatelessProcessGroup
 import kvbus
 from kvbus import control
 from kvbus.weights import Offer
-from tests.engines.fronted import service
-from tests.engines.servers import MODEL, RequestFailed, free_port, running, wait_until
+from tests.engines.fronted import name_of, service
+from tests.engines.servers import MODEL, RequestFailed, free_port, running, traffic, wait_until
 from tests.engines.vllm import tiny
 from tests.engines.vllm.commanded import (
     CLUSTER,
@@ -33,12 +33,10 @@ from tests.engines.vllm.commanded import (
     answer_of,
     listing,
     llama,
-    name_of,
     saved,
     serve,
     through,
     ticket,
-    traffic,
 )
 from tests.engines.vllm.deployment import KVBUS, NO_WORKER_PROCESS
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import sys
+from array import array
 from types import SimpleNamespace
 
 import torch
@@ -19,10 +20,11 @@ def storage():
             target[dst_indices] = source[src_indices]
 
     def hash_pages(tokens, length, width, is_bigram, prior, page_size):
+        """It must agree with the hashes of SGLang's radix tree, which is in Rust."""
         hashes, step = [], page_size or length
         for start in range(0, length, step):
             page = tokens[start : min(start + step, length)].tolist()
-            prior = hashlib.sha256(repr((prior, page)).encode()).digest()
+            prior = hashlib.sha256((prior or b"") + array("I", page).tobytes()).digest()
             hashes.append(prior.hex())
         return hashes if page_size else hashes[0]
 
