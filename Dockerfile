@@ -1,4 +1,4 @@
-# Any Debian or Ubuntu base with Python 3.10 or later will do, such as one with ROCm's PyTorch.
+# Any Debian or Ubuntu base with Python 3.10 or later will do, such as SGLang's or vLLM's image.
 ARG BASE=python:3.12.11-slim-bookworm
 
 FROM ${BASE} AS wheel
@@ -6,7 +6,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 WORKDIR /source
 COPY pyproject.toml setup.py MANIFEST.in README.md ./
 COPY kvbus kvbus
-RUN python -m pip wheel --no-deps --wheel-dir /wheels .
+RUN python3 -m pip wheel --no-deps --wheel-dir /wheels .
 
 FROM ${BASE}
 # System packages, such as the verbs libraries.
@@ -20,8 +20,8 @@ RUN if [ -n "$PACKAGES" ]; then \
 ARG EXTRAS=""
 # The import fails the build if the C copy loop was left out, which pip allows.
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    python -m pip install --no-cache-dir "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}" \
-    && python -I -c "import kvbus.transport.copy._native, kvbus.manager._sigterm"
+    python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}" \
+    && python3 -I -c "import kvbus.transport.copy._native, kvbus.manager._sigterm"
 RUN groupadd --gid 10001 kvbus \
     && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home kvbus \
     && install -d -o 10001 -g 10001 /models

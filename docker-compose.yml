@@ -24,7 +24,7 @@ x-service: &service
     test:
       - CMD-SHELL
       - >-
-        no_proxy='*' python -c 'import sys, urllib.request as web; web.urlopen(sys.argv[1])'
+        no_proxy='*' python3 -c 'import sys, urllib.request as web; web.urlopen(sys.argv[1])'
         http://$$KVBUS_HTTP_HOST:$$KVBUS_HTTP_PORT/readyz
 
 x-service-settings: &service-settings

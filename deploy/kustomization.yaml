@@ -4,7 +4,7 @@ kind: Kustomization
 
 resources:
   - kubernetes/nats.yaml
-  - kubernetes/workers.yaml
+  - kubernetes/workers.yaml # or sglang.yaml, or vllm.yaml
   - kubernetes/gateway.yaml
   - kubernetes/metrics.yaml
 
@@ -12,6 +12,9 @@ resources:
 images:
   - name: kvbus
     newName: YOUR-REGISTRY/kvbus
+    newTag: 0.1.0
+  - name: kvbus-engine # the Dockerfile with BASE set to SGLang's or vLLM's image, and EXTRAS=cuda
+    newName: YOUR-REGISTRY/kvbus-engine
     newTag: 0.1.0
 
 configMapGenerator:

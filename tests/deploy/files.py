@@ -13,8 +13,8 @@ DEPLOY = ROOT / "deploy"
 RDMA = ("docker-compose.yml", "docker-compose.rdma.yml")
 
 
-def output_of(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+def output_of(*command, timeout=300, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, f"{command} failed:\n{done.stdout}{done.stderr}"
     return done.stdout
 
@@ -47,13 +47,13 @@ def dashboard_queries():
     """Each panel's title and query, with variables filled in as Grafana does for "All"."""
     for panel in dashboard()["panels"]:
         for target in panel.get("targets", ()):
-            query = target["expr"].replace("$__rate_interval", "5m").replace("$name", ".*")
+            query = target["expr"].replace("$__rate_interval", "5m").replace("$server", ".*")
             yield panel["title"], query
 
 
 def alert_rules():
     groups = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
-    return {rule["alert"]: rule for group in groups for rule in group["rules"]}
+    return {rule["alert"]: rule for group in groups for rule in group["rules"] if "alert" in rule}
 
 
 def seconds(duration):

@@ -1,4 +1,4 @@
-"""Runs the integration suite against a stack, as tests/deploy/compose does."""
+"""Runs the integration suite against a stack."""
 
 import os
 import sys

@@ -18,6 +18,24 @@ def gateway(status):
     return f'kvbus_gateway_requests_total{{status="{status}"}}'
 
 
+def server(metric, name="d0", **labels):
+    labels |= {"role": "prefill" if name.startswith("p") else "decode", "server": name}
+    return f"kvbus_{metric}{{{','.join(f'{k}={json.dumps(v)}' for k, v in labels.items())}}}"
+
+
+def attempts(outcome, name="d0"):
+    return server("gateway_server_attempts_total", name, outcome=outcome)
+
+
+def prefills(**seconds):
+    """Ten requests in each step, of that mean."""
+    return {
+        server(f"gateway_server_prefill_seconds_{part}", name): rising(10 * factor)
+        for name, mean in seconds.items()
+        for part, factor in (("sum", mean), ("count", 1))
+    }
+
+
 def rising(each_step):
     return f"0+{each_step}x{STEPS}"
 
@@ -91,6 +109,27 @@ STORIES = {
     "NATS restarts once": ({rank("bus_reconnects_total"): lately(60, 1)}, []),
     "garbage keeps coming": ({rank("rejected_messages_total"): rising(1)}, ["MessagesRejected"]),
     "one message is late": ({rank("rejected_messages_total"): lately(60, 1)}, []),
+    "a server dies": (
+        {server(f"{whose}_up"): lately(60, 0, before=1) for whose in ("server", "gateway_server")},
+        ["ServerLost"],
+    ),
+    "a firewall": ({server("gateway_server_up"): lately(60, 0, before=1)}, ["ServerUnreachable"]),
+    "a server fails": (
+        {attempts("failed"): rising(5), attempts("ok"): rising(5)},
+        ["ServerFailing"],
+    ),
+    "a server seldom fails": ({attempts("failed"): rising(1), attempts("ok"): rising(50)}, []),
+    "one prefill is slow": (prefills(p0=0.5, p1=2), ["PrefillSlow"]),
+    "prompts are long": (prefills(p0=4, p1=6), []),
+    "the only prefill is very slow": (prefills(p0=30), ["PrefillSlow"]),
+    "a pool stays full": ({server("server_kv_usage_ratio"): lately(120, 1)}, ["PoolFull"]),
+    "a pool fills for a moment": ({server("server_kv_usage_ratio"): lately(20, 1)}, []),
+    "a hand-off is missing": ({attempts("no_hand_off", "p0"): lately(60, 1)}, ["HandOffMissing"]),
+    "a stream hangs": (
+        {server("gateway_server_silence_seconds"): lately(30, 90)},
+        ["RequestsHung"],
+    ),
+    "answers are long": ({server("gateway_server_oldest_request_age_seconds"): steady(600)}, []),
     "requests fail": ({gateway(503): rising(6)}, ["GatewayErrors"]),
     "requests are bad": ({gateway(400): rising(50), gateway(503): rising(1)}, []),
     "the gateway is full": ({gateway(429): rising(6)}, ["GatewayOverloaded"]),
@@ -119,10 +158,14 @@ def promtool_case(story, changes, alerts):
 
 
 def play(folder, stories):
+    run(folder, [promtool_case(story, *facts) for story, facts in stories.items()])
+
+
+def run(folder, cases):
     tests = {
         "rule_files": [str(files.DEPLOY / "prometheus/alerts.yml")],
         "evaluation_interval": "30s",
-        "tests": [promtool_case(story, *facts) for story, facts in stories.items()],
+        "tests": cases,
     }
     (path := folder / "stories.yml").write_text(json.dumps(tests))
     files.output_of("promtool", "test", "rules", path)
@@ -130,6 +173,17 @@ def play(folder, stories):
 
 def test_each_story_raises_its_alerts_and_no_others(tmp_path):
     play(tmp_path, STORIES)
+
+
+def test_a_ranks_alert_names_its_server_or_else_its_instance(tmp_path):
+    changes = {rank("fenced_pages", name): steady(8) for name in ("d0", "d1")}
+    changes['kvbus_server_instance{role="decode",name="d0",server="gpu-7:8000"}'] = steady(1)
+    case = promtool_case("named", changes, [])
+    case["promql_expr_test"][0] |= {
+        "expr": 'count by (server) (ALERTS{alertstate="firing"})',
+        "exp_samples": [{"labels": f'{{server="{n}"}}', "value": 1} for n in ("gpu-7:8000", "d1")],
+    }
+    run(tmp_path, [case])
 
 
 def test_promtool_notices_an_alert_that_was_not_expected(tmp_path):

@@ -1,7 +1,10 @@
 """What running the services would not show."""
 
 import itertools
+import json
 import re
+import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from kvbus.observability import catalog
 from tests.deploy import files
 
 EXACT_TAG = r"[\w/]+:v?\d+\.\d+\.\d+[\w-]*"
+ENGINES = ("sglang", "vllm")
 RDMA_VARIABLES = {"ROCM_IMAGE": "rocm:1", "RENDER_GID": "110", "RDMA_ADDRESS": "192.0.2.1"}
 
 
@@ -24,9 +28,15 @@ def with_rdma():
     return files.compose_services(files.RDMA, **RDMA_VARIABLES)
 
 
-@pytest.fixture(params=["services", "with_rdma"])
+@pytest.fixture(scope="module", params=["services", "with_rdma", *ENGINES])
 def either(request):
+    if request.param in ENGINES:
+        return with_engine(request.param)
     return request.getfixturevalue(request.param)
+
+
+def with_engine(engine):
+    return files.compose_services((files.RDMA[0], f"deploy/compose/{engine}.yml"))
 
 
 def mounted(service):
@@ -109,6 +119,41 @@ def test_grafanas_files_lead_to_the_dashboard_and_to_prometheus(services):
     assert source["jsonData"]["timeInterval"] == scraping["global"]["scrape_interval"]
     graphs = [panel for panel in files.dashboard()["panels"] if panel["type"] != "row"]
     assert {panel["datasource"]["uid"] for panel in graphs} == {source["uid"]}
+
+
+def test_the_dashboard_is_what_grafanas_sdk_builds():
+    built = runpy.run_path(files.DEPLOY / "grafana/dashboard.py")["build"]()
+    assert json.loads(built) == files.dashboard(), "run python deploy/grafana/dashboard.py"
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engines_override_replaces_the_workers_by_one_pair_on_gpus(engine):
+    services = with_engine(engine)
+    started = {name for name, service in services.items() if "profiles" not in service}
+    pair = {name for name in started if name.startswith(("prefill", "decode"))}
+    assert pair == services["gateway"]["depends_on"].keys() == {"prefill-0", "decode-0"}
+    for name in pair:
+        (gpus,) = services[name]["deploy"]["resources"]["reservations"]["devices"]
+        assert (gpus["capabilities"], gpus["count"]) == (["gpu"], 2)
+        assert engine in " ".join(services[name]["entrypoint"])
+        assert services[name]["environment"]["KVBUS_NATS_USER"] == "rank"
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_kustomize_takes_an_engines_example_in_the_workers_place(engine, tmp_path):
+    shutil.copytree(files.DEPLOY, folder := tmp_path / "deploy")
+    listing = folder / "kustomization.yaml"
+    listing.write_text(listing.read_text().replace("/workers.yaml", f"/{engine}.yaml"))
+    objects = yaml.safe_load_all(files.output_of("kubectl", "kustomize", folder))
+    pods = {
+        o["metadata"]["name"]: o["spec"]["template"] for o in objects if o["kind"] == "Deployment"
+    }
+    for role in ("prefill", "decode"):
+        (container,) = pods[f"kvbus-{engine}-{role}"]["spec"]["containers"]
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == 1
+        assert re.fullmatch(r"YOUR-REGISTRY/[\w-]+:[\d.]+", container["image"])
+        assert re.fullmatch(r"kvbus-settings-\w+", container["envFrom"][0]["configMapRef"]["name"])
+        assert "httpGet" not in container["livenessProbe"]  # /health fails during a drain
 
 
 def test_panels_are_distinct_and_do_not_overlap():

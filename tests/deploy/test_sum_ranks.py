@@ -121,9 +121,10 @@ def test_the_same_alerts_fire_in_both_modes(tmp_path, story, sum_ranks):
 def test_every_panel_shows_the_same_in_both_modes(tmp_path):
     events, expected = STORIES["everything goes wrong"][0], {}
     for _, query in files.dashboard_queries():
-        if "kvbus_gateway" not in query:
+        if not re.search("kvbus_(gateway|server)", query):
+            braced = re.sub(r"(kvbus_\w+)\b(?!{)", r"\1{}", query)
             apart, summed = (
-                re.sub(r"(kvbus_\w+){", rf'\1{{summed="{mode}",', query) for mode in (False, True)
+                re.sub(r"(kvbus_\w+){", rf'\1{{summed="{mode}",', braced) for mode in (False, True)
             )
             equal = f"count(abs(({apart}) - ({summed})) <= 1e-9 * ({apart}))"
             expected[f"{equal} / count(({apart}) or ({summed}))"] = {"{}": 1}

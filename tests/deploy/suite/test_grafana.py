@@ -1,4 +1,4 @@
-"""Only tests/deploy/compose has a Grafana to run these against."""
+"""Only Docker has a Grafana to run these against."""
 
 import json
 

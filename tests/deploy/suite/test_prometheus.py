@@ -12,7 +12,13 @@ from tests.deploy.waiting import eventually
 MAY_BE_ZERO = {
     "Silent ranks",
     "Oldest room",
-    "Oldest room by instance",
+    "In flight",
+    "Oldest request",
+    "Oldest request by server",
+    "Instances",
+    "KV in use",
+    "Longest silence",
+    "Out of a gateway's reach",
     "Open rooms",
     "Pages held for fencing",
     "Bus and links",
@@ -42,9 +48,14 @@ def wait_for_a_scrape(stack):
 def traffic_between_two_scrapes(stack):
     wait_for_a_scrape(stack)
     for length in (10, 100, 1000, 2000):
-        stack.complete("x" * length)
+        list(stack.complete("x" * length, stream=True))
     stack.time_out_a_request()
     wait_for_a_scrape(stack)
+
+    def recorded():
+        assert values("kvbus:prefill_seconds")
+
+    eventually(recorded)
 
 
 def test_every_target_is_up():
@@ -65,21 +76,34 @@ def test_a_dashboard_query_has_data(title, query):
 
 
 def test_every_legend_names_labels_that_its_query_keeps():
-    legends = [t["legendFormat"] for p in files.dashboard()["panels"] for t in p.get("targets", ())]
+    legends = [
+        t.get("legendFormat") for p in files.dashboard()["panels"] for t in p.get("targets", ())
+    ]
     for legend, (title, query) in zip(legends, files.dashboard_queries(), strict=True):
         for series in ask("query", query=query)["result"]:
-            assert set(re.findall(r"{{(\w+)}}", legend)) == series["metric"].keys(), title
+            if legend:
+                assert set(re.findall(r"{{(\w+)}}", legend)) == series["metric"].keys(), title
+
+
+def test_the_dashboard_opens_on_a_row_for_each_instance(stack):
+    first, *_ = files.dashboard_queries()
+    columns = [query for title, query in files.dashboard_queries() if title == first[0]]
+    for query in columns:
+        rows = [series["metric"] for series in ask("query", query=query)["result"]]
+        assert sorted(row["server"] for row in rows) == sorted(stack.everyone), query
+    facts = ask("query", query=columns[0])["result"][0]["metric"]
+    assert (facts["url"][:7], bool(facts["host"])) == ("http://", True)
 
 
 def test_the_dashboard_offers_every_instance(stack):
     (variable,) = files.dashboard()["templating"]["list"]
-    metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+    metric, label = re.fullmatch(r"label_values\(([\w:]+), (\w+)\)", variable["query"]).groups()
     assert sorted(ask(f"label/{label}/values", **{"match[]": metric})) == sorted(stack.everyone)
 
 
 def test_every_selector_of_every_alert_matches_real_series():
     for name, rule in files.alert_rules().items():
-        selectors = re.findall(r"\b(?:kvbus_\w+|up\b)(?:{.*?})?", rule["expr"])
+        selectors = re.findall(r"\b(?:kvbus[_:]\w+|up\b)(?:{.*?})?", rule["expr"])
         assert selectors, name
         assert [selector for selector in selectors if not values(selector)] == [], name
 
@@ -93,5 +117,7 @@ def test_real_failures_raise_their_alerts():
 
     eventually(raised)
     rules = [rule for group in ask("rules")["groups"] for rule in group["rules"]]
-    assert {rule["name"] for rule in rules} == files.alert_rules().keys()
+    assert {
+        rule["name"] for rule in rules if rule["type"] == "alerting"
+    } == files.alert_rules().keys()
     assert [rule["name"] for rule in rules if rule["health"] == "err"] == []
