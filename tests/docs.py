@@ -9,7 +9,7 @@ from kvbus import limits
 from kvbus.cli import ctl
 from kvbus.config.settings import Settings
 from kvbus.messages import wire
-from kvbus.observability import catalog
+from kvbus.observability import catalog, servers
 from kvbus.protocol import states
 from kvbus.services.serving import settings as serving
 
@@ -53,10 +53,10 @@ def options(kind=Settings, *bases):
     return table(["Option", "Default", "Meaning"], rows)
 
 
-def metrics():
+def metrics(known=catalog.METRICS):
     rows = [
         [f"`{m.name}`", m.kind, ", ".join(f"`{label}`" for label in m.labels), m.meaning]
-        for m in catalog.METRICS.values()
+        for m in known.values()
     ]
     return table(["Metric", "Type", "Labels", "Meaning"], rows)
 
@@ -110,6 +110,7 @@ PARTS = {
     "messages": messages,
     "diagrams": diagrams,
     "metrics": metrics,
+    "server_metrics": lambda: metrics(servers.METRICS),
     "commands": command_table,
 }
 

@@ -18,7 +18,8 @@ from tests.engines.servers import RequestFailed, Server, free_port, running, tra
 
 def service(name, flags, env=None):
     port = free_port()
-    command = [sys.executable, "-m", "kvbus", "serve", name, "--http-port", port, *flags]
+    kind = name.partition("-")[0]  # the rest tells two logs apart
+    command = [sys.executable, "-m", "kvbus", "serve", kind, "--http-port", port, *flags]
     return Server(name, command, port, env, health="/readyz")
 
 
@@ -113,7 +114,7 @@ class FrontedCases:
     @pytest.mark.parametrize("stream", [False, True])
     @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages", "its own"])
     def test_the_other_generating_routes_hand_off(self, gateway, body, nats, path, stream):
-        question = f"{path} {stream}: what is the capital of France?"
+        question = "What is the capital of France?"
         tokens = gateway.post("/tokenize", {"prompt": prompts.SHORT[0]}).json()["tokens"]
         greedy = {
             "temperature": 0,

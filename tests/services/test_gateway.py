@@ -1,10 +1,12 @@
 """The gateway's API, with the openai client, on a stack that no test here disturbs."""
 
 import json
+import re
 
 import openai
 import pytest
 
+from tests.docs import DOCS
 from tests.support.host import until
 from tests.support.served import Site, fetch
 
@@ -140,6 +142,13 @@ def test_streams_are_timed(site, client):
     after = site.gateway.scrape()
     names = (f"kvbus_gateway_{name}_token_seconds_count" for name in ("first", "inter"))
     assert [after(name) - before(name) for name in names] == [1, 3]
+
+
+def test_the_manual_has_every_metric(site):
+    manual = (DOCS / "gateway.md").read_text()
+    names = re.findall(r"# TYPE kvbus_gateway_(\w+)(?<!_created) ", site.gateway.get("/metrics")[1])
+    assert len(names) > 10
+    assert [name for name in names if f"`{name}" not in manual] == []
 
 
 def test_many_requests_at_once_each_get_their_own_kv_from_both_decoders(site, client, threads):

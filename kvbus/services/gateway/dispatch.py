@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kvbus.services.gateway.attempt import Attempt
 from kvbus.services.gateway.backend import Backend
@@ -44,6 +45,8 @@ class Dispatcher:
             attempt.fail(refusal)
 
     async def serve(self, call: Call, output: Output) -> None:
+        if not call.route.generates and (served := self._pool.served_from(call.model)):
+            call = replace(call.changed(model=served), model=served)
         search = Search(await self._model_of(call), call.route, Prompt(call))
         paused: set[Member] = set()
         retries = self._retries

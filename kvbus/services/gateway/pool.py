@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvbus.errors import hint
 from kvbus.messages.wire import Role
@@ -89,6 +89,16 @@ class Pool:
             if _same_lora(prefill, decode, name)
         }
         return sorted(self.base_models() | loras)
+
+    def cards(self) -> dict[str, dict[str, Any]]:
+        """What the servers' /v1/models say of each model."""
+        return {n: card for m in self.members.values() for n, card in (m.cards or {}).items()}
+
+    def served_from(self, root: str | None) -> str | None:
+        """The model with these files. `vllm bench serve` names its tokenizer's model that way."""
+        cards = self.cards()
+        named = (name for name in cards if root and cards[name].get("root") == root)
+        return None if root in cards else next(named, None)
 
     def has_pair(self, model: str) -> bool:
         ready = (self._ready(role, model) for role in _ROLES)

@@ -95,9 +95,7 @@ class Gateway(Service):
         return await Response(request, request_id_of(request)).refuse(refusal, str(refusal))
 
     async def _models(self, request: web.Request) -> web.Response:
-        cards = {
-            n: card for m in self._pool.members.values() for n, card in (m.cards or {}).items()
-        }
+        cards = self._pool.cards()
         ours = {"object": "model", "created": self._started_at, "owned_by": "kvbus"}
         models = [{"id": n, "root": n, **cards.get(n, {}), **ours} for n in self._pool.models()]
         return web.json_response({"object": "list", "data": models})

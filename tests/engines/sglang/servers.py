@@ -39,6 +39,15 @@ def _other_models(model, release):
     return ",".join(path.stem for path in folder.glob("*.py") if path.stem != own)
 
 
+def cpu_env(ranks=1, model=MODEL, release=RELEASE):
+    return {
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",  # or a crash takes a minute to end
+        "SGLANG_DISABLED_MODEL_ARCHS": _other_models(model, release),
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(rank % 2) for rank in range(ranks)),
+    }
+
+
 class Engine(Server):
     def __init__(self, name, flags="", env=None, ranks=1, model=MODEL, release=RELEASE):
         port = free_port()
@@ -47,13 +56,7 @@ class Engine(Server):
             --sleep-on-idle --enable-metrics --load-snapshot-publish-interval 1
             --admin-api-key {ADMIN_KEY} {flags} --model-path
         """
-        env = {
-            "SGLANG_USE_CPU_ENGINE": "1",
-            "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",  # or a crash takes a minute to end
-            "SGLANG_DISABLED_MODEL_ARCHS": _other_models(model, release),
-            "SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(rank % 2) for rank in range(ranks)),
-            **(env or {}),
-        }
+        env = cpu_env(ranks, model, release) | (env or {})
         command = [program("python", release), *command.split(), model]
         super().__init__(f"sglang-{name}", command, port, env)
 

@@ -1,11 +1,18 @@
 import pytest
 
 from kvbus.tools.local.nats_server import NatsServer
-from tests.engines import prompts
+from tests.engines import examples, prompts
 from tests.engines.fronted import FailoverCases, FrontedCases
 from tests.engines.servers import NATS_SERVER, RequestFailed, running
-from tests.engines.sglang.servers import Site, greedy
+from tests.engines.sglang.servers import ON_A_CPU, Site, cpu_env, greedy
 from tests.engines.sglang.tiny import Tiny
+
+
+def test_the_deployment_files_command_lines_serve(real_servers, nats):
+    flags = f"{ON_A_CPU} --served-model-name smol --sleep-on-idle"
+    flags += " --disaggregation-decode-retraction-backup cpu_tensor"
+    word = examples.first_word_through_a_gateway("sglang", nats, flags.split(), cpu_env())
+    assert word == " Paris"
 
 
 class TestFailover(FailoverCases):

@@ -9,10 +9,12 @@ from tests.engines.vllm.deployment import NO_WORKER_PROCESS, Vllm, VllmPair, wit
 
 @pytest.fixture(scope="session")
 def pair(real_servers, nats):
-    prefill = with_kvbus("prefill", "kv_producer", nats, env=NO_WORKER_PROCESS)
+    prefill = with_kvbus(
+        "prefill", "kv_producer", nats, "--enable-scale-out", env=NO_WORKER_PROCESS
+    )
     # This one is found through the plugin alone.
     by_name = {"env": NO_WORKER_PROCESS, "kv_connector_module_path": None}
-    decode = with_kvbus("decode", "kv_consumer", nats, **by_name)
+    decode = with_kvbus("decode", "kv_consumer", nats, "--enable-scale-out", **by_name)
     with running(prefill, decode):
         yield VllmPair(prefill, decode)
 

@@ -3,12 +3,17 @@ import subprocess
 import pytest
 
 from kvbus.tools.local.nats_server import NatsServer
-from tests.engines import prompts
+from tests.engines import examples, prompts
 from tests.engines.fronted import FailoverCases, FrontedCases, name_of, series, service
 from tests.engines.servers import MODEL, NATS_SERVER, Call, program, running, wait_until
 from tests.engines.vllm import tiny
 from tests.engines.vllm.commanded import NO_COMPILING, llama, saved
-from tests.engines.vllm.deployment import NO_WORKER_PROCESS, with_kvbus
+from tests.engines.vllm.deployment import ENGINE_ENV, ENGINE_FLAGS, NO_WORKER_PROCESS, with_kvbus
+
+
+def test_the_deployment_files_command_lines_serve(real_servers, nats):
+    env = ENGINE_ENV | NO_WORKER_PROCESS
+    assert examples.first_word_through_a_gateway("vllm", nats, ENGINE_FLAGS, env) == " Paris"
 
 
 class TestFailover(FailoverCases):
