@@ -1,6 +1,7 @@
 """Five incidents at once, on real services. The shipped rules must name the server of each."""
 
 import contextlib
+import http.client
 import json
 import subprocess
 import threading
@@ -47,19 +48,22 @@ def prometheus(folder, **targets):
                 process.kill()
 
 
-def ask(site, model="synthetic", prompt="hello", **body):
-    body = json.dumps({"model": model, "prompt": prompt, **body}).encode()
+def ask(site, model):
+    body = json.dumps({"model": model, "prompt": "hello"}).encode()
     return fetch(f"{site.gateway.url}/v1/completions", body)
 
 
-def hang_a_request(site, threads, prefill, held):
+def hang_a_request(site, stack, prefill, held):
     """By way of the one prefill and decode that are not drained."""
     others = {*PREFILLS, *DECODES} - {prefill, "d-hung"}
     for name in others:
         site.control.send(name, control.Drain(), timeout=1)
     site.send(held, control.SlowDown(3600))
     before = site.load("d-hung", "requests")["running"]
-    threads.submit(ask, site, prompt="x" * 32, stream=True)
+    client = http.client.HTTPConnection(urlsplit(site.gateway.url).netloc)
+    stack.callback(client.close)
+    body = {"model": "synthetic", "prompt": "x" * 32, "stream": True}
+    client.request("POST", "/v1/completions", json.dumps(body))
     until(lambda: site.load("d-hung", "requests")["running"] > before)
     for name in others:
         site.send(name, control.Resume())
@@ -97,8 +101,8 @@ def test_each_incident_raises_an_alert_that_names_its_server(tmp_path):
             prometheus(tmp_path, metrics=metrics.url, gateway=site.gateway.url)
         )
 
-        hang_a_request(site, threads, "p-sound", held="d-hung")
-        hang_a_request(site, threads, "p-full", held="p-full")
+        hang_a_request(site, stack, "p-sound", held="d-hung")
+        hang_a_request(site, stack, "p-full", held="p-full")
         site.control.send("d-hung", control.Drain(), timeout=1)  # or it would hang every client
         site.send("p-slow", control.SlowDown(1.5))
         site.send("d-failing", control.Set(failure_probability=0.5))

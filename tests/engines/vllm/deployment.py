@@ -15,8 +15,13 @@ ENGINE_FLAGS = (
     *("--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 128),
     *("--block-size", 32, "--kv-cache-memory-bytes", 256 << 20, "--gpu-memory-utilization", 0.1),
 )
-# The second lets DP ranks share a NUMA node.
-ENGINE_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_SIM_MULTI_NUMA": "1"}
+ENGINE_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# Otherwise each DP rank needs a NUMA node of its own.
+SHARED_NUMA_NODE = {
+    "VLLM_CPU_SIM_MULTI_NUMA": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "auto",
+    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+}
 # What vLLM's own proxies add to the request that goes to prefill.
 FOR_PREFILL = {
     "max_tokens": 1,

@@ -38,7 +38,7 @@ from tests.engines.vllm.commanded import (
     through,
     ticket,
 )
-from tests.engines.vllm.deployment import KVBUS, NO_WORKER_PROCESS
+from tests.engines.vllm.deployment import KVBUS, NO_WORKER_PROCESS, SHARED_NUMA_NODE
 
 seeds = itertools.count(1)
 
@@ -84,7 +84,7 @@ def site(real_servers, nats, tmp_path_factory):
 @pytest.fixture
 def fresh(site):
     """Both servers with the base model's weights, one version, and nothing held or cached."""
-    version = f"base-{next(seeds)}"
+    version = f"base{next(seeds)}-0"  # an update counts up the last number
     for server in site.both:
         site.operator.ok(server, control.SlowDown(0))
         site.operator.ok(server, control.UpdateWeights(site.base, version=version))
@@ -584,7 +584,7 @@ class TestTwoOfEachRole:
     def others(self, site, nats):
         """Decode has vLLM's own CPU kernels, and an API process for each of its DP ranks."""
         tp2 = serve("tp2", "kv_producer", nats, site.base, *LIKE_A_GPU, "-tp", 2)
-        dp2 = serve("dp2", "kv_consumer", nats, site.base, "-dp", 2, env=NO_WORKER_PROCESS)
+        dp2 = serve("dp2", "kv_consumer", nats, site.base, "-dp", 2, env=SHARED_NUMA_NODE)
         with running(tp2, dp2):
             site.operator.meet(tp2, dp2)
             yield tp2, dp2

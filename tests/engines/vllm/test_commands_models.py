@@ -1,6 +1,6 @@
 """The dry run and the reload of an update, on other kinds of model than a Llama.
 
-One child process holds each engine in turn, with no server around it.
+A child process holds each engine, with no server around it.
 """
 
 import subprocess
@@ -16,20 +16,19 @@ from tests.engines.vllm import tiny
 from tests.engines.vllm.commanded import NO_COMPILING
 from tests.engines.vllm.deployment import ENGINE_ENV, NO_WORKER_PROCESS
 
-# Experts with biases; recurrent layers with a shared expert; and tied embeddings. A MoE model is
-# first, because vLLM makes a process's group of experts only for its first engine.
-FAMILIES = ("GptOss", "Qwen3Next", "Gemma3")
 
-
-def test_each_family_takes_an_update_by_each_route(real_servers, nats, tmp_path, monkeypatch):
+# Experts with biases; recurrent layers with a shared expert; and tied embeddings.
+@pytest.mark.parametrize("family", ["GptOss", "Qwen3Next", "Gemma3"])
+def test_a_family_takes_an_update_by_each_route(real_servers, nats, tmp_path, monkeypatch, family):
     for name, value in {**ENGINE_ENV, **NO_WORKER_PROCESS, **NO_COMPILING}.items():
         monkeypatch.setenv(name, value)
-    subprocess.run([sys.executable, __file__, nats.url, tmp_path], check=True)
+    subprocess.run([sys.executable, __file__, family, nats.url, tmp_path], check=True)
 
 
 def check(family, nats_url, root):
     from vllm import LLM, SamplingParams
 
+    from kvbus.integrations.vllm import versions
     from kvbus.integrations.vllm.agent import updates
 
     def answer():
@@ -58,6 +57,13 @@ def check(family, nats_url, root):
     llm = LLM(first, gpu_memory_utilization=0.1, **sizes, **modes)
 
     old, tensors = answer(), load_file(f"{second}/model.safetensors")
+    if family != "Gemma3" and versions.HAS_MANAGER_CONFIGS:
+        with pytest.raises(UsageError, match="unpacked"):
+            update("folder", second)
+        assert answer() == old
+        llm.collective_rpc("reload_weights")
+        assert answer() != old, "vLLM has mended its reload, so the refusal can go"
+        return
     assert (new := offered("whole", tensors)) != old
     assert update("folder", first) == old
     with pytest.raises(UsageError, match="embed_tokens"):
@@ -67,5 +73,4 @@ def check(family, nats_url, root):
 
 
 if __name__ == "__main__":
-    for family in FAMILIES:
-        check(family, sys.argv[1], Path(sys.argv[2]))
+    check(*sys.argv[1:3], Path(sys.argv[3]))

@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -118,9 +119,8 @@ def test_a_vllm_that_has_none_of_it_starts_with_the_plugin_and_refuses_the_conne
     program = (
         "import kvbus.integrations.vllm as a; a.register(); print('started'); a.KVBusConnector"
     )
-    ran = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
-    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert ran.stdout == "started\n"
     assert "UsageError: kvbus can't run in vLLM 9.0.0, which lacks" in ran.stderr.splitlines()[-1]
 

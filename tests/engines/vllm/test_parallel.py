@@ -6,7 +6,13 @@ from transformers import AutoTokenizer, DeepseekV2Config, DeepseekV2ForCausalLM
 
 from tests.engines import prompts
 from tests.engines.servers import MODEL, running
-from tests.engines.vllm.deployment import FOR_PREFILL, NO_WORKER_PROCESS, VllmPair, with_kvbus
+from tests.engines.vllm.deployment import (
+    FOR_PREFILL,
+    NO_WORKER_PROCESS,
+    SHARED_NUMA_NODE,
+    VllmPair,
+    with_kvbus,
+)
 
 # PP fails on vLLM's CPU runner without a warm-up, which it does only when asked to compile.
 WARM_UP = ("--no-enforce-eager", "--compilation-config", '{"mode": 1, "backend": "eager"}')
@@ -27,7 +33,9 @@ def test_tp3_prefill_to_pp2_decode(real_servers, nats, single):
 
 
 def test_dp2_prefill(pair, nats, single):
-    prefill = with_kvbus("dp2", "kv_producer", nats, "--data-parallel-size", 2)
+    prefill = with_kvbus(
+        "dp2", "kv_producer", nats, "--data-parallel-size", 2, env=SHARED_NUMA_NODE
+    )
     with running(prefill):
         # While one rank is busy, vLLM sends the next request to the other.
         batch = [prompts.story(seed, sentences=18) for seed in (32, 33, 34)]

@@ -21,9 +21,11 @@ from vllm.model_executor.model_loader.reload.layerwise import (
     get_layerwise_info,
 )
 from vllm.model_executor.model_loader.reload.meta import restore_layer_on_meta
+from vllm.platforms import current_platform
 
 from kvbus import UsageError
 from kvbus.integrations import loading
+from kvbus.integrations.vllm import versions
 
 _WRITING = (torch.ops.aten.copy_, torch.ops.aten.fill_)
 
@@ -34,6 +36,8 @@ def rehearse(worker: Any, source: Any, *, whole: bool = False) -> loading.Update
     The result's `apply` is vLLM's reload.
     """
     model, config = worker.get_model(), worker.vllm_config
+    if config.model_config.is_moe and current_platform.is_cpu() and versions.HAS_MANAGER_CONFIGS:
+        raise UsageError("on a CPU, this vLLM's reload would leave the experts' weights unpacked")
     whole |= hasattr(model, "_ckpt_param_names")  # 0.35's direct reload takes nothing less
     distinct = dict(model.named_parameters())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - distinct.keys()

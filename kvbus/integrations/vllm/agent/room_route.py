@@ -21,10 +21,10 @@ def add(app: Any) -> None:
     app.add_route("/v1/kvbus/rooms/{room}", _answer, methods=["GET", "DELETE"])
 
 
-async def _answer(request: Any) -> Any:
-    if not re.fullmatch("[0-9a-f]{16}", room := request.path_params["room"]):
+async def _answer(asked: Any) -> Any:
+    if not re.fullmatch("[0-9a-f]{16}", room := asked.path_params["room"]):
         error = {"message": "a room is 16 hexadecimal digits, as in `remote_room`", "code": 400}
         return JSONResponse({"error": error}, 400)
-    cores = Cores(request.app.state.engine_client)
-    notes = await cores.workers("room", room, request.method == "DELETE")
+    cores = Cores(asked.app.state.engine_client)
+    notes = await cores.workers("room", room, asked.method == "DELETE")
     return JSONResponse(min(notes, key=lambda note: _STATES.index(note["state"])))
