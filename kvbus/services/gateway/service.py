@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -68,6 +69,7 @@ class Gateway(Service):
         await self._announcements.start(self)
         health = Health(self._pool, self._backends, self._settings.worker_timeout)
         self.background(health.watch())
+        gc.freeze()  # or each full collection holds every stream up to walk the imported modules
 
     def trouble(self) -> str | None:
         pool = self._pool
