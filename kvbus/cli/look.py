@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 
-from kvbus import control
+from kvbus import control, limits
 from kvbus.cli.common import Config, Json, connect, duration_flag, out, print_json, size, with_flags
 from kvbus.config.settings import BusSettings
 from kvbus.control.census import Servers
@@ -69,7 +70,7 @@ def why(
 ) -> None:
     """Show a live or recent room's timeline, and what it waits for or why it failed."""
     with connect(options, config) as client:
-        timeline = client.why(_room_of(client, room, timeout), timeout)
+        timeline = _timeline(client, room, timeout)
     if as_json:
         events = [event._asdict() for event in timeline.events]
         print_json({**vars(timeline), "room": str(timeline.room), "events": events})
@@ -226,21 +227,25 @@ def _names(servers: list[ServerName]) -> list[str]:
     return sorted(agent_name(each.role, each.name) for each in servers)
 
 
-def _room_of(client: control.Client, text: str, timeout: float) -> int:
+def _timeline(client: control.Client, text: str, timeout: float) -> control.Timeline:
     """The workers' responses have the room in their ids. The engines' ranks are asked for it."""
-    digits = text.removeprefix("chat").removeprefix("cmpl-")
-    if digits.isascii() and digits.isdigit() and len(digits) <= 20:
-        return int(digits)
+    digits, timeline = text.removeprefix("chat").removeprefix("cmpl-"), None
+    if re.fullmatch("[0-9]{1,20}", digits) and int(digits) <= limits.ROOM_ID:
+        timeline = client.why(int(digits), timeout)
+        if timeline.state != "unknown":
+            return timeline
     found = client.survey(control.FindRooms(text), timeout).replies
     rooms = list(dict.fromkeys(room for reply in found if reply.ok for room in reply.value))
-    if not rooms:
+    if len(rooms) > 1:
+        typer.echo(f"That request also had rooms {', '.join(rooms[-9:-1])}.", err=True)
+    if rooms:
+        return client.why(int(rooms[-1]), timeout)
+    if timeline is None:
         raise UsageError(
             f"{text!r} is neither a room, which is an unsigned 64-bit number, "
             "nor a recent request of SGLang or vLLM"
         )
-    if len(rooms) > 1:
-        typer.echo(f"That request also had rooms {', '.join(rooms[-9:-1])}.", err=True)
-    return int(rooms[-1])
+    return timeline
 
 
 def _print_whole(view: Group) -> None:

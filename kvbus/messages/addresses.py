@@ -9,7 +9,8 @@ from collections.abc import Container
 # A URL, a host with a port, or a bare IP address.
 _ADDRESS = re.compile(
     r"\b[a-z]{2,8}://[^\s'\")]+"
-    r"|\[[0-9a-fA-F:.]*:[0-9a-fA-F:.]*\](?::\d+)?"
+    r"|\[[0-9a-fA-F.]{0,4}:[0-9a-fA-F:.]{1,44}\](?::\d+)?"
+    r"|(?<![\w:])(?=[0-9a-f:]{0,37}::|(?:\w{1,4}:){7})[0-9a-f]{0,4}(?::[0-9a-f]{0,4}){2,7}(?!\w)"
     r"|(?<![\w.-])[\w.-]+:(?:\d{2,5}\b|/[\w./-]+)"
     r"|\b\d{1,3}(?:\.\d{1,3}){3}\b"
 )

@@ -95,7 +95,48 @@ def test_a_stalled_engine_is_left_only_if_there_is_another(site, start, threads)
     until(lambda: gateway.scrape()("kvbus_gateway_server_oldest_request_age_seconds") > 1)
     start("p1", "vllm")
     assert answer.result()[0] == 200
-    assert gateway.logged("its engine has not answered for 60 s", code="server_lost")
+    assert gateway.logged("its engine does not answer", code="stalled")
+    assert ({ask(gateway)[0] for _ in range(50)}, len(stalled.asked)) == ({200}, 1)
+
+
+def test_a_long_step_moves_a_request_only_once_and_an_endless_one_ends_it(site, start, threads):
+    prefills = [start(name, "vllm") for name in ("p0", "p1")]
+    gateway = fronting(site, [*prefills, start("d0", "vllm")], worker_timeout=2)
+    for prefill in prefills:
+        prefill.flowing.clear()
+    answer = threads.submit(ask, gateway)
+    prefills.remove(first := holder(prefills))
+    first.stalled_s = 60.0
+    holder(prefills).stalled_s, first.stalled_s = 60.0, 0.0
+    labels = {"server": prefills[0].info.name}
+    until(lambda: gateway.scrape()("kvbus_gateway_server_silence_seconds", **labels) > 2)
+    assert len(first.asked) == 1
+    start.set(first.flowing)
+    prefills[0].stalled_s = 600.0
+    assert answer.result()[0] == 200
+
+
+def test_a_server_that_announces_but_does_not_answer_is_left(site, start, threads):
+    deaf = start("p0", "vllm")
+    gateway = fronting(site, [deaf, start("d0", "vllm")], worker_timeout=2)
+    until(lambda: deaf.gets)
+    deaf.thawed.clear()
+    answer = threads.submit(ask, gateway)
+    holder([deaf])
+    start("p1", "vllm")
+    assert answer.result()[0] == 200
+
+
+def test_odd_requests_cost_no_server_its_place_and_get_short_errors(site, start):
+    prefill, decode = servers = [start(name, "sglang") for name in ("p0", "d0")]
+    gateway = fronting(site, servers)
+    assert fetch(f"{gateway.url}/tokenize", b'{"prompt": "x", "stream": true}')[0] == 200
+    assert ask(gateway, n=2, seed=10**100)[0] == 400
+    assert ask(gateway, prompt=["a", "b"], n=2, rid="mine")[0] == 200
+    assert len({body["rid"] for _, body in prefill.asked}) == 4
+    assert not gateway.logged("trying another")
+    decode.error = "[" + ":" * 1_000_000
+    assert len(ask(gateway)[1]) < 3000
 
 
 def test_without_nats_readiness_says_so_and_running_requests_go_on(own_nats, threads):
@@ -142,7 +183,15 @@ def test_an_error_names_the_server_at_fault_and_no_address(site, start):
 
 @pytest.mark.parametrize(
     "address",
-    ["[::1]:80", "[fe80::1]", "a-b.svc:8000", "10.0.0.5", "nats://u:p@x", "h:/run/v.sock"],
+    [
+        "[::1]:80",
+        "[fe80::1]",
+        "fd00:1::5",
+        "a-b.svc:8000",
+        "10.0.0.5",
+        "nats://u:p@x",
+        "h:/run/v.sock",
+    ],
 )
 def test_each_form_of_address_is_hidden(address):
     assert (
@@ -174,6 +223,13 @@ def test_each_room_has_one_sequence_and_the_requests_context(site, start, engine
     assert rooms == [(prompt, 1, seed) for prompt in "ab" for seed in seeds]
     for headers, _ in prefill.asked + decode.asked:
         assert [headers.get(name) for name in context] == ["mine", "00-1", None]
+
+
+def test_each_prompt_that_is_given_as_embeddings_has_its_own_room(site, start):
+    prefill, _ = servers = [start(name, "vllm") for name in ("p0", "d0")]
+    assert ask(fronting(site, servers), prompt_embeds=["AA==", "BB=="])[0] == 200
+    given = {(body["prompt_embeds"], body["prompt"]) for _, body in prefill.asked}
+    assert given == {("AA==", None), ("BB==", None), (None, "x")}
 
 
 def test_a_ticket_that_no_decode_took_is_given_back(site, start):

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from kvbus.services.gateway.calls import Call
@@ -21,13 +21,18 @@ T = TypeVar("T")
 class Attempt:
     """A try of `call`, with a room of its own. It ends early if one of its servers is lost.
 
+    Args:
+        may_move: Whether to leave a server whose engine has stalled, and may yet go on.
+
     Attributes:
         servers: Those that it has sent the call to.
         prefill_s: How long prefill took, once it has answered.
         missed_hand_off: Prefill answered, but kept no KV for decode.
     """
 
-    def __init__(self, call: Call, search: Search, output: Output) -> None:
+    def __init__(
+        self, call: Call, search: Search, output: Output, may_move: Callable[[], bool]
+    ) -> None:
         self.call = call
         self.search = search
         self.output = output
@@ -36,6 +41,7 @@ class Attempt:
         self.servers: list[Member] = []
         self.prefill_s: float | None = None
         self.missed_hand_off = False
+        self._may_move = may_move
         self._busy: set[Member] = set()
         self._began_at = time.monotonic()
         self._failure: asyncio.Future[Refusal] = asyncio.Future()
@@ -45,6 +51,9 @@ class Attempt:
         self.servers.append(member)
         self._busy.add(member)
         member.add_request()
+
+    def uses(self, member: Member) -> bool:
+        return member in self._busy
 
     def release(self, member: Member) -> None:
         if member in self._busy:
@@ -74,12 +83,14 @@ class Attempt:
 
     def give_up(self, refusal: ServerRefusal) -> None:
         """Once tokens flow, the hand-off is over, and prefill no longer matters."""
+        if refusal.code == "stalled" and (self.output.started or not self._may_move()):
+            return
         if refusal.member.role == "decode" or not self.output.started:
             self.fail(refusal)
 
     def at_fault(self, refusal: ServerRefusal) -> ServerRefusal:
         """Both sides report a failed room. Its cause is the one that is down, or is named last."""
-        if refusal.status < 500 or refusal.code in ("server_lost", "unavailable"):
+        if refusal.status < 500 or refusal.code in ("server_lost", "stalled", "unavailable"):
             return refusal
         text, culprit = str(refusal), refusal.member
         for member in self.servers:  # vLLM's ranks have random names

@@ -29,13 +29,13 @@ _NOTHING = (msgspec.Raw(b"null"), msgspec.Raw(b"false"))
 _MOST_FIELDS = 256
 _LONGEST_ID = 256
 _SMALL_BODY = 64 << 10
-_Name = Annotated[str, msgspec.Meta(max_length=1024)]
+Name = Annotated[str, msgspec.Meta(max_length=1024)]
 
 
 class _Routing(msgspec.Struct):
     """The fields of a body that say where it can go, and how it is answered."""
 
-    model: _Name | None = None
+    model: Name | None = None
     stream: bool | None = None
 
 
@@ -69,8 +69,13 @@ class Call:
         return name in self.body and self.body[name] not in _NOTHING
 
     def changed(self, **fields: object) -> Call:
-        body = self.body | {name: msgspec.Raw(msgspec.json.encode(v)) for name, v in fields.items()}
-        return replace(self, body=body)
+        encoded = {
+            name: value
+            if isinstance(value, msgspec.Raw)
+            else msgspec.Raw(msgspec.json.encode(value))
+            for name, value in fields.items()
+        }
+        return replace(self, body=self.body | encoded)
 
 
 class Reader:
@@ -142,7 +147,7 @@ def _parse(route: Route, data: bytearray, headers: dict[str, str]) -> Call:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise invalid(error) from None
     body = {str(name): value for name, value in fields.items() if name not in _OURS}
-    call = Call(route, body, headers, routing.model, bool(routing.stream))
+    call = Call(route, body, headers, routing.model, bool(routing.stream) and route.generates)
     if route.splits and call.model is None:
         raise invalid("missing required field `model`", "model")
     for name in filter(call.has, route.stateful):

@@ -16,7 +16,7 @@ from kvbus.services.gateway.attempt import Attempt
 from kvbus.services.gateway.members import Member, Wait
 from kvbus.services.serving.jobs import Refusal
 
-# What the gateway's own host runs out of: descriptors, memory and ports.
+# What the gateway's own host runs out of: descriptors and memory.
 _OWN_ERRORS = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
@@ -65,7 +65,8 @@ class Client:
         self, member: Member, attempt: Attempt, path: str, body: object, *, streams: bool = False
     ) -> AsyncIterator[Reply]:
         """Leaving the block early hangs up, which is how a server learns of an abort."""
-        with member.awaited(Wait("stream" if streams else "whole", attempt.give_up)) as wait:
+        soon = streams or member.role == "prefill"  # whose answer is one token
+        with member.awaited(Wait("token" if soon else "whole", attempt.give_up)) as wait:
             async with self._request(member, "POST", path, attempt.call.headers, body) as response:
                 yield Reply(response, member, wait)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kvbus.services.gateway.attempt import Attempt
 from kvbus.services.gateway.backend import Backend
-from kvbus.services.gateway.calls import Call, invalid
+from kvbus.services.gateway.calls import Call, Name, invalid
 from kvbus.services.gateway.members import Member, ServerRefusal
 from kvbus.services.gateway.metrics import Metrics
 from kvbus.services.gateway.output import Output
@@ -51,8 +51,13 @@ class Dispatcher:
         paused: set[Member] = set()
         retries = self._retries
         refusal: Refusal | None = None
+
+        def may_move() -> bool:
+            """Only once: if its own long step is the stall, it would stall every server in turn."""
+            return retries > 0 and not search.tried and self._pick(search) is not None
+
         while servers := await self._find(search):
-            attempt = Attempt(call, search, output)
+            attempt = Attempt(call, search, output, may_move)
             try:
                 return await self._run(attempt, servers)
             except ServerRefusal as error:
@@ -78,7 +83,7 @@ class Dispatcher:
 
     async def _model_of(self, call: Call) -> str:
         """The engines' own routes need no `model`, since a server has only one."""
-        lora = call.get("lora_path", str) if call.route is SGLANG_GENERATE else None
+        lora = call.get("lora_path", Name) if call.route is SGLANG_GENERATE else None
         if model := lora or call.model:
             return model
         await until(self._pool.base_models, time.monotonic() + _PAIR_WAIT_S)
@@ -88,13 +93,15 @@ class Dispatcher:
             raise invalid(f"give a `model`: one of {', '.join(map(repr, sorted(names)))}", "model")
         return names.pop()
 
+    def _pick(self, search: Search) -> Pair | Member | None:
+        return self._pool.pick(search) if search.route.generates else self._pool.pick_one(search)
+
     async def _find(self, search: Search) -> Pair | Member | None:
-        pick = self._pool.pick if search.route.generates else self._pool.pick_one
-        if found := pick(search):
+        if found := self._pick(search):
             return found
         if not (search.full or self._pool.why_never(search.model, search.route)):
-            await until(lambda: pick(search), time.monotonic() + _PAIR_WAIT_S)
-        return pick(search)
+            await until(lambda: self._pick(search), time.monotonic() + _PAIR_WAIT_S)
+        return self._pick(search)
 
     async def _run(self, attempt: Attempt, servers: Pair | Member) -> None:
         if self._closed:

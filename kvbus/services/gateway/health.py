@@ -1,8 +1,8 @@
 """Notices a server that has stopped answering, and ends the waits for it.
 
 An announcement is the usual sign of life. A server is probed over HTTP only while it sends none,
-or after a call to it has failed. So NATS's absence cuts no running request, and a healthy fleet's
-logs hold no probes.
+after a call to it has failed, or when requests have long heard nothing from it. So NATS's absence
+cuts no running request, and a healthy fleet's logs hold few probes.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from kvbus.errors import printable
 from kvbus.services.gateway.backend import Backend
-from kvbus.services.gateway.members import Member, ServerRefusal, Wait
+from kvbus.services.gateway.members import Member, ServerRefusal
 from kvbus.services.gateway.pool import Pool
 from kvbus.services.serving.jobs import Refusal
 
@@ -24,6 +24,7 @@ _TICK_S = 0.05
 _QUIET_S = 0.75  # three announcements
 _REFUSING_S = 1.0  # between probes of a server that takes no requests
 _UNREACHABLE_S = 0.5
+_STUCK_S = 300.0  # longer than any step, even one that compiles kernels
 
 
 class Health:
@@ -41,60 +42,75 @@ class Health:
             while True:
                 for key, member in list(self._pool.members.items()):
                     self._check(key, member)
+                slept_at = time.monotonic()
                 await asyncio.sleep(_TICK_S)
+                if time.monotonic() - slept_at > _QUIET_S:  # first hear what came meanwhile
+                    await asyncio.sleep(_QUIET_S)
         finally:
             for probe in self._probes.values():
                 probe.cancel()
 
     def _check(self, key: object, member: Member) -> None:
-        now = time.monotonic()
         if (probe := self._probes.get(member)) and probe.done():
             self._probes.pop(member).result()
-        unannounced_s = now - member.announced_at
+        unannounced_s = time.monotonic() - member.announced_at
         gone = member.leaving or unannounced_s > self._patience_s
-        if gone and member.listed:
-            member.announced &= unannounced_s <= _QUIET_S  # its probes take over
-        elif gone and not (member.ours or member.waits):
-            return self._forget(key, member)
-        elif gone:
+        if gone and not (member.listed or member.ours or member.waits):
+            self._forget(key, member)
+            return
+        if gone and not member.listed:
             member.refusal = member.refusal or "it has stopped announcing itself"
-
-        if member.stalled_s > self._patience_s and self._has_stand_in(member):
-            how = f"its engine has not answered for {member.stalled_s:.0f} s"
-            refusal = ServerRefusal(member, 503, "server_lost", f"the gateway lost {member}: {how}")
-            member.refusal = how
-            _give_up(member, (wait for wait in member.waits if not wait.heard_at), refusal)
-
-        unknown = member.cards is None and not member.refusal
-        wanted = unknown or member.unreachable or unannounced_s > _QUIET_S
-        if wanted and now >= member.probe_due_at and member not in self._probes:
+        elif gone and unannounced_s > _QUIET_S:  # its probes take over
+            member.announced, member.others, member.stalled_s = False, 0, 0.0
+        self._check_engine(member)
+        if member not in self._probes and self._needs_probe(member):
             self._probes[member] = asyncio.ensure_future(self._ask(member))
         if self._said.get(member) != member.trouble:
             self._said[member] = member.trouble
             log.info("%s: %s", member, printable(member.trouble or "it takes requests"))
-        return None
+
+    def _check_engine(self, member: Member) -> None:
+        how = "its engine does not answer"
+        stalled = member.stalled_s > self._patience_s and self._has_stand_in(member)
+        member.stall = how if stalled else None
+        if member.stalled_s > max(_STUCK_S, self._patience_s):
+            _give_up(member, ServerRefusal(member, 503, "server_lost", f"{member}: {how}"))
+        elif stalled:
+            refusal = ServerRefusal(member, 503, "stalled", f"{member}: {how}")
+            for wait in [wait for wait in member.waits if wait.kind != "kv"]:
+                wait.give_up(refusal)  # which it may decline
+
+    def _needs_probe(self, member: Member) -> bool:
+        now = time.monotonic()
+        if now < member.probe_due_at:
+            return False
+        if member.unreachable or now - member.announced_at > _QUIET_S:
+            return True
+        unknown = member.cards is None and not member.refusal
+        return unknown or now - member.silent_since > self._patience_s / 2
 
     async def _ask(self, member: Member) -> None:
         member.probed_since = began = time.monotonic()
-        # If the gateway itself has stalled, the server still gets a moment.
-        timeout_s = max(member.heard_at + self._patience_s - began, _UNREACHABLE_S)
+        lost_at = max(member.silent_since + self._patience_s, began + _UNREACHABLE_S)
         try:
-            refusal = await asyncio.wait_for(self._backends[member.engine].probe(member), timeout_s)
+            probe = self._backends[member.engine].probe(member)
+            refusal = await asyncio.wait_for(probe, lost_at - began)
         except (ServerRefusal, asyncio.TimeoutError) as error:
             if not isinstance(error, ServerRefusal):
-                if member.heard_at > began:  # it is only slow
+                stalled_here = time.monotonic() > lost_at + _QUIET_S
+                if member.heard_at > began or stalled_here:  # it may be only slow
                     return
                 error = member.lost(f"it has been silent for {self._patience_s:g} s")
             member.probe_due_at = time.monotonic() + _UNREACHABLE_S
-            if time.monotonic() - member.heard_at >= self._patience_s:
-                _give_up(member, member.waits, error)
+            if time.monotonic() - member.silent_since >= self._patience_s:
+                _give_up(member, error)
         except Refusal:  # the gateway's own trouble says nothing of the server
             member.heard_at = time.monotonic()
             member.probe_due_at = member.heard_at + _UNREACHABLE_S
         else:
             member.unreachable = None
             if member.listed and began - member.announced_at > _QUIET_S:
-                member.refusal, member.stalled_s = refusal, 0.0
+                member.refusal = refusal
             pause_s = self._patience_s / 2
             member.probe_due_at = began + (min(_REFUSING_S, pause_s) if refusal else pause_s)
         finally:
@@ -116,7 +132,6 @@ class Health:
         log.info("%s %s", member, "has left" if member.leaving else "has fallen silent")
 
 
-def _give_up(member: Member, waits: Iterable[Wait], refusal: ServerRefusal) -> None:
-    for wait in list(waits):
-        member.waits.discard(wait)
-        wait.give_up(refusal)
+def _give_up(member: Member, refusal: ServerRefusal) -> None:
+    while member.waits:
+        member.waits.pop().give_up(refusal)

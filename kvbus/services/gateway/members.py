@@ -30,14 +30,14 @@ class ServerRefusal(Refusal):
 
 @dataclass(eq=False)
 class Wait:
-    """A request's wait for a server: for a stream, a whole answer, or the KV that it holds.
+    """A request's wait for a server: for its next token, a whole answer, or the KV that it holds.
 
     Attributes:
         give_up: Called if the server is lost.
         heard_at: When the server last sent something for this request.
     """
 
-    kind: Literal["stream", "whole", "kv"]
+    kind: Literal["token", "whole", "kv"]
     give_up: Callable[[ServerRefusal], None]
     began_at: float = field(default_factory=time.monotonic)
     heard_at: float | None = None
@@ -71,8 +71,9 @@ class Member:
     refusal: str | None = "it has not been heard from"  # why it takes no requests
     unreachable: str | None = None  # why a call failed, until a probe gets through
     stalled_s: float = 0.0  # for how long its engine has not answered its front end
+    stall: str | None = None  # why it is passed over for that
     announced_at: float = -math.inf
-    heard_at: float = field(default_factory=time.monotonic)  # in any way
+    heard_at: float = field(default_factory=time.monotonic)  # over HTTP
     probe_due_at: float = 0.0
     probed_since: float | None = None
 
@@ -98,13 +99,19 @@ class Member:
 
     @property
     def trouble(self) -> str | None:
-        return self.unreachable or self.refusal
+        return self.unreachable or self.refusal or self.stall
 
     @property
     def suspect(self) -> bool:
         """It is slow to answer a probe, and may be frozen."""
         since = self.probed_since
         return since is not None and time.monotonic() - max(since, self.heard_at) > _SLOW_PROBE_S
+
+    @property
+    def silent_since(self) -> float:
+        """Announcements speak for an idle server. A request that waits needs a sign over HTTP."""
+        waiting_since = min((wait.began_at for wait in self.waits), default=math.inf)
+        return max(self.heard_at, min(self.announced_at, waiting_since))
 
     def serves(self, model: str) -> bool:
         return model in self.models or model in self.loras
@@ -119,7 +126,7 @@ class Member:
         if (server.weights_version, server.instances) != (self.weights_version, self.instances):
             self.prefixes, self.loaded = Prefixes(), Prefixes()
         self.announced, self.leaving = True, server.leaving
-        self.heard_at = self.announced_at = time.monotonic()
+        self.announced_at = time.monotonic()
         refusal = None if server.accepting else server.reason or "it takes no requests"
         self.refusal = "it is shutting down" if server.leaving else refusal
         self.name, self.instances, self.stalled_s = server.name, server.instances, server.stalled_s

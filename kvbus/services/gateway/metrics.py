@@ -23,7 +23,7 @@ _SERVER_GAUGES = {
     "ready": "1 while the gateway gives the server requests.",
     "requests": "The gateway's requests on the server.",
     "oldest_request_age_seconds": "The age of the oldest of those.",
-    "silence_seconds": "The longest that a stream has now waited for the server's next event.",
+    "silence_seconds": "The longest that a request has now waited for the server's next token.",
 }
 
 
@@ -105,7 +105,7 @@ class Metrics(Collector):
 
 def _gauges(members: list[Member], now: float) -> dict[str, float]:
     waits = [wait for member in members for wait in list(member.waits) if wait.kind != "kv"]
-    silences = (now - (wait.heard_at or wait.began_at) for wait in waits if wait.kind == "stream")
+    silences = (now - (wait.heard_at or wait.began_at) for wait in waits if wait.kind == "token")
     return {
         "up": any(not member.unreachable for member in members),
         "ready": any(not member.trouble for member in members),

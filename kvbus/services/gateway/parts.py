@@ -18,8 +18,11 @@ from kvbus.services.gateway.routes import COMPLETIONS, DONE
 
 MOST_SEQUENCES = 1024
 _AT_ONCE = 16  # or one request could fill every server
+_BYTES_AT_ONCE = 4 << 20  # each running part has a copy of its body
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+_PROMPT_FIELDS = ("prompt_embeds", "prompt")
 _Count = Annotated[int, msgspec.Meta(ge=1, le=MOST_SEQUENCES)]
+_Seed = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 # A list's first items as JSON text. msgspec skips the rest, however many there are.
 _FirstItems = msgspec.defstruct(
     "prompts",
@@ -45,9 +48,9 @@ def split(call: Call, *, by_sample: bool) -> list[Part]:
         raise invalid(f"a request may ask for at most {MOST_SEQUENCES} sequences", "prompt")
     if count == 1 or not by_sample:
         return [Part(each, number * count, True) for number, each in enumerate(prompts)]
-    seed = call.get("seed", int)
-    # With one seed, the samples would be copies. vLLM counts seeds up in the same way.
-    seeds = [{} if seed is None else {"seed": seed + sample} for sample in range(count)]
+    seed = call.get("seed", _Seed)
+    # With one seed, the samples would be copies. vLLM counts them up too, and -1 is none.
+    seeds = [{} if seed in (None, -1) else {"seed": seed + sample} for sample in range(count)]
     return [
         Part(each.changed(n=1, **seeds[sample]), number * count + sample, sample == 0)
         for number, each in enumerate(prompts)
@@ -68,7 +71,9 @@ async def serve(
         for part in waiting:
             await serve_one(part.call, _PartOutput(part, merged))
 
-    tasks = [asyncio.ensure_future(take_parts()) for _ in parts[:_AT_ONCE]]
+    largest = max(sum(map(len, part.call.body.values())) for part in parts)
+    at_once = min(_AT_ONCE, 1 + _BYTES_AT_ONCE // largest)
+    tasks = [asyncio.ensure_future(take_parts()) for _ in parts[:at_once]]
     try:
         await asyncio.gather(*tasks)
     finally:
@@ -79,12 +84,16 @@ async def serve(
 
 
 def _by_prompt(call: Call) -> Iterator[Call]:
-    prompt = call.body.get("prompt", msgspec.Raw())
-    if call.route is COMPLETIONS and _LIST_OF_PROMPTS.match(prompt):
-        items = msgspec.structs.astuple(msgspec.json.decode(prompt, type=_FirstItems))
-        yield from (call.changed(prompt=item) for item in items if item)
-    else:
+    """vLLM takes prompts as embeddings too, and puts those first."""
+    given = [name for name in _PROMPT_FIELDS if call.route is COMPLETIONS and call.has(name)]
+    if not given:
         yield call
+    for name in given:
+        value, others = call.body[name], {other: None for other in given if other != name}
+        items: tuple[msgspec.Raw, ...] = (value,)
+        if _LIST_OF_PROMPTS.match(value):
+            items = msgspec.structs.astuple(msgspec.json.decode(value, type=_FirstItems))
+        yield from (call.changed(**others, **{name: item}) for item in items if item)
 
 
 class _Merged:

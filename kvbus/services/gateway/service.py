@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from kvbus import limits
 from kvbus.messages import addresses
 from kvbus.messages.wire import Role
 from kvbus.services.gateway import parts
@@ -112,7 +113,7 @@ class Gateway(Service):
                 with self._admit(response):
                     await parts.serve(self._split(call), response, self._dispatcher.serve)
         except Refusal as refusal:
-            status, code, outcome = refusal.status, refusal.code, str(refusal)
+            status, code, outcome = refusal.status, refusal.code, _text_of(refusal)
             await response.refuse(refusal, self._for_clients(refusal))
         except HungUp:
             pass
@@ -155,7 +156,12 @@ class Gateway(Service):
         """An error of the client's own may quote an address that it gave, which then stays."""
         names = {member.name for member in self._pool.members.values()}
         names |= {refusal.member.name} if isinstance(refusal, ServerRefusal) else set()
-        return addresses.hide(str(refusal), names, others=refusal.status >= 429)
+        return addresses.hide(_text_of(refusal), names, others=refusal.status >= 429)
+
+
+def _text_of(refusal: Refusal) -> str:
+    """An error may quote all of a request."""
+    return str(refusal)[: limits.REASON_CHARS]
 
 
 def _listed(settings: GatewaySettings) -> Iterator[Member]:

@@ -110,7 +110,7 @@ async def _read(
                 yield held + events
                 held = None
         if held is not None:
-            raise member.lost("it sent an empty answer")
+            raise failure(member, 502, "engine_error", "it sent an empty answer")
 
 
 async def _raise_if_aborted(member: Member, data: bytes) -> None:

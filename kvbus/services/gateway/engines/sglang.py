@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from kvbus.services.gateway.attempt import Attempt, beside, unless_failed
-from kvbus.services.gateway.calls import Call, invalid
+from kvbus.services.gateway.calls import Call, Name, invalid
 from kvbus.services.gateway.client import Client
 from kvbus.services.gateway.engines import answers, prompt_logprobs
 from kvbus.services.gateway.members import Member
@@ -59,10 +59,11 @@ def _refuse_samples(call: Call) -> None:
 
 
 def _body(call: Call, prefill: Member, room: int) -> dict[str, Any]:
+    given = call.get("rid", Name | list[Name])
     body: dict[str, Any] = {
-        # SGLang reads no header for a request's id, and refuses one that is running already.
-        "rid": f"{room:016x}-{call.request_id}",
         **call.body,
+        # SGLang reads no header for a request's id, and refuses one that is running already.
+        "rid": f"{room:016x}-{given if isinstance(given, str) else call.request_id}",
         "bootstrap_host": prefill.host,
         "bootstrap_port": prefill.bootstrap_port,
         "bootstrap_room": room,

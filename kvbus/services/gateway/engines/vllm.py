@@ -124,10 +124,14 @@ class HandOff:
 
     async def _fail_unless_loaded(self, attempt: Attempt, room: str, loss: ServerRefusal) -> None:
         """Decode says nothing until its answer is whole, and may no longer need prefill."""
-        if not attempt.output.started:
-            told = await self._ask(attempt.servers[-1], "GET", room)
-            if told.state == "open":
+        decode = attempt.servers[-1]
+        while attempt.uses(decode) and not attempt.output.started:
+            state = (await self._ask(decode, "GET", room)).state
+            if state == "open":
                 attempt.give_up(loss)
+            if state != "unknown":
+                return
+            await asyncio.sleep(_ASK_S)
 
     async def _ask(self, member: Member, method: str, room: str) -> _Room:
         """A server with an older connector has no such route, and so knows nothing."""
