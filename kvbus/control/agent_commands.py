@@ -139,14 +139,15 @@ class AgentCommands:
             released |= new
         finally:
             self._set_released(released)
-        return said
+        return said or (f"released {', '.join(sorted(new))}" if command.tags and new else None)
 
     async def resume_memory(self, command: commands.ResumeMemory, deadline: float) -> object:
         back, said = (frozenset(command.tags) or _ALL_MEMORY) & self._released, None
         if back:
             said = await self._server.resume_memory(_with_tags(command, back), deadline)
         self._set_released(self._released - back)
-        return said
+        kept_pool = back and "kv_cache" not in back  # so the ranks will not say what has happened
+        return said or (f"resumed {', '.join(sorted(back))}" if kept_pool else None)
 
     def _set_released(self, tags: frozenset[str]) -> None:
         self._released = tags
@@ -155,7 +156,7 @@ class AgentCommands:
     # ---- Weights ----
 
     async def update_weights(self, command: Any, deadline: float) -> object:
-        return await self._update(command, self._weights.choose(command.version), deadline)
+        return await self._update(command, self._weights.choose(command.version, command), deadline)
 
     update_weights_from_group = update_weights_from_ipc = update_weights
 

@@ -42,7 +42,7 @@ async def roll(
     states, refusal = await survey(courier, targets, command.version, timeout_s)
     if refusal:
         return refusal, "nothing was changed"
-    version = version_for(states, command.version)
+    version = version_for(states, command.version, command)
     command, total, waiting = replace(command, version=version), Outcome(), list(states)
     for state in order(states, version):
         outcome, note = await _update(courier, state, command, timeout_s)
@@ -82,7 +82,9 @@ async def survey(
     return states, sum(reasons, Outcome()) if reasons else None
 
 
-def version_for(states: list[State], asked: str | None) -> str:
+def version_for(
+    states: list[State], asked: str | None, command: commands.Command | None = None
+) -> str:
     """The one that was asked for, or the one after the highest."""
     if asked is not None:
         return limits.name("version", asked)
@@ -91,7 +93,7 @@ def version_for(states: list[State], asked: str | None) -> str:
         parts = re.split(r"([0-9]+)", version)
         return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
-    return next_version(max((state.version or "" for state in states), key=natural))
+    return next_version(max((state.version or "" for state in states), key=natural), command)
 
 
 def order(states: list[State], version: str) -> Iterator[State]:

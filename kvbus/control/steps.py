@@ -202,6 +202,10 @@ async def _gather(steps: _Steps, query: commands.Loads | commands.Get) -> Outcom
         return _fold(*await asyncio.gather(steps.agent(query), steps.ranks(query)))
     if of_ranks.issuperset(wanted):
         return await steps.ranks(query)
+    if isinstance(query, commands.Loads) and query.dp_rank is not None:
+        ranks = await steps.ranks(replace(query, sections=("health",)))  # which know their number
+        if not ranks.ok and len(steps.server.instances) == 1:
+            return ranks
     if not (agent := await steps.agent(query)).ok:
         return agent
     known = of_ranks.union(agent.answers[0].value)
@@ -237,6 +241,16 @@ async def _resume_memory(steps: _Steps, command: commands.ResumeMemory) -> Outco
     return await plan(steps, command)
 
 
+async def _start_profile(steps: _Steps, command: commands.StartProfile) -> Outcome:
+    if not (agent := await steps.agent(command)).ok:
+        return agent
+    ranks = await steps.ranks(command)
+    if not ranks.ok and set(commands.given(command)) & set(commands.TORCH_PROFILER):
+        await steps.undoing().agent(commands.StopProfile())
+        return ranks
+    return _fold(agent, ranks)
+
+
 async def _send_weights(steps: _Steps, command: commands.SendWeights) -> Outcome:
     """This server offers its weights on the data plane, and the other one updates from there."""
     courier, server = steps.courier, steps.server
@@ -267,7 +281,7 @@ _PLANS: dict[type[Command], Callable[[_Steps, Any], Awaitable[Outcome]]] = {
     commands.Abort: _regardless,
     commands.Flush: _agent_first,
     commands.SlowDown: _agent_first,
-    commands.StartProfile: _agent_first,
+    commands.StartProfile: _start_profile,
     commands.StopProfile: _regardless,
     commands.ReleaseMemory: _release_memory,
     commands.ResumeMemory: _resume_memory,

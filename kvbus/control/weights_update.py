@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kvbus import limits
 from kvbus.control.admission import Admission
 from kvbus.errors import UsageError
-from kvbus.messages.commands import Abort
+from kvbus.messages.commands import Abort, Command, UpdateWeights
 
 if TYPE_CHECKING:
     from kvbus.control.server import Server
@@ -17,9 +17,16 @@ _UPDATING = "is updating its weights"
 DAMAGED = "may have damaged weights, and needs an update"
 
 
-def next_version(version: str | None) -> str:
-    """None is followed by "1", "7" by "8", "v7" by "v8", and "base" by "base1"."""
-    return re.sub(r"[0-9]*\Z", lambda tail: str(int(tail[0] or 0) + 1), version or "", count=1)
+def next_version(version: str | None, command: Command | None = None) -> str:
+    """None is followed by "1", "7" by "8", "v7" by "v8", and "base" by "base1".
+
+    Two servers may count to one number with other weights. A room compares the fingerprints of
+    folders, but a source has none, so the version then names it: "8@step-900".
+    """
+    counted = (version or "").partition("@")[0]
+    counted = re.sub(r"[0-9]*\Z", lambda tail: str(int(tail[0] or 0) + 1), counted, count=1)
+    source = command.source if isinstance(command, UpdateWeights) else None
+    return f"{counted}@{source[-48:]}" if source else counted
 
 
 class WeightsState:
@@ -35,10 +42,10 @@ class WeightsState:
     def updating(self) -> bool:
         return _UPDATING in self.admission.holds
 
-    def choose(self, version: str | None) -> str:
+    def choose(self, version: str | None, command: Command) -> str:
         """The version for new weights: the one that was asked for, or else the next."""
         if version is None:
-            return next_version(self.version)
+            return next_version(self.version, command)
         if version == self.version:
             raise UsageError(
                 f"the weights version is {version!r} already; new weights need another"

@@ -30,7 +30,7 @@ Findings = tuple[str | None, dict[str, set[Box]]]
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 
 # Checkpoints hold these, and loaders pass them over: a tied head, and tables that are computed.
-_PASSED_OVER = re.compile(r"(^|\.)(lm_head\.weight|inv_freq|cos_cached|sin_cached)$")
+PASSED_OVER = re.compile(r"(^|\.)(lm_head\.weight|inv_freq|cos_cached|sin_cached)$")
 
 
 class Update:
@@ -50,6 +50,11 @@ class Update:
             of the model, as `all_gather_object` does. Ranks that can't wait for each other give
             None, exchange their `findings` in another way, and call `check`.
         may_skip: Whether it is fine that no rank reads the tensor of this name.
+        dry_run: False if the loader can't run on the model as it is now. Whole tensors are then
+            fetched, and their names and shapes are not checked.
+
+    Attributes:
+        unwritten: The names of this rank's parameters for which the tensors have nothing.
     """
 
     def __init__(
@@ -59,14 +64,19 @@ class Update:
         *,
         load: Loader | None = None,
         gather: Callable[[Any], list[Any]] | None = lambda own: [own],
-        may_skip: Callable[[str], object] = _PASSED_OVER.search,
+        may_skip: Callable[[str], object] = PASSED_OVER.search,
+        dry_run: bool = True,
     ) -> None:
         self._source = source
         self._load = partial(_copy_own, model) if source.format else load or model.load_weights
         self._parts: dict[str, dict[Box, torch.Tensor]] | None = None
-        refusal, self._reads = None, {}
+        self.unwritten: list[str] = []
+        refusal, self._reads = None, {name: {_whole(info)} for name, info in source.tensors.items()}
         try:
-            self._reads = self._check_own(model) if source.format else self._dry_run(model)
+            if source.format:
+                self._check_own(model)
+            elif dry_run:
+                self._reads = self._dry_run(model)
         except UsageError as error:
             refusal = str(error)
         self._may_skip = may_skip
@@ -135,6 +145,8 @@ class Update:
             log.warning(
                 "a dry run can't follow this loader, so whole tensors are fetched unchecked"
             )
+        else:
+            self.unwritten = dry_run.unwritten(model)
         return {
             name: {_whole(info)}
             if dry_run.given_up or name in whole or _count(reads[name]) >= math.prod(info.shape)
@@ -142,7 +154,7 @@ class Update:
             for name, info in tensors.items()
         }
 
-    def _check_own(self, model: Any) -> dict[str, set[Box]]:
+    def _check_own(self, model: Any) -> None:
         own = {
             name: TensorInfo(tuple(each.shape), str(each.dtype).removeprefix("torch."))
             for name, each in model.named_parameters()
@@ -152,7 +164,6 @@ class Update:
                 there := self._source.tensors.get(name, "missing")
             ):
                 raise UsageError(f"the models differ: {name!r} is {here} here, and {there} there")
-        return {name: {_whole(info)} for name, info in own.items()}
 
 
 def _copy_own(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -38,6 +38,7 @@ class DryRun(TorchDispatchMode):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.given_up = False
+        self._written: set[int] = set()
         self._thread = threading.current_thread()
         self._data = [(each, each.data) for each in (*model.parameters(), *model.buffers())]
         self._storages = {_storage(data) for _, data in self._data}
@@ -50,7 +51,7 @@ class DryRun(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _placeholders(args, kwargs):
-            for target in filter(self.holds, _written(func, args, kwargs)):
+            for target in filter(self.drops_write_to, _written(func, args, kwargs)):
                 return target if func._schema.returns else None
         return func(*args, **kwargs)
 
@@ -64,8 +65,15 @@ class DryRun(TorchDispatchMode):
             if _storage(tensor) != _storage(data):
                 tensor.data, self.given_up = data, True
 
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return _storage(tensor) in self._storages
+    def drops_write_to(self, tensor: torch.Tensor) -> bool:
+        if own := _storage(tensor) in self._storages:
+            self._written.add(_storage(tensor))
+        return own
+
+    def unwritten(self, model: torch.nn.Module) -> list[str]:
+        """The names of the parameters that the loader has passed by."""
+        weights = ((name, each) for name, each in model.named_parameters() if each.numel() > 1)
+        return [name for name, each in weights if _storage(each) not in self._written]
 
     def give_up(self) -> None:
         self.given_up = True
@@ -148,7 +156,7 @@ def _rehearse(dry_run: DryRun, func: Any, args: Any, kwargs: Any) -> Any:
         changed._read_all()  # only a whole tensor shows the change through all of its views
     args, kwargs = tree_map_only(Placeholder, Placeholder._values, (args, kwargs))
     for target in written:
-        if isinstance(target, Placeholder) or dry_run.holds(target):
+        if isinstance(target, Placeholder) or dry_run.drops_write_to(target):
             if func is torch.ops.aten.copy_.default:
                 args[1].expand(target.shape)  # raises if the shapes don't fit
             return target if returns else None

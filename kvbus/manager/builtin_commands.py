@@ -185,7 +185,7 @@ class BuiltinCommands:
             self._need_engine(command, terms, "tags")
             return self._engine(command, terms)
         if _RELEASED not in self._actor.snapshot.node.holds:
-            return "its memory was not released"
+            return "its pool was not released"
         said = self._engine(command, terms)
         self._hold(_RELEASED, False)
         return said or "resumed"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
+import msgspec.inspect
 
 from kvbus.errors import UsageError
 from kvbus.messages.commands import Command, name_of
@@ -42,13 +43,14 @@ def build(kind: type[Kind], order: Order) -> Kind:
 def _read(text: str, kind: Any) -> Any:
     """Parse command-line text as itself, JSON or a comma list, whichever first fits `kind`.
 
-    If none fits it returns the text, for `build` to refuse.
+    If none fits it returns the likeliest, for `build` to refuse.
     """
     for reading in _readings(text):
         with contextlib.suppress(msgspec.ValidationError):
             msgspec.convert(reading, kind, strict=False)
             return reading
-    return text
+    is_list = isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.VarTupleType)
+    return text.split(",") if is_list else text
 
 
 def _readings(text: str) -> Iterator[Any]:

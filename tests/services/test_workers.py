@@ -12,7 +12,9 @@ import safetensors.numpy
 import kvbus
 from kvbus import control
 from kvbus.control.weights_update import next_version
+from kvbus.messages import arguments
 from kvbus.messages.commands import name_of
+from kvbus.messages.fleet import Order
 from kvbus.services import devices
 from kvbus.services.serving.jobs import DecodeJob, PrefillJob, Refusal, Sampling
 from kvbus.services.serving.settings import WorkerSettings
@@ -58,10 +60,10 @@ def test_kv_from_old_weights_is_never_decoded_by_new_ones(site, tmp_path):
     assert (reply.value_as(control.Tensor).numpy() == NEW).all()
     assert "is '1' already" in site.control.send("p0", update(version="1")).message
 
-    # The control: with the version made to lie, the synthetic model does see the other weights.
+    # Even with the version made to lie.
     site.send("p0", update(NEW / 2))
     site.send("p0", control.Set(weights_version="1"))
-    with pytest.raises(openai.InternalServerError, match="is corrupt at token 0"):
+    with pytest.raises(openai.InternalServerError, match="model differs"):
         complete(client)
 
 
@@ -152,6 +154,21 @@ def test_commands_act_on_a_running_request_or_are_refused_by_name(site, tmp_path
     assert "no prefix cache" in site.control.send("d0", control.Flush()).message
     assert (site.load("d0", "requests")["running"], site.load("d0", "loras")) == (0, {})
     assert site.load("d0", "memory") == {"pages": 4, "free_pages": 4}
+
+
+@pytest.mark.long
+def test_a_refused_command_says_why_and_leaves_nothing_behind(site, tmp_path):
+    site.start("p0", "d0")
+    site.send("p0", control.StartProfile(60))
+    again = control.StartProfile(60, output_dir=str(tmp_path))
+    for _ in range(2):  # the second would find torch's profiler, if the first had left it running
+        assert "a profile is already" in site.control.send("p0", again, PATIENCE_S).message
+    assert "dp_rank" in site.control.send("p0", control.Loads(("memory",), dp_rank=7)).message
+    released = site.control.send("p0", control.ReleaseMemory(("weights",)))
+    assert "released weights" in released.message
+    assert "resumed weights" in site.control.send("p0", control.ResumeMemory()).message
+    with pytest.raises(kvbus.UsageError, match="enum value 'weight'"):
+        arguments.build(control.ReleaseMemory, Order("release-memory", {"tags": "weight"}, True))
 
 
 def test_kv_of_one_lora_is_never_decoded_with_another(fleet):
@@ -317,4 +334,5 @@ def test_sampling_follows_temperature_and_top_p():
 
 
 def test_the_next_weights_version():
+    assert next_version("7@a1", control.UpdateWeights(source="b1")) == "8@b1"
     assert [*map(next_version, [None, "9", "v1.9", "base"])] == ["1", "10", "v1.10", "base1"]

@@ -210,6 +210,9 @@ class WorkerServer(control.Server):
     async def _write(self, new: Weights, update: control.WeightsUpdate) -> str:
         async with update:
             await self._worker.between_steps(self._model.write_weights, new)
+            # Two updates may share a version, as when their folder was written to in between.
+            checksum = await self._worker.between_steps(weights.checksum, self._model, False)
+            self._worker.origin = {"model": checksum}
         return f"updated {len(new)} weights to version {update.version!r}"
 
     def _group(self, name: str) -> TrainerGroup:

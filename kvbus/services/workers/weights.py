@@ -55,10 +55,11 @@ def checked(model: Model, given: Mapping[str, Any]) -> Weights:
     return new
 
 
-def checksum(model: Model) -> str:
+def checksum(model: Model, finite: bool = True) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights := model.weights()):
-        if not np.isfinite(weight := weights[name]).all():
+        weight = weights[name]
+        if finite and not np.isfinite(weight).all():
             raise KVBusError(f"weight {name!r} holds a NaN or an infinity")
         digest.update(name.encode())
         digest.update(np.ascontiguousarray(weight).data)

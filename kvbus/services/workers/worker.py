@@ -77,6 +77,7 @@ class Worker:
         self.manager = kvbus.KVManager(role, name, self.pool, **settings.manager_options())
         self.requests: dict[int, Request] = {}
         self.pause: str | None = None  # why it takes no new requests
+        self.origin: dict[str, str] = {}  # once it has been updated, a digest of its weights
         self.step_delay_s = 0.0
         self.steps = 0
         self.profile: Profile | None = None
@@ -89,7 +90,7 @@ class Worker:
     ) -> AsyncGenerator[Accepted | Sent]:
         def open_sender(room: int) -> kvbus.KVSender:
             # With the digest as its tag, KV goes only to a decode with the same LoRA's content.
-            return self.manager.sender(room, tag=lora.digest if lora else None)
+            return self.manager.sender(room, tag=lora.digest if lora else None, origin=self.origin)
 
         with self._admit(job.room) as request:
             tokens, max_tokens = await self._compute(request, self._read_prompt, job)
@@ -118,7 +119,9 @@ class Worker:
 
     async def decode(self, job: DecodeJob, lora: Lora | None = None) -> AsyncGenerator[Token]:
         def open_receiver(room: int) -> kvbus.KVReceiver:
-            return self.manager.receiver(job.prefill, room, tag=lora.digest if lora else None)
+            return self.manager.receiver(
+                job.prefill, room, tag=lora.digest if lora else None, origin=self.origin
+            )
 
         with self._admit(job.room) as request:
             cache = self._new_cache(job.room, lora)

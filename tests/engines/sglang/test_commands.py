@@ -365,6 +365,11 @@ def test_bad_weights_are_refused_before_any_is_written(pair, operator, base, tun
         assert NORM in operator.refusal(pair.decode, control.UpdateWeights(source="bad"))
     save_file(misshapen, file)
     assert NORM in operator.refusal(pair.decode, control.UpdateWeights(str(tmp_path)))
+    one = {**tuned.tensors, DOWN: torch.ones(128, 256)}
+    other = {name.replace(NORM, "model.nrom.weight"): t for name, t in tuned.tensors.items()}
+    for named, tensors in ((DOWN, one), ("nrom", other)):  # SGLang would narrow one, and skip one
+        save_file(tensors, file)
+        assert named in operator.refusal(pair.decode, control.UpdateWeights(str(tmp_path)))
     file.write_bytes((tuned.folder / file.name).read_bytes()[:-1])
     assert "can't read" in operator.refusal(pair.decode, control.UpdateWeights(str(tmp_path)))
     misnamed = {"model.nrom.weight": control.Tensor.of(torch.ones(128))}
@@ -372,6 +377,29 @@ def test_bad_weights_are_refused_before_any_is_written(pair, operator, base, tun
     assert not own_api(pair.decode, "/update_weights_from_disk", model_path=__file__)["success"]
     assert operator.version(pair.decode) == version
     assert base.agrees_with(pair, 11)
+
+
+def test_a_checkpoints_draft_layers_are_passed_over(
+    pair, operator, tuned, nats, tmp_path, updating
+):
+    drafted = {**tuned.tensors, "mtp.fc.weight": torch.ones(4)}
+    save_file({**drafted, "tower.weight": torch.ones(4)}, tmp_path / "model.safetensors")
+    shutil.copy(tuned.folder / "config.json", tmp_path)
+    operator.do(pair.prefill, control.UpdateWeights(str(tmp_path), version="drafted"))
+    with Offer("drafted", drafted, nats=nats.url):
+        operator.do(pair.decode, control.UpdateWeights(source="drafted", version="drafted"))
+    assert tuned.agrees_with(pair, 12)
+
+
+def test_what_sglang_derives_from_a_parameter_follows_a_copy(lab):
+    from sglang.srt.layers.layernorm import GemmaRMSNorm
+
+    from kvbus.integrations.sglang.agent.data_plane import refresh_derived_weights
+
+    model = torch.nn.Sequential(norm := GemmaRMSNorm(4))
+    norm.weight.data.fill_(2)
+    refresh_derived_weights(model)
+    assert norm.gemma_weight.tolist() == [3] * 4
 
 
 def test_scrambled_weights_are_not_served(pair, operator, updating):

@@ -53,7 +53,7 @@ def test_a_longer_prompt_loads_only_what_decode_lacks(family):
         result, loaded = tiny.handed_off(prefill, decode, tokens, **pair)
         assert result == expected
         cached = {320 // block * block if rest else 0 for block in (32, 96, 128)}  # vLLM picks it
-        assert len(tokens) - loaded in cached
+        assert len(start + rest) - loaded in cached
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["its own kind", "full attention"])

@@ -7,6 +7,7 @@ and only if all got through the one before. So nothing changes until every rank 
 from __future__ import annotations
 
 import contextlib
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
 from sglang.srt.model_executor.model_runner_components import weight_updater
-from sglang.srt.model_loader.loader import post_load_weights
+from sglang.srt.model_loader.loader import PreshardedModelLoader, post_load_weights
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from kvbus import KVBusError, UsageError
@@ -65,16 +66,25 @@ class DataPlane:
             raise UsageError("its weights are shared with SGLang's weight cache")
         if reason := weight_updater._unsupported_derived_weight_cache_error(self._runner.model):
             raise UsageError(reason)
+        model = self._runner.model
+        for module in model.modules() if self._source.format else ():
+            if reason := getattr(module, "_direct_weight_update_error", None):
+                raise UsageError(f"its parameters can't be copied as they are: {reason}")
         with self._weight_scope():
-            self._update = loading.Update(self._source, self._runner.model, gather=None)
-        return zlib.compress(msgspec.msgpack.encode(self._update.findings), 1)
+            self._update = loading.Update(
+                self._source,
+                model,
+                gather=None,
+                may_skip=self._is_not_the_targets,
+                dry_run=not self._is_repacked(),
+            )
+        return _encoded(self._update.findings)
 
     def fetch(self, plans: Sequence[bytes]) -> Future[None]:
         update = self._planned()
 
         def check_and_fetch() -> None:
-            decode = msgspec.msgpack.Decoder(loading.Findings).decode
-            update.check([decode(zlib.decompress(plan)) for plan in plans])
+            update.check(list(map(_decoded, plans)))
             update.fetch()
 
         return self._thread.submit(check_and_fetch)
@@ -85,7 +95,7 @@ class DataPlane:
         with self._watch.writing(version), self._weight_scope():
             if self._source.format:  # another server's parameters, which are packed already
                 update.apply()
-                post_load_weights(self._runner.model)
+                refresh_derived_weights(self._runner.model)
             else:
                 updater.begin_weight_update()
                 update.apply()
@@ -97,8 +107,8 @@ class DataPlane:
         source, self._source, self._update = self._source, None, None
         return self._thread.submit(source.close) if isinstance(source, Source) else None
 
-    def check_folder(self, folder: str) -> None:
-        """Refuse now what SGLang would find only when it has overwritten some of the weights."""
+    def plan_folder(self, folder: str) -> bytes | None:
+        """What this rank's loader would read of a folder, for every rank's `check_folder`."""
         files = sorted(Path(folder).glob("*.safetensors"))
         if not files:
             raise UsageError(f"there is no folder {folder!r} with .safetensors files on its host")
@@ -110,16 +120,29 @@ class DataPlane:
                         shapes[name] = stored.get_slice(name).get_shape()
             except (SafetensorError, OSError) as error:
                 raise UsageError(f"can't read {str(file)!r}: {error}") from None
-        if not self._is_repacked():
-            dtype = self._runner.model_config.dtype
-            blanks = {k: torch.empty(v, dtype=dtype, device="meta") for k, v in shapes.items()}
-            with self._weight_scope():
-                update = loading.Update(
-                    cast(Source, _AtHand(blanks)), self._runner.model, gather=None
-                )
-            refusal, reads = update.findings
-            if refusal or not any(reads.values()):
-                raise UsageError(refusal or f"the model has no place for anything in {folder!r}")
+        if self._runner.model_config.quantization or self._is_repacked():
+            return None
+        dtype = self._runner.model_config.dtype
+        blanks = _AtHand({k: torch.empty(v, dtype=dtype, device="meta") for k, v in shapes.items()})
+
+        def may_skip(name: str) -> bool:
+            """Checkpoints hold towers and heads that go unused. With a gap, it may be misnamed."""
+            return not update.unwritten or self._is_not_the_targets(name)
+
+        with self._weight_scope():
+            self._update = update = loading.Update(
+                cast(Source, blanks), self._runner.model, gather=None, may_skip=may_skip
+            )
+        return _encoded(update.findings)
+
+    def check_folder(self, plans: Sequence[bytes | None]) -> None:
+        """Refuse now what SGLang would find only after it has written, or would pass over."""
+        update, self._update = self._update, None
+        if update:
+            findings = [_decoded(plan) for plan in plans if plan]
+            update.check(findings)
+            if not any(any(reads.values()) for _, reads in findings):
+                raise UsageError("the model has no place for anything in that folder")
 
     # ---- Offering them ----
 
@@ -165,11 +188,17 @@ class DataPlane:
             raise UsageError("no update was planned")
         return self._update
 
+    def _is_not_the_targets(self, name: str) -> bool:
+        """A checkpoint may hold a draft's layers, under "mtp" or after the model's last."""
+        layer = re.search(r"\blayers\.([0-9]+)\.", name)
+        beyond = layer and int(layer[1]) >= self._runner.model_config.num_hidden_layers
+        return bool(beyond or re.search(r"\bmtp[._]", name) or loading.PASSED_OVER.search(name))
+
     def _is_repacked(self) -> bool:
         """Whether the parameters may have other shapes now than the loader expects."""
         methods = (getattr(each, "quant_method", None) for each in self._runner.model.modules())
         plain = QuantizeMethodBase.restore_weights_before_loading
-        return self._runner.model_config.quantization is not None or any(
+        return any(
             getattr(type(method), "restore_weights_before_loading", plain) is not plain
             for method in methods
         )
@@ -180,6 +209,24 @@ class DataPlane:
 
     def _synchronize(self) -> None:
         torch.get_device_module(self._runner.device).synchronize()
+
+
+def refresh_derived_weights(model: Any) -> None:
+    """After parameters were copied past their loaders, which also fill such as Gemma's norms."""
+    post_load_weights(model)
+    PreshardedModelLoader._rebind_parameter_aliases(model)
+    model._weights_invalid_error = None  # SGLang 1.0's note of an update that failed
+
+
+def _encoded(findings: loading.Findings) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode(findings), 1)
+
+
+def _decoded(plan: bytes) -> loading.Findings:
+    findings: loading.Findings = msgspec.msgpack.decode(
+        zlib.decompress(plan), type=loading.Findings
+    )
+    return findings
 
 
 class _AtHand:

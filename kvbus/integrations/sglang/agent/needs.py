@@ -99,6 +99,8 @@ NEEDS: list[Need] = [
     Takes(f"{_RUNNER}.weight_updater:WeightUpdater.begin_weight_update", 1),
     Takes(f"{_RUNNER}.weight_updater:WeightUpdater.end_weight_update", 1, "run_post_load"),
     Takes("sglang.srt.model_loader.loader:post_load_weights", 1),
+    Takes("sglang.srt.model_loader.loader:PreshardedModelLoader._rebind_parameter_aliases", 1),
+    Has("sglang.srt.configs.model_config:ModelConfig", "num_hidden_layers"),
     Has(
         "sglang.srt.layers.quantization.base_config:QuantizeMethodBase",
         "restore_weights_before_loading",

@@ -38,7 +38,8 @@ class Profiler:
         folder = options.setdefault("output_dir", envs.SGLANG_TORCH_PROFILER_DIR.get())
         await self._ranks.call(Rank.make_folder, folder)
         # SGLang 0.5.23 would start a second one over the first.
-        if any(await self._ranks.call(Rank.is_profiling)):
+        armed = self._stopped and not self._stopped.done()  # it may be waiting for its step
+        if armed or any(await self._ranks.call(Rank.is_profiling)):
             raise UsageError("torch's profiler is already running")
         profile_id = str(time.time())
         if options.get("merge_profiles") and (prefix := options.pop("profile_prefix", None)):
@@ -47,8 +48,6 @@ class Profiler:
             await self._manager.start_profile(ProfileReq(profile_id=profile_id, **options))
         except RuntimeError as error:
             raise KVBusError(str(error)) from None
-        if self._stopped:
-            self._stopped.cancel()
         self._stop_now = asyncio.Event()
         self._stopped = asyncio.ensure_future(self._stop_after(command.seconds, folder, profile_id))
         return f"torch's traces go to {folder}"
@@ -62,13 +61,15 @@ class Profiler:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._stop_now.wait(), seconds)
         said = ""
-        if any(await self._ranks.call(Rank.is_profiling)):  # with `num_steps` it stops by itself
-            said = (await self._manager.stop_profile()).message
-        traces = await self._ranks.call(Rank.end_profile, folder, profile_id)
+        try:
+            if any(await self._ranks.call(Rank.is_profiling)):  # `num_steps` stops it by itself
+                said = (await self._manager.stop_profile()).message
+        finally:
+            traces = await self._ranks.call(Rank.end_profile, folder, profile_id)
         if "Merge failed" in said:  # which SGLang calls a success
             raise KVBusError(f"the traces are in {folder}, but:{said.removeprefix('Succeeded.')}")
         if not (paths := sorted(set().union(*traces))):
-            return "torch's profiler wrote no trace"
+            return f"torch's profiler wrote no trace; any snapshot of memory is in {folder}"
         return f"torch's traces: {', '.join(paths)}"
 
 

@@ -101,6 +101,7 @@ class Rank:
             raise KVBusError(output.message or "there is no snapshot to compare with")
         if action == "checksum":
             for name, weight in self._scheduler.tp_worker.model_runner.model.named_parameters():
-                if weight.element_size() > 1 and weight.isnan().any():
+                # A maximum is NaN if any value is, and takes no memory that a GPU may lack.
+                if weight.element_size() > 1 and weight.numel() and weight.max().isnan():
                     raise KVBusError(f"{name!r} holds a NaN")
         return [rank.per_gpu_checksum for rank in output.payload or ()]

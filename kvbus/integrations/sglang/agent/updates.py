@@ -61,7 +61,8 @@ class Updates:
         self._version = version
 
     async def from_folder(self, folder: str, update: WeightsUpdate) -> None:
-        await self._ranks.call(DataPlane.check_folder, folder)
+        plans = await self._ranks.call(DataPlane.plan_folder, folder)
+        await self._ranks.call(DataPlane.check_folder, plans)
         request = io_struct.UpdateWeightFromDiskReqInput(
             model_path=folder, load_format="auto", **_labels(update)
         )

@@ -82,7 +82,9 @@ class FrontEnd:
             instances=tuple(core["instance"] for core in cores),
             models=tuple(model.name for model in models.base_model_paths),
         )
-        server = VllmServer(info, state.engine_client, models)
+        server = VllmServer(
+            info, state.engine_client, models, lambda: getattr(state, "draining", False)
+        )
         self.admitting = agent = ServerAgent(server, **cores[0]["options"])
         await server.watch(agent)
         joining = asyncio.ensure_future(_join(agent))
@@ -148,7 +150,9 @@ def _name_and_url(state: Any) -> tuple[str, str]:
     args = state.args
     if args.uds:
         return f"{socket.gethostname()}:{args.uds}", f"unix://localhost{args.uds}"
-    address, port, *_ = state.server.servers[0].sockets[0].getsockname()
+    address, port = args.host or "0.0.0.0", args.port
+    for listener in state.server.servers[:1]:  # none, where vLLM accepts connections by itself
+        address, port, *_ = listener.sockets[0].getsockname()
     host = args.host or address
     host = f"[{host}]" if ":" in host else host
     scheme = "https" if args.ssl_certfile else "http"

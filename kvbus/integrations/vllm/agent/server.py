@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgspec
@@ -33,12 +33,18 @@ _ASK_AGAIN_S = 0.05
 
 
 class VllmServer(control.Server):
-    """`engine` is vLLM's `AsyncLLM`, and `models` its `OpenAIServingModels`."""
+    """`engine` is vLLM's `AsyncLLM`, and `models` its `OpenAIServingModels`.
+
+    `is_leaving` says whether it has had a SIGTERM, and is only finishing its requests.
+    """
 
     lora_table: Loras | None
 
-    def __init__(self, info: control.ServerInfo, engine: Any, models: Any) -> None:
+    def __init__(
+        self, info: control.ServerInfo, engine: Any, models: Any, is_leaving: Callable[[], bool]
+    ) -> None:
         self.info = info
+        self._is_leaving = is_leaving
         self._engine = engine
         self._config = config = engine.vllm_config
         self._cores = Cores(engine)
@@ -68,7 +74,9 @@ class VllmServer(control.Server):
             await self.watch(agent)
 
     def status(self) -> control.ServerStatus:
-        status = dataclasses.replace(self._watch.status(), loras=self._loras.served)
+        status = dataclasses.replace(
+            self._watch.status(), loras=self._loras.served, leaving=self._is_leaving()
+        )
         if self.info.url.startswith("unix:"):
             return dataclasses.replace(status, trouble="no gateway can reach its Unix socket")
         return status
