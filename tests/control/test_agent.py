@@ -144,17 +144,20 @@ def test_the_gate_refuses_only_generation_and_health_while_drained(server, front
     async def app(scope, receive, answer):
         await answer({"status": 200})
 
-    async def status(method, path):
+    async def status(method, path, *headers):
         sent = []
 
         async def answer(message):
             sent.append(message)
 
         gate = Gate(app, lambda: server.agent, ["/generate"])
-        await gate({"type": "http", "method": method, "path": path}, None, answer)
+        await gate(
+            {"type": "http", "method": method, "path": path, "headers": headers}, None, answer
+        )
         return sent[0]["status"]
 
     requests = [("POST", "/generate"), ("GET", "/health"), ("POST", "/tokenize")]
-    assert [front_ends.run(status(*each)) for each in requests] == [200, 200, 200]
+    requests += [("GET", "/v1/models", (b"x-kvbus-probe", b"1"))]
+    assert [front_ends.run(status(*each)) for each in requests] == [200, 200, 200, 200]
     assert send(control.Drain()).ok
-    assert [front_ends.run(status(*each)) for each in requests] == [503, 503, 200]
+    assert [front_ends.run(status(*each)) for each in requests] == [503, 503, 200, 503]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import socket
 import threading
 
 import numpy as np
@@ -193,7 +194,7 @@ def test_updates_roll_through_the_fleet_under_load(four, threads):
         with weights.Offer("step-2", {"embedding": embedding(2)}, **four.options):
             to_all(four, control.UpdateWeights(source="step-2"))
     assert holding(four, 2) == ready(four) == [*NAMES]
-    assert {four.send(name, control.CheckWeights())["version"] for name in NAMES} == {"v10"}
+    assert {four.send(name, control.CheckWeights())["version"] for name in NAMES} == {"v10@step-2"}
     again = four.control.send_all(update(3, version="v10"))
     assert (again.ok, holding(four, 3)) == (False, [])
     assert again.message.endswith("new weights need another; nothing was changed")
@@ -337,8 +338,6 @@ def test_ctl_and_ps_as_typed(four, tmp_path):
         1,
         "kvbus: decode 'd0', decode 'd1': there is no open session 'x'\n",
     )
-    four.env["COLUMNS"] = "200"
     rows = [line.split() for line in run(four, "ps")[1].splitlines()]
-    address = four.workers["d0"].url.removeprefix("http://")
-    d0 = ["d0", "decode", "kvbus", address, "yes", "007", "0", "0%", "org/next:1"]
-    assert d0 in rows
+    d0 = ["d0", "decode", "kvbus", socket.gethostname(), four.workers["d0"].url, "yes", "007", "0"]
+    assert [*d0, "0%", "org/next:1"] in [[*row[:9], *row[11:]] for row in rows]

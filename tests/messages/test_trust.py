@@ -257,7 +257,7 @@ def test_the_shipped_configuration_lets_each_service_do_its_job_and_no_other(shi
         with weights.Offer("step-1", new, **site.options, **login("operator")):
             assert site.control.send_all(control.UpdateWeights(source="step-1"), role="prefill").ok
         site.send("p0", control.SendWeights("d0"))
-        assert site.send("d0", control.CheckWeights())["version"] == "1"
+        assert site.send("d0", control.CheckWeights())["version"] == "1@step-1"
         until(lambda: metrics.scrape()("kvbus_transfers_total") == 2)
     for user in ("rank", "metrics", "gateway"):
         with pytest.raises(kvbus.BusError, match="permissions violation"):
