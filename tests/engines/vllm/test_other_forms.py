@@ -46,7 +46,7 @@ def test_sglangs_kv_gives_a_single_servers_text(gateway, pair, single, prompt):
 
 
 def test_sglangs_zeroed_kv_gives_another_text(site, gateway, single):
-    with site.switched_on("zero"):
+    with site.switched_on("zero-sent"):
         assert complete(gateway, prompts.story(72)) != single.complete(prompts.story(72))
 
 

@@ -1,8 +1,9 @@
 """An SGLang plugin for tests. Files in the folder TEST_SWITCHES make a running server misbehave.
 
 `stall`: prefill holds back each chunk. `zero`: decode finds zeros where the KV has landed, and
-`zero-window` only in the sliding window's pages. `busy`: decode's streams seem to have kernels
-queued, and the file `asked` appears once kvbus has polled them.
+`zero-window` only in the sliding window's pages. `zero-sent`: prefill sends zeros.
+`busy`: decode's streams seem to have kernels queued,
+and the file `asked` appears once kvbus has polled them.
 
 It also steers MLA, LoRA and Mooncake around code that needs a GPU, and mends sliding windows on
 the CPU. TEST_STAND_INS names the functions of gpu_stand_ins.py to run.
@@ -25,6 +26,7 @@ NATIVE = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBacken
 
 def register():
     HookRegistry.register(f"{ROOMS}.Sender.send", stall, HookType.BEFORE)
+    HookRegistry.register(f"{ROOMS}.Sender.send", zero_sent, HookType.BEFORE)
     HookRegistry.register(f"{ROOMS}.Receiver.send_metadata", note_pages, HookType.BEFORE)
     HookRegistry.register(f"{ROOMS}.Receiver.clear", zero, HookType.BEFORE)
     HookRegistry.register("torch.cpu.Stream.record_event", busy, HookType.AFTER)
@@ -93,6 +95,12 @@ def stall(sender, *args, **kwargs):
 
     if is_on("stall"):
         setattr(sender, WAIT_EVENT, SimpleNamespace(query=lambda: not is_on("stall")))
+
+
+def zero_sent(sender, pages, *args, **kwargs):
+    if is_on("zero-sent"):
+        for layer in sender.kv_mgr.bus.pool.kv:
+            layer[pages] = 0
 
 
 def busy(event, stream):
