@@ -144,7 +144,9 @@ class FrontedCases:
             assert fleet.send(name, control.Set(failure_probability=1)).ok
             try:
                 with pytest.raises(RequestFailed) as failure:
-                    gateway.post("/v1/completions", {**body, "prompt": prompts.story(31, 6)}).text()
+                    gateway.post(
+                        "/v1/completions", {**body, "prompt": prompts.story("failing", 6)}
+                    ).text()
             finally:
                 assert fleet.send(name, control.Set(failure_probability=0)).ok
         message = str(failure.value).partition("status 5")[2]

@@ -66,16 +66,14 @@ class TestGateway(FrontedCases):
         flags = ["--engine", "vllm", "--local-prefill-tokens", 32, *urls]
         with running(gateway := service("gateway-skipping", flags)):
             for skipped, prompt in enumerate(
-                [prompts.story(40, 12), f"{prompts.story(40, 12)} 40"]
+                [prompts.story("turn", 12), prompts.story("turn", 12) + " turn"]
             ):
                 answer = gateway.post("/v1/completions", {**body, "prompt": prompt}).json()
                 assert answer["choices"][0]["text"] == single.complete(prompt, 8)
                 assert series(gateway, "skipped_prefills_total") == [skipped]
 
     def test_a_proxy_can_give_a_ticket_back(self, pair):
-        url = (
-            f"{pair.prefill.url}/v1/kvbus/rooms/{pair.ticket(prompts.story(41, 6))['remote_room']}"
-        )
+        url = f"{pair.prefill.url}/v1/kvbus/rooms/{pair.ticket(prompts.story('given back', 6))['remote_room']}"
         wait_until(lambda: Call(url).json()["state"] == "open", "the room")
         assert Call(url, method="DELETE").json()["code"] == "aborted"
         wait_until(lambda: pair.pages_in_use() == (0, 0), "the blocks to be free", timeout=15)
