@@ -20,6 +20,7 @@ from vllm.distributed.utils import StatelessProcessGroup
 
 import kvbus
 from kvbus import control
+from kvbus.integrations.vllm import versions
 from kvbus.weights import Offer
 from tests.engines.fronted import name_of, service
 from tests.engines.servers import MODEL, RequestFailed, free_port, running, traffic, wait_until
@@ -154,6 +155,8 @@ def test_servers_with_no_further_flag_have_agents(pair, nats):
             operator.ok(pair.decode, control.Resume())
         assert "--enable-sleep-mode" in operator.refusal(pair.decode, control.ReleaseMemory())
         assert "--enable-lora" in operator.refusal(pair.decode, control.LoadLora("a", MODEL))
+        if versions.HAS_MANAGER_CONFIGS:  # whose direct reload would fail halfway on a CPU
+            assert "layerwise" in operator.refusal(pair.decode, control.UpdateWeights(MODEL))
     assert pair.complete_and_count("The capital of Italy, which has agents, is")[1]
 
 
@@ -584,7 +587,8 @@ class TestTwoOfEachRole:
     def others(self, site, nats):
         """Decode has vLLM's own CPU kernels, and an API process for each of its DP ranks."""
         tp2 = serve("tp2", "kv_producer", nats, site.base, *LIKE_A_GPU, "-tp", 2)
-        dp2 = serve("dp2", "kv_consumer", nats, site.base, "-dp", 2, env=SHARED_NUMA_NODE)
+        env = SHARED_NUMA_NODE | {"VLLM_RELOAD_MODE": "layerwise"}
+        dp2 = serve("dp2", "kv_consumer", nats, site.base, "-dp", 2, env=env)
         with running(tp2, dp2):
             site.operator.meet(tp2, dp2)
             yield tp2, dp2

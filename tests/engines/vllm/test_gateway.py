@@ -73,7 +73,8 @@ class TestGateway(FrontedCases):
                 assert series(gateway, "skipped_prefills_total") == [skipped]
 
     def test_a_proxy_can_give_a_ticket_back(self, pair):
-        url = f"{pair.prefill.url}/v1/kvbus/rooms/{pair.ticket(prompts.story('given back', 6))['remote_room']}"
+        room = pair.ticket(prompts.story("given back", 6))["remote_room"]
+        url = f"{pair.prefill.url}/v1/kvbus/rooms/{room}"
         wait_until(lambda: Call(url).json()["state"] == "open", "the room")
         assert Call(url, method="DELETE").json()["code"] == "aborted"
         wait_until(lambda: pair.pages_in_use() == (0, 0), "the blocks to be free", timeout=15)

@@ -18,14 +18,14 @@ _MOST_VALUES = 1 << 20  # of one worker, in an answer
 
 def named(model: Any) -> dict[str, torch.Tensor]:
     """By the names that they have without --enable-lora. Raises unless they hold all weights."""
-    if reason := _why_out_of_reach(model):
+    if reason := why_out_of_reach(model):
         raise UsageError(reason)
     return _by_name(model)
 
 
 def sums(model: Any) -> dict[str, int] | None:
     """The sum of each parameter's bit patterns, at the speed of its memory."""
-    if _why_out_of_reach(model):
+    if why_out_of_reach(model):
         return None
     return {name: _sum_of_bits(tensor) for name, tensor in _by_name(model).items()}
 
@@ -42,7 +42,7 @@ def read(model: Any, name: str, limit: int | None) -> control.Tensor | None:
     if (tensor := _by_name(model).get(name)) is None:
         return None
     if tensor.is_meta or not tensor.numel():
-        raise UsageError(_why_out_of_reach(model) or f"{name!r} is empty")
+        raise UsageError(why_out_of_reach(model) or f"{name!r} is empty")
     values = tensor if limit is None else tensor.flatten()[:limit]
     if values.numel() > _MOST_VALUES:
         raise UsageError(f"{name!r} is too large for an answer; give a limit of {_MOST_VALUES}")
@@ -75,7 +75,7 @@ def _by_name(model: Any) -> dict[str, torch.Tensor]:
     return {name.replace(".base_layer.", "."): each.data for name, each in model.named_parameters()}
 
 
-def _why_out_of_reach(model: Any) -> str | None:
+def why_out_of_reach(model: Any) -> str | None:
     for layer in model.modules():
         as_loaded, _ = get_layerwise_info(layer).restore_metadata
         for name, parameter in layer.named_parameters(recurse=False):

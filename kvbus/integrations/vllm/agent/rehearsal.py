@@ -26,6 +26,7 @@ from vllm.platforms import current_platform
 from kvbus import UsageError
 from kvbus.integrations import loading
 from kvbus.integrations.vllm import versions
+from kvbus.integrations.vllm.agent import parameters
 
 _WRITING = (torch.ops.aten.copy_, torch.ops.aten.fill_)
 
@@ -38,7 +39,10 @@ def rehearse(worker: Any, source: Any, *, whole: bool = False) -> loading.Update
     model, config = worker.get_model(), worker.vllm_config
     if config.model_config.is_moe and current_platform.is_cpu() and versions.HAS_MANAGER_CONFIGS:
         raise UsageError("on a CPU, this vLLM's reload would leave the experts' weights unpacked")
-    whole |= hasattr(model, "_ckpt_param_names")  # 0.35's direct reload takes nothing less
+    direct = hasattr(model, "_ckpt_param_names")
+    if direct and current_platform.is_cpu() and (reason := parameters.why_out_of_reach(model)):
+        raise UsageError(f"{reason}, so start vLLM with VLLM_RELOAD_MODE=layerwise to update them")
+    whole |= direct  # 0.35's direct reload takes nothing less
     distinct = dict(model.named_parameters())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - distinct.keys()
     writes, dry, followed = _Writes(), True, False
