@@ -19,7 +19,7 @@ import kvbus
 from kvbus import control
 from kvbus.weights import Offer
 from tests.engines.fronted import name_of
-from tests.engines.servers import RequestFailed, free_port, running, wait_until
+from tests.engines.servers import RELEASE, RequestFailed, free_port, running, wait_until
 from tests.engines.sglang import tiny
 from tests.engines.sglang.commanding import Checkpoint
 from tests.engines.sglang.servers import ADMIN_KEY, Pair, Site, new_room
@@ -351,7 +351,8 @@ def test_tensors_in_the_command_are_what_get_weight_returns(pair, operator, tune
     operator.do(pair.decode, control.UpdateWeights(tensors={DOWN: control.Tensor.of(new)}))
     assert torch.equal(weight(), new)
     assert torch.equal(weight(limit=3), new[0, :3])
-    assert "down_proj" in operator.refusal(pair.decode, control.CheckWeights(action="compare"))
+    differs = "CUDA" if RELEASE == "sglang-0.5.23" else "down_proj"  # which compares on a GPU only
+    assert differs in operator.refusal(pair.decode, control.CheckWeights(action="compare"))
     operator.do(
         pair.decode, control.UpdateWeights(tensors={DOWN: control.Tensor.of(new * torch.nan)})
     )
