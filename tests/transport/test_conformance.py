@@ -76,6 +76,7 @@ class TestTcpInNumpy(WithoutACompiler, TestTcp):
 
 
 def test_the_suite_catches_a_transport_that_drops_a_byte(monkeypatch):
-    monkeypatch.setattr(copy, "copy", lambda *a: fallback.copy(*a[:3], a[3] - 1, 1, 0))
+    whole = copy.copy
+    monkeypatch.setattr(copy, "copy", lambda *a, **options: whole(*a[:3], a[3] - 1, **options))
     with pytest.raises(AssertionError, match="wrong bytes"):
         TestSharedPool().test_scattered_pages_arrive_and_nothing_else_changes()
