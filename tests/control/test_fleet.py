@@ -195,7 +195,7 @@ def test_updates_roll_through_the_fleet_under_load(four, threads):
             to_all(four, control.UpdateWeights(source="step-2"))
     assert holding(four, 2) == ready(four) == [*NAMES]
     assert {four.send(name, control.CheckWeights())["version"] for name in NAMES} == {"v10@step-2"}
-    again = four.control.send_all(update(3, version="v10"))
+    again = four.control.send_all(update(3, version="v10@step-2"))
     assert (again.ok, holding(four, 3)) == (False, [])
     assert again.message.endswith("new weights need another; nothing was changed")
 
