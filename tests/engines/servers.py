@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ NATS_SERVER = BUILT / "nats-server"
 RELEASE = os.environ.get("ENGINE_RELEASE", "")  # the one under test, such as vllm-0.36.0
 LOGS = Path(os.environ.get("ENGINE_LOGS") or BUILT / "logs") / RELEASE
 START_S = 600
+_PORTS = itertools.count(20000)  # below those that the kernel gives to other sockets
 
 
 def ends_of(engine):
@@ -41,9 +43,8 @@ def wait_until(condition, what, timeout=60, every=0.05):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free while a server starts. The tests have the network to themselves."""
+    return next(_PORTS)
 
 
 class RequestFailed(Exception):
