@@ -6,6 +6,7 @@ A child process holds each engine, with no server around it.
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
@@ -22,13 +23,30 @@ from tests.engines.vllm.deployment import ENGINE_ENV, NO_WORKER_PROCESS
 def test_a_family_takes_an_update_by_each_route(real_servers, nats, tmp_path, monkeypatch, family):
     for name, value in {**ENGINE_ENV, **NO_WORKER_PROCESS, **NO_COMPILING}.items():
         monkeypatch.setenv(name, value)
+    if family != "Gemma3":
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     subprocess.run([sys.executable, __file__, family, nats.url, tmp_path], check=True)
+
+
+def reload_experts_as_on_a_gpu():
+    """vLLM packs a CPU's experts only as it builds their kernel, so have each reload build one."""
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod as Method
+
+    from kvbus.integrations.vllm.agent import rehearsal
+
+    set_up = Method._setup_kernel
+
+    def anew(method, *args, **kwargs):
+        method.moe_kernel = None
+        set_up(method, *args, **kwargs)
+
+    Method._setup_kernel = anew
+    rehearsal.current_platform = SimpleNamespace(is_cpu=lambda: False)
 
 
 def check(family, nats_url, root):
     from vllm import LLM, SamplingParams
 
-    from kvbus.integrations.vllm import versions
     from kvbus.integrations.vllm.agent import updates
 
     def answer():
@@ -57,13 +75,14 @@ def check(family, nats_url, root):
     llm = LLM(first, gpu_memory_utilization=0.1, **sizes, **modes)
 
     old, tensors = answer(), load_file(f"{second}/model.safetensors")
-    if family != "Gemma3" and versions.HAS_MANAGER_CONFIGS:
+    if family != "Gemma3":
         with pytest.raises(UsageError, match="unpacked"):
             update("folder", second)
         assert answer() == old
-        llm.collective_rpc("reload_weights")
-        assert answer() != old, "vLLM has mended its reload, so the refusal can go"
-        return
+        if family == "Qwen3Next":
+            llm.collective_rpc("reload_weights")
+            assert answer() != old, "vLLM has mended its reload, so the refusal can go"
+        reload_experts_as_on_a_gpu()
     assert (new := offered("whole", tensors)) != old
     assert update("folder", first) == old
     with pytest.raises(UsageError, match="embed_tokens"):

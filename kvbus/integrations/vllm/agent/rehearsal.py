@@ -25,7 +25,6 @@ from vllm.platforms import current_platform
 
 from kvbus import UsageError
 from kvbus.integrations import loading
-from kvbus.integrations.vllm import versions
 from kvbus.integrations.vllm.agent import parameters
 
 _WRITING = (torch.ops.aten.copy_, torch.ops.aten.fill_)
@@ -37,8 +36,8 @@ def rehearse(worker: Any, source: Any, *, whole: bool = False) -> loading.Update
     The result's `apply` is vLLM's reload.
     """
     model, config = worker.get_model(), worker.vllm_config
-    if config.model_config.is_moe and current_platform.is_cpu() and versions.HAS_MANAGER_CONFIGS:
-        raise UsageError("on a CPU, this vLLM's reload would leave the experts' weights unpacked")
+    if config.model_config.is_moe and current_platform.is_cpu():
+        raise UsageError("on a CPU, vLLM's reload would leave the experts' weights unpacked")
     direct = hasattr(model, "_ckpt_param_names")
     if direct and current_platform.is_cpu() and (reason := parameters.why_out_of_reach(model)):
         raise UsageError(f"{reason}, so start vLLM with VLLM_RELOAD_MODE=layerwise to update them")
