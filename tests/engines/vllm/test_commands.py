@@ -660,4 +660,4 @@ class TestTwoOfEachRole:
         ]:
             assert why in site.operator.refusal(server, command)
         assert set().union(*map(site.operator.versions, fleet)) == {site.version}
-        assert through(tp2, site.decode) == through(tp2, dp2) == BASE
+        assert [through(tp2, site.decode), through(tp2, dp2)] == [BASE] * 2

@@ -1,9 +1,8 @@
 """An SGLang plugin for tests. Files in the folder TEST_SWITCHES make a running server misbehave.
 
 `stall`: prefill holds back each chunk. `zero`: decode finds zeros where the KV has landed, and
-`zero-window` only in the sliding window's pages. `zero-sent`: prefill sends zeros.
-`busy`: decode's streams seem to have kernels queued,
-and the file `asked` appears once kvbus has polled them.
+`zero-window` only in the sliding window's pages. `zero-sent`: prefill sends zeros. `busy`: decode's
+streams seem to have kernels queued, and the file `asked` appears once kvbus has polled them.
 
 It also steers MLA, LoRA and Mooncake around code that needs a GPU, and mends sliding windows on
 the CPU. TEST_STAND_INS names the functions of gpu_stand_ins.py to run.
