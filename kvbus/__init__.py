@@ -11,8 +11,10 @@ from kvbus.manager.manager import KVManager
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.states import KVPoll
 from kvbus.scheduling.consensus import GroupPolls, poll_and_all_reduce
+from kvbus.scheduling.dynamic_cache import DynamicCacheCopier
 from kvbus.scheduling.fingerprint import fingerprint
 from kvbus.scheduling.first_token import AuxSlots, FirstToken
+from kvbus.scheduling.page_cache import PageCache
 from kvbus.scheduling.pages import PageAllocator, page_count, page_indices
 
 __version__ = "0.1.0"
@@ -21,6 +23,7 @@ __all__ = [
     "AuxSlots",
     "Buffer",
     "BusError",
+    "DynamicCacheCopier",
     "ErrorCode",
     "FirstToken",
     "GroupPolls",
@@ -35,6 +38,7 @@ __all__ = [
     "KVSender",
     "LinkInfo",
     "PageAllocator",
+    "PageCache",
     "Rank",
     "TransferError",
     "TransferStats",

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.pool import KVPool
@@ -19,6 +19,7 @@ from kvbus.manager.dispatcher import Handler
 from kvbus.manager.room_status import RoomStatus
 from kvbus.manager.room_table import Handle, RoomTable
 from kvbus.messages.commands import Command
+from kvbus.messages.wire import Serves
 from kvbus.protocol.inputs import Chunk, Target
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
@@ -112,9 +113,9 @@ class KVManager(BaseManager):
     """Takes the place of `kvbus.KVManager`. Every room succeeds, unless it is made to fail."""
 
     def __init__(
-        self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
+        self, role: Serves, name: str, pool: KVPool, *, serves: Serves | None = None, **options: Any
     ) -> None:
-        super().__init__(role, name, pool, **options)
+        super().__init__(role, name, pool, serves=serves, **options)
         self._table = RoomTable(self._rank_name, pool, lambda call, *args: call(*args))
         self._refusal: TransferError | None = None
 
@@ -168,7 +169,7 @@ class KVManager(BaseManager):
         pass
 
     def _open(self, kind: type[Handle], request: Request) -> Handle:
-        handle, status = self._table.open(kind, request.room)
+        handle, status = self._table.open(kind, request)
         injected = None
         if random.random() < self._settings.failure_probability:
             reason = f"{self._rank_name} failed room {request.room}, as failure_probability asks"

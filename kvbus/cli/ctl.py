@@ -45,7 +45,7 @@ def ctl(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
     to_all: Annotated[bool, typer.Option("--all", help="Send it to every instance.")] = False,
     role: Annotated[
-        str | None, typer.Option(help="Send it to every `prefill` or `decode` instance.")
+        str | None, typer.Option(help="Send it to every instance that serves this role.")
     ] = None,
     timeout: Annotated[
         float, duration_flag("--timeout", "Seconds that an instance may take.")
@@ -56,7 +56,7 @@ def ctl(
 ) -> None:
     """Send a command to an instance, or to all. It fails unless every rank succeeds."""
     if role is not None:
-        to_all, role = True, parse.one_of("prefill", "decode")("--role", role)
+        to_all, role = True, parse.one_of("prefill", "decode", "both")("--role", role)
     words = [word for word in (instance, command, *(arguments or ())) if word is not None]
     if len(words) < (1 if to_all else 2):
         raise UsageError("ctl takes an instance and a command, or --all or --role and a command")

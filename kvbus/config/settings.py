@@ -63,6 +63,9 @@ class Settings(BusSettings):
     port: int = option(
         0, parse.count(0, 65535), "The port that a prefill rank listens on; 0 picks one."
     )
+    decode_port: int = option(
+        0, parse.count(0, 65535), "The same for a rank that starts as a decode, and also sends."
+    )
     bootstrap_timeout: float = option(
         300.0, parse.seconds, "Seconds that a room may be Bootstrapping."
     )

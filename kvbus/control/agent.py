@@ -24,6 +24,7 @@ from kvbus.control.agent_commands import AgentCommands, Job
 from kvbus.control.loras import Lora
 from kvbus.control.roster import Roster
 from kvbus.control.server import Server, ServerStatus
+from kvbus.control.steps import agent_name
 from kvbus.control.weights_update import WeightsState, WeightsUpdate, next_version
 from kvbus.errors import UsageError, describe, printable
 from kvbus.manager.base_manager import BaseManager
@@ -48,12 +49,15 @@ class ServerAgent:
         self.server = server
         self._settings = settings = Settings.resolve(options)
         info = server.info
-        self._name = f"the server of {info.role} {limits.name('name', info.name)!r}"
+        limits.name("name", info.name)
         self._bus_client = BusClient(settings.access(), settings.cluster, self._name)
         self._roster = Roster(self._bus_client, fleet.ServerName(info.role, info.name))
         self._admission = Admission(info.name, self._unfinished, self.announce)
         self._weights = WeightsState(server, self._admission, settings.weights_version)
-        self._commands = AgentCommands(server, self._admission, self._weights, options)
+        self._commands = AgentCommands(
+            server, self._admission, self._weights, options, self._take_role
+        )
+        self._subjects: set[str] = set()  # those that name it
         self._stack = contextlib.AsyncExitStack()
         self._url: str | None = None  # known while it is on the bus
 
@@ -135,18 +139,33 @@ class ServerAgent:
             self._publish(self._announcement())
 
     def _listen(self) -> None:
-        info, bus_client = self.server.info, self._bus_client
-        identity = results.server_id(info.role, info.name, bus_client.id)
-        dispatcher = CommandDispatcher(identity, self._name, self._post)
+        dispatcher = self._dispatcher = CommandDispatcher(self._identity, self._name, self._post)
         kinds = (*agent_commands.KINDS, *agent_commands.STEPS)
         jobs = {kind: self._commands.job(kind) for kind in kinds}
         jobs[commands.Describe] = self._describe
         for kind, job in jobs.items():
             dispatcher.connect(kind, partial(call, partial(self._submit, job)))
-        subjects = bus_client.subjects
-        named = {subjects.agent(info.role, name) for name in (info.name, *info.instances)}
-        dispatcher.listen(bus_client.bus, subjects, (*named, subjects.agents()))
+        self._take_role()
         self._roster.listen()
+
+    def _take_role(self) -> None:
+        """Answer under the server's present role, and under no earlier one."""
+        info, bus, subjects = self.server.info, self._bus_client.bus, self._bus_client.subjects
+        named = {subjects.agent(info.role, name) for name in (info.name, *info.instances)}
+        for subject in self._subjects - named:
+            bus.unsubscribe(subject)
+        self._subjects = named
+        self._dispatcher.rename(self._identity, self._name)
+        self._dispatcher.listen(bus, subjects, (*named, subjects.agents()))
+        self._roster.rename(fleet.ServerName(info.role, info.name))
+
+    @property
+    def _name(self) -> str:
+        return agent_name(self.server.info.role, self.server.info.name)
+
+    @property
+    def _identity(self) -> fleet.RankId:
+        return results.server_id(self.server.info.role, self.server.info.name, self._bus_client.id)
 
     def _submit(self, job: Job, command: Command, deadline: float) -> Future[object]:
         """From a dispatcher's thread: run a command on the loop."""
@@ -219,6 +238,7 @@ class ServerAgent:
             bootstrap_port=info.bootstrap_port,
             leaving=status.leaving,
             stalled_s=status.stalled_s,
+            features=info.features,
         )
 
     def _unfinished(self) -> int:
@@ -238,7 +258,7 @@ def refuse_without_agent(manager: BaseManager) -> None:
             "one: either the agent is not running, or this client is older than the server's kvbus"
         )
 
-    for kind in (commands.Drain, commands.Resume, commands.Flush):
+    for kind in (commands.SetRole, commands.Drain, commands.Resume, commands.Flush):
         manager.on_command(kind, refuse)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 import tempfile
 import time
@@ -42,8 +43,14 @@ class AgentCommands:
     """Each method answers the command of its name. The others go straight to the server."""
 
     def __init__(
-        self, server: Server, admission: Admission, weights: WeightsState, options: dict[str, Any]
+        self,
+        server: Server,
+        admission: Admission,
+        weights: WeightsState,
+        options: dict[str, Any],
+        role_changed: Callable[[], None],
     ) -> None:
+        self._role_changed = role_changed
         self._options = options
         self._server = server
         self._admission = admission
@@ -103,8 +110,15 @@ class AgentCommands:
         return said
 
     async def drain(self, command: commands.Drain, deadline: float) -> None:
+        moving = self._server.migrating() if command.migrate else contextlib.nullcontext()
         self._admission.hold(DRAINED)
-        await self._admission.wait_until_idle(deadline)
+        async with moving:
+            await self._admission.wait_until_idle(deadline)
+
+    async def set_role(self, command: commands.SetRole, deadline: float) -> None:
+        """Its ranks have switched by now."""
+        self._server.info = dataclasses.replace(self._server.info, role=command.role)
+        self._role_changed()
 
     async def resume(self, command: commands.Resume, deadline: float) -> None:
         self._admission.lift(DRAINED)

@@ -14,7 +14,8 @@ from kvbus.control.steps import Outcome
 from kvbus.messages import arguments, commands, fleet
 from kvbus.messages.commands import Command
 from kvbus.messages.fleet import Order, ServerName
-from kvbus.messages.wire import Role
+from kvbus.messages.wire import Serves
+from kvbus.protocol.pairing import instance_name
 
 _SURVEY_S = 1.0
 _GLANCE = arguments.order_for(commands.Glance())
@@ -24,13 +25,13 @@ _GLANCE = arguments.order_for(commands.Glance())
 class Target:
     """A server, or ranks that have no agent, or a server whose agent is connected but `silent`."""
 
-    role: Role
+    role: Serves
     name: str
     server: fleet.Worker | None = field(default=None, compare=False)
     silent: bool = False
 
     def __str__(self) -> str:
-        return f"{self.role} {self.name!r}"
+        return instance_name(self.role, self.name)
 
     async def run(self, courier: Courier, what: Command | Order, timeout_s: float) -> Outcome:
         order = what if isinstance(what, Order) else arguments.order_for(what)
@@ -45,7 +46,7 @@ class Target:
         return Target(self.role, self.name, servers[0] if servers else None, bool(silent))
 
 
-async def take(courier: Courier, role: Role | None, timeout_s: float) -> list[Target]:
+async def take(courier: Courier, role: Serves | None, timeout_s: float) -> list[Target]:
     """Prefill first, and then by name."""
     surveyed = time.monotonic() + min(_SURVEY_S, timeout_s)
     agents, ranks = await asyncio.gather(
@@ -60,7 +61,7 @@ async def take(courier: Courier, role: Role | None, timeout_s: float) -> list[Ta
 
     # Each of these has gone, or has no agent, or has one that is slow or frozen.
     deadline = time.monotonic() + timeout_s / 2
-    unsure = [name for name in heard_of if role in (None, name.role)]
+    unsure = [name for name in heard_of if _plays(name.role, role)]
     silent: list[ServerName] = []
     for found in await asyncio.gather(*(courier.find(n.name, n.role, deadline) for n in unsure)):
         servers |= {ServerName(server.role, server.name): server for server in found.servers}
@@ -70,7 +71,7 @@ async def take(courier: Courier, role: Role | None, timeout_s: float) -> list[Ta
     targets += [Target(name.role, name.name, silent=True) for name in silent]
     targets += [Target(n.role, n.name) for n in instances - _names(*servers.values()) - {*silent}]
     return sorted(
-        (target for target in targets if role in (None, target.role)),
+        (target for target in targets if _plays(target.role, role)),
         key=lambda target: (target.role != "prefill", target.name),
     )
 
@@ -95,6 +96,11 @@ async def servers(courier: Courier, timeout_s: float) -> Servers:
     unheard = {name for each in described for name in each.others} - _names(*found)
     silent = await courier.listening(list(unheard), deadline) or []
     return Servers(found, silent, [name for name in unheard if name not in silent])
+
+
+def _plays(role: Serves, wanted: Serves | None) -> bool:
+    """One that serves both is a prefill and a decode."""
+    return wanted in (None, role) or role == "both"
 
 
 def _names(*servers: fleet.Worker) -> set[ServerName]:

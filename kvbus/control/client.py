@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Hashable, MutableMapping
 from concurrent.futures import Future
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar, get_args
 
 from kvbus import limits
 from kvbus.config.options import seconds
@@ -22,6 +22,7 @@ from kvbus.errors import UsageError
 from kvbus.messages import arguments, fleet
 from kvbus.messages.commands import CancelRoom, Command, Query, Why, changes_state
 from kvbus.messages.fleet import Order
+from kvbus.messages.wire import Serves
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class Client:
         command: Command,
         timeout: float = 30.0,
         *,
-        role: Literal["prefill", "decode"] | None = None,
+        role: Serves | None = None,
     ) -> Result:
         """Have every instance of the cluster, or of one role, run `command`.
 
@@ -146,8 +147,8 @@ class Client:
         return self._start(in_turn)
 
     def _submit_all(self, role: Any, order: Order, timeout: float) -> Future[Result]:
-        if role not in (None, "prefill", "decode"):
-            raise UsageError(f"role must be 'prefill' or 'decode', not {role!r}")
+        if role not in (None, *get_args(Serves)):
+            raise UsageError(f"role must be 'prefill', 'decode' or 'both', not {role!r}")
         timeout_s = seconds("timeout", timeout)
         _encoded(order)
         return self._start(lambda: whole_fleet.run(self._courier, role, order, timeout_s))

@@ -19,7 +19,7 @@ from kvbus.messages import arguments, fleet
 from kvbus.messages.codec import Malformed
 from kvbus.messages.commands import Describe
 from kvbus.messages.fleet import Description, Order, Part, ServerName
-from kvbus.messages.wire import Role
+from kvbus.messages.wire import Serves, sides
 
 DESCRIBE = arguments.order_for(Describe())
 # How long an agent gets to answer when NATS can't say whether there is one.
@@ -47,7 +47,7 @@ class Courier:
         bus_client.bus.subscribe(bus_client.subjects.operator(bus_client.id), self._hear)
         await bus_client.settle()
 
-    def nobody(self, instance: str | None, role: Role | None = None) -> str:
+    def nobody(self, instance: str | None, role: Serves | None = None) -> str:
         if instance is None:
             return f"no {f'{role} rank' if role else 'rank'} of cluster {self._cluster!r} answered"
         return f"no rank of an instance {instance!r} answered in cluster {self._cluster!r}"
@@ -61,9 +61,9 @@ class Courier:
             del self._pending[number]
         return pending
 
-    async def find(self, name: str, role: Role | None, deadline: float) -> Found:
+    async def find(self, name: str, role: Serves | None, deadline: float) -> Found:
         """The servers that have this name, or ranks of it. There is at most one of each role."""
-        names = [ServerName(role, name) for role in ((role,) if role else get_args(Role))]
+        names = [ServerName(role, name) for role in ((role,) if role else get_args(Serves))]
         listening = await self.listening(names, deadline)
         if listening is None:
             deadline = min(deadline, time.monotonic() + _BLIND_S)
@@ -90,10 +90,13 @@ class Courier:
         heard = await bus_client.subscribed(subjects, max(deadline - time.monotonic(), _BLIND_S))
         return None if heard is None else [subjects[s] for s in subjects if s in heard]
 
-    async def other_roles(self, name: str, known: Collection[Role], deadline: float) -> list[Role]:
+    async def other_roles(
+        self, name: str, known: Collection[Serves], deadline: float
+    ) -> list[Serves]:
         """The roles besides `known` that have ranks of this name."""
         roles = await self._bus_client.roll_call(name, max(deadline - time.monotonic(), _BLIND_S))
-        return [role for role in get_args(Role) if role in (roles or ()) and role not in known]
+        taken = {side for role in known for side in sides(role)}
+        return [role for role in sides("both") if role in (roles or ()) and role not in taken]
 
     def _hear(self, data: bytes) -> None:
         # The sender of a malformed answer is already noted, and counts as silent.

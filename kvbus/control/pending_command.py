@@ -14,7 +14,7 @@ from kvbus.control.roll_call import OperatorClient
 from kvbus.errors import BusError
 from kvbus.messages import fleet, parts
 from kvbus.messages.fleet import Answer, Part
-from kvbus.messages.wire import Role
+from kvbus.messages.wire import Serves, sides
 
 _REPEAT_S = 0.25
 _REPEAT_BYTES_PER_S = 16 << 20
@@ -28,7 +28,7 @@ class Address(NamedTuple):
     """Whom an order is for: the ranks or the agent that have a name, or with no name all."""
 
     name: str | None
-    role: Role | None = None
+    role: Serves | None = None
     agent: bool = False
 
 
@@ -97,7 +97,7 @@ class PendingCommand:
 
     def _unheard(self) -> list[str]:
         """Those known to exist of whom no answer tells: whole roles, and senders of a fragment."""
-        roles = self._roles - {answer.rank.role for answer in self.answers.values()}
+        roles = self._roles - {side for a in self.answers.values() for side in sides(a.rank.role)}
         return [
             *(f"{role} {self._to.name!r}" for role in sorted(roles)),
             *(f"the rank of incarnation {n:016x}" for n in self._senders - self.answers.keys()),

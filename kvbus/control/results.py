@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from kvbus.errors import KVBusError, printable
 from kvbus.layout.spec import Position
 from kvbus.messages.fleet import Answer, RankId
-from kvbus.messages.wire import Role
+from kvbus.messages.wire import Serves
 from kvbus.protocol.pairing import rank_name
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ def missing(ranks: Iterable[RankId]) -> list[str]:
     ]
 
 
-def server_id(role: Role, name: str, incarnation: int) -> RankId:
+def server_id(role: Serves, name: str, incarnation: int) -> RankId:
     """An agent answers as the only rank of an instance that has the server's name."""
     return RankId(role, name, FIRST_RANK, incarnation)
 

@@ -22,6 +22,7 @@ from kvbus.control.courier import Courier
 from kvbus.control.steps import Outcome
 from kvbus.control.weights_update import DAMAGED, next_version
 from kvbus.messages import commands
+from kvbus.messages.wire import sides
 
 
 @dataclass(eq=False)
@@ -105,9 +106,10 @@ def order(states: list[State], version: str) -> Iterator[State]:
         return state.serving, share, state.target.role != "prefill"
 
     def can_go(state: State) -> bool:
-        others = {(s.target.role, s.version) for s in states if s.serving and s is not state}
+        serving = (each for each in states if each.serving and each is not state)
+        others = {(role, each.version) for each in serving for role in sides(each.target.role)}
         paired = any(("decode", v) in others for role, v in others if role == "prefill")
-        last_decode = state.target.role == "decode" and ("decode", state.version) not in others
+        last_decode = state.target.role != "prefill" and ("decode", state.version) not in others
         strands = last_decode and ("prefill", state.version) in others
         return not state.serving or (paired and not strands)
 

@@ -32,6 +32,11 @@ class Roster:
     def listen(self) -> None:
         self._bus_client.bus.subscribe(self._bus_client.subjects.introductions(), self._hear)
 
+    def rename(self, own: ServerName) -> None:
+        if own != self._own:
+            self.tick(self._now, leaving=True)
+            self._own, self._due_at = own, 0.0
+
     def others(self) -> tuple[ServerName, ...]:
         return tuple(self._heard_at)
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from kvbus.control.loras import Lora, LoraTable
 from kvbus.control.weights_update import WeightsUpdate
 from kvbus.errors import UsageError
 from kvbus.messages import commands
 from kvbus.messages.commands import Command, name_of
+from kvbus.messages.wire import Serves
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerInfo:
-    """What does not change while a server runs.
+    """What does not change while a server runs. Only its agent replaces `role`, for set-role.
 
     Attributes:
         name: What operators call it. It may be its ranks' instance name.
@@ -26,16 +27,18 @@ class ServerInfo:
         models: The base model's names, without LoRAs.
         bootstrap_port: On an SGLang prefill, the port that a router puts in its requests.
         secret: The key that admits a gateway to a reference worker. Engines have none.
+        features: What kvbus's gateway may ask of it beyond a hand-off, such as "migration".
     """
 
     name: str
-    role: Literal["prefill", "decode"]
+    role: Serves
     engine: str
     url: str
     instances: tuple[str, ...]
     models: tuple[str, ...]
     bootstrap_port: int | None = None
     secret: str | None = field(default=None, repr=False)
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +127,13 @@ class Server(ABC):
     async def abort(self, command: commands.Abort, deadline: float) -> object:
         """End the request of one room, if it runs here, or all requests. Return a message."""
         raise self.lacks("abort")
+
+    def migrating(self) -> AbstractAsyncContextManager[object]:
+        """During the block, move running requests to other servers. It admits no new ones.
+
+        The agent leaves the block when none is left, or the command's time has run out.
+        """
+        raise self.lacks("live migration, so drain it without `migrate`")
 
     async def flush(self, command: commands.Flush, deadline: float) -> object:
         """Drop the prefix cache, or raise if running requests keep any of it."""

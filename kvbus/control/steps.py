@@ -23,17 +23,18 @@ from kvbus.errors import UsageError, hint
 from kvbus.messages import arguments, commands, fleet
 from kvbus.messages.commands import Command, name_of
 from kvbus.messages.fleet import Answer, Order
-from kvbus.messages.wire import Role
+from kvbus.messages.wire import Serves
+from kvbus.protocol.pairing import instance_name
 
 # Undoing a step gets this long, even after the command's own time has run out.
 UNDO_S = 10.0
-_RANK_SECTIONS = {"health", "rooms", "traffic", "peers"}
+_RANK_SECTIONS = {"health", "rooms", "traffic", "reuse", "peers"}
 _RANK_SETTINGS = set(Settings.__dataclass_fields__)
 
 
 class _Named(Protocol):
     @property
-    def role(self) -> Role: ...
+    def role(self) -> Serves: ...
     @property
     def name(self) -> str: ...
 
@@ -62,7 +63,7 @@ async def run(courier: Courier, name: str, order: Order, deadline: float) -> Res
 
 
 async def on_instance(
-    courier: Courier, name: str, role: Role | None, order: Order, deadline: float
+    courier: Courier, name: str, role: Serves | None, order: Order, deadline: float
 ) -> Outcome:
     """Run an order on whatever has this name: a server, ranks with no agent, or one of each."""
     # Half of the time, which leaves the rest for the ranks of a server whose front end is frozen.
@@ -94,7 +95,7 @@ async def on_server(
 
 
 def agent_name(role: str, name: str) -> str:
-    return f"the server of {role} {name!r}"
+    return f"the server of {instance_name(role, name)}"
 
 
 def failure(of: _Named, message: str) -> Outcome:
@@ -125,20 +126,20 @@ class _Steps:
 
         async def send(name: str) -> Outcome:
             pending = await self.courier.send(Address(name, role), order, self.deadline)
-            return _outcome(pending, f"{role} {name!r}")
+            return _outcome(pending, instance_name(role, name))
 
         return sum(await asyncio.gather(*map(send, self.server.instances)), Outcome())
 
 
 async def _to_ranks(
-    courier: Courier, name: str, role: Role | None, order: Order, deadline: float
+    courier: Courier, name: str, role: Serves | None, order: Order, deadline: float
 ) -> Outcome:
     pending = await courier.send(Address(name, role), replace(order, role=role), deadline)
-    return _outcome(pending, f"{role} {name!r}" if role else None)
+    return _outcome(pending, instance_name(role, name) if role else None)
 
 
 async def _to_namesakes(
-    courier: Courier, name: str, taken: set[Role], order: Order, deadline: float
+    courier: Courier, name: str, taken: set[Serves], order: Order, deadline: float
 ) -> Outcome:
     """Ranks of the other role may share a server's name, and have no agent."""
     roles = await courier.other_roles(name, taken, deadline)
@@ -190,6 +191,12 @@ async def _regardless(steps: _Steps, command: Command) -> Outcome:
     """For what must take effect wherever it can."""
     ranks = await steps.ranks(command)
     return _fold(await steps.agent(command), ranks)
+
+
+async def _set_role(steps: _Steps, command: commands.SetRole) -> Outcome:
+    """Ranks go first, because they know whether they can, and whether the name is free."""
+    ranks = await steps.ranks(command)
+    return _fold(await steps.agent(command), ranks) if ranks.ok else ranks
 
 
 async def _gather(steps: _Steps, query: commands.Loads | commands.Get) -> Outcome:
@@ -276,6 +283,7 @@ _PLANS: dict[type[Command], Callable[[_Steps, Any], Awaitable[Outcome]]] = {
     commands.Loads: _gather,
     commands.Get: _gather,
     commands.Set: _agent_first,
+    commands.SetRole: _set_role,
     commands.Drain: _agent_first,
     commands.Resume: _ranks_first,
     commands.Abort: _regardless,

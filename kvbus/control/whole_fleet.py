@@ -19,7 +19,7 @@ from kvbus.errors import UsageError
 from kvbus.messages import arguments, commands
 from kvbus.messages.commands import Command, name_of
 from kvbus.messages.fleet import Order
-from kvbus.messages.wire import Role
+from kvbus.messages.wire import Serves
 
 _FOR_ONE_INSTANCE = {
     "init-weights-group": "each needs its own rank_offset",
@@ -27,7 +27,7 @@ _FOR_ONE_INSTANCE = {
 }
 
 
-async def run(courier: Courier, role: Role | None, order: Order, timeout_s: float) -> Result:
+async def run(courier: Courier, role: Serves | None, order: Order, timeout_s: float) -> Result:
     if why := _FOR_ONE_INSTANCE.get(order.command):
         raise UsageError(f"{order.command} goes to one instance at a time, because {why}")
     kind = _KINDS.get(order.command)

@@ -7,12 +7,12 @@ from typing import Any
 
 from kvbus import limits
 from kvbus.errors import UsageError
-from kvbus.layout import dtypes
+from kvbus.layout import configs, dtypes
 
 
 @dataclass(frozen=True, kw_only=True)
 class KVLayout:
-    """The whole model's KV cache. Build one with `attention` or `mla`.
+    """The whole model's KV cache. Build one with `attention`, `mla` or `from_config`.
 
     Draft layers take the ids after the model's own, live on the last PP stage, and may exist on
     one side of a hand-off only. `model` is any name; both sides must give the same, or one
@@ -79,6 +79,19 @@ class KVLayout:
             model=model,
             architecture=architecture,
         )
+
+    @classmethod
+    def from_config(
+        cls, config: Any, *, page_size: int, dtype: Any = None, model: str | None = None
+    ) -> KVLayout:
+        """From a transformers config, its dict, its config.json, or a folder that has one.
+
+        `dtype` is the cache's, by default that of the weights. A model that keeps more than
+        attention's or MLA's plain cache is refused.
+        """
+        sizes = configs.sizes_of(config, dtype)
+        build = cls.mla if "latent_dim" in sizes else cls.attention
+        return build(**sizes, page_size=page_size, model=model)
 
     def __post_init__(self) -> None:
         _normalize(

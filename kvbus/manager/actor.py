@@ -1,4 +1,4 @@
-"""One actor a rank: the thread that owns its node, from start to stop."""
+"""One actor a rank: the thread that owns its nodes, from start to stop."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from msgspec import structs
 
 from kvbus import forks
 from kvbus.config.settings import Settings
@@ -29,13 +31,18 @@ from kvbus.manager.mailbox import TURN_CALLS, Mailbox
 from kvbus.manager.recorder import Recorder
 from kvbus.manager.reporter import Reporter
 from kvbus.manager.snapshot import RankFacts, Snapshot
+from kvbus.manager.subscriptions import Subscriptions
 from kvbus.manager.transports import Transports
 from kvbus.manager.troubles import BusListener, Troubles
 from kvbus.messages.bus import Bus
 from kvbus.messages.fleet import RankId
 from kvbus.messages.subjects import Subjects
+from kvbus.messages.wire import Role, Serves, sides
+from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.node import Node
 from kvbus.protocol.pairing import rank_name
+from kvbus.protocol.ports import Config
+from kvbus.protocol.prefill import PrefillNode
 
 log = logging.getLogger("kvbus")
 
@@ -46,11 +53,11 @@ PARTING_S = 1.0
 
 
 class Actor:
-    """A thread with an asyncio loop, which alone touches the rank's node.
+    """A thread with an asyncio loop, which alone touches the rank's nodes: one for each side.
 
-    It works in turns: run what was posted to its mailbox, hand the node what came over the bus,
-    fire its timers, and publish a snapshot. Other threads act on the node through `mailbox` or
-    `ask`, and learn about it from `snapshot`.
+    It works in turns: run what was posted to its mailbox, hand the nodes what came over the bus,
+    fire their timers, and publish a snapshot. Other threads act on the nodes through `mailbox` or
+    `ask`, and learn about them from `snapshot`.
 
     `snapshot`, `recorder` and `reporter` exist once `start` has returned.
     """
@@ -58,12 +65,16 @@ class Actor:
     snapshot: Snapshot
     recorder: Recorder
     reporter: Reporter
-    node: Node  # for calls that run on this thread
-    _driver: LiveDriver
     _facts: RankFacts
+    _subscriptions: Subscriptions
 
-    def __init__(self, kind: type[Node], instance: str, pool: KVPool, settings: Settings) -> None:
-        self.name = rank_name(kind.ROLE, instance, pool.spec.position)
+    def __init__(
+        self, role: Serves, serves: Serves, instance: str, pool: KVPool, settings: Settings
+    ) -> None:
+        self.name = rank_name(serves, instance, pool.spec.position)
+        self.nodes: dict[Role, Node] = {}  # for calls that run on this thread
+        self._drivers: dict[Role, LiveDriver] = {}
+        self._by_incarnation: dict[int, Node] = {}
         self.selector = Selector()
         self._loop = asyncio.SelectorEventLoop(forks.private(self.selector))
         for held in vars(self._loop).values():
@@ -73,8 +84,8 @@ class Actor:
         # Called last, with why it stopped and whether every link thread has.
         self.on_stopped: Callable[[TransferError | None, bool], None] = lambda *_: None
         self.thread = threading.Thread(target=self._run, name="kvbus-actor", daemon=True)
-        self._kind = kind
-        self._rank = RankId(kind.ROLE, instance, pool.spec.position, secrets.randbits(64))
+        self._role = role
+        self._rank = RankId(serves, instance, pool.spec.position, secrets.randbits(64))
         self._pool = pool
         self._settings = settings
         self._troubles = Troubles()
@@ -93,6 +104,11 @@ class Actor:
         self._leave = asyncio.Event()
         self._started: Future[None] = Future()
 
+    @property
+    def viewer(self) -> Node:
+        """The node that looks other instances up."""
+        return self.nodes.get("decode") or self.nodes["prefill"]
+
     # ---- From any thread ----
 
     def start(self) -> None:
@@ -105,31 +121,43 @@ class Actor:
             self.thread.join(4 * PARTING_S)
             raise
 
-    def ask(self, call: Callable[[Node], T]) -> T:
-        """Run `call` on the actor, and wait for its result. The snapshot then shows its effect."""
-        result: Future[T] = Future()
+    def ask(self, call: Callable[[Node], T]) -> list[T]:
+        """Run `call` on each node, and wait for the results. The snapshot then shows its effect."""
+        result: Future[list[T]] = Future()
 
         def run() -> None:
-            value = call(self.node)
+            values = [call(node) for node in self.nodes.values()]
             self._publish()
-            result.set_result(value)
+            result.set_result(values)
 
         self.mailbox.post(run)
-        while not wait([result], PARTING_S).done:
-            if not self.thread.is_alive():
-                raise KVBusError(f"{self.name} has stopped")
-        return result.result()
+        return self._result_of(result)
 
     def change_settings(self, settings: Settings) -> None:
         """Take the settings that may change while the rank runs, and wait until they hold."""
 
-        def adopt(node: Node) -> None:
+        async def adopt() -> None:
             self._settings = settings
-            node.reconfigure(startup.config(self._rank.instance, self._pool, settings))
-            self._publish()
-            self.reporter.publish()
+            self._reconfigure()
 
-        self.ask(adopt)
+        self._await(adopt())
+
+    def serve_as(self, serves: Serves) -> None:
+        """For a rank of both sides: take this role's seats, or raise if another holds one."""
+
+        async def switch() -> None:
+            await self._claim(set(sides(serves)) - set(sides(self._rank.role)))
+            self._rank = structs.replace(self._rank, role=serves)
+            self.name = rank_name(serves, self._rank.instance, self._rank.position)
+            self._facts = self._facts._replace(id=self._rank, name=self.name)
+            for driver in self._drivers.values():
+                driver.name = self.name
+            self.dispatcher.rename(self._rank, self.name)
+            self.recorder.serve_as(self._rank)
+            self._reconfigure()
+            await self._subscriptions.bus.flush(PARTING_S)  # so that a roll call finds the seats
+
+        self._await(switch())
 
     def stop(self, drain_s: float) -> None:
         self._drain_until = min(self._drain_until, time.monotonic() + drain_s)
@@ -146,19 +174,41 @@ class Actor:
                 self.snapshot = self.snapshot._replace(end_error=self._end_error)
         self.stop(0.0)
 
+    def _await(self, job: Coroutine[Any, Any, None]) -> None:
+        try:
+            result = asyncio.run_coroutine_threadsafe(job, self._loop)
+        except RuntimeError:  # the loop has closed
+            job.close()
+            result = Future()
+        self._result_of(result)
+
+    def _result_of(self, result: Future[T]) -> T:
+        while not wait([result], PARTING_S).done:
+            if not self.thread.is_alive():
+                raise KVBusError(f"{self.name} has stopped")
+        return result.result()
+
     # ---- Turns ----
 
     def _turn(self) -> None:
-        node, listener = self.node, self._listener
+        nodes, listener, now = self.nodes.values(), self._listener, time.monotonic()
         try:
-            node.timers.now = time.monotonic()
+            for node in nodes:
+                node.timers.now = now
+                if listener.reconnected:
+                    node.reconnected()
             if listener.reconnected:
                 listener.reconnected = False
-                node.reconnected()
+                self._troubles.count("bus_reconnects")
             self.mailbox.run()
             while listener.arrivals:
-                node.receive(*listener.arrivals.popleft())
-            node.end_turn()
+                subject, data, reply_to = listener.arrivals.popleft()
+                for incarnation in self._subscriptions.of(subject):
+                    self._by_incarnation[incarnation].receive(data, reply_to)
+            deadline = math.inf
+            for node in nodes:
+                node.end_turn()
+                deadline = min(deadline, node.timers.next_deadline())
             self._publish()
             self.recorder.settle()
         except Exception as error:
@@ -166,7 +216,7 @@ class Actor:
             return
         if self.mailbox:
             self.mailbox.wake()
-        if (deadline := node.timers.next_deadline()) < self._alarm_at:
+        if deadline < self._alarm_at:
             if self._alarm:
                 self._alarm.cancel()
             self._alarm_at = deadline
@@ -181,14 +231,24 @@ class Actor:
         self.snapshot = Snapshot(
             self._facts,
             self._settings,
-            self.node.summary(),
-            self._driver.instances,
+            {side: node.summary() for side, node in self.nodes.items()},
+            self._drivers[self.viewer.ROLE].instances,
             dict(troubles.counters),
             troubles.bus_outage,
             troubles.complaint,
             self._end_error,
-            self.node.timers.now,
+            self.viewer.timers.now,
         )
+
+    def _config(self) -> Config:
+        serves = self._rank.role if self._role == "both" else None
+        return startup.config(self._rank.instance, self._pool, self._settings, serves)
+
+    def _reconfigure(self) -> None:
+        for node in self.nodes.values():
+            self.mailbox.post(node.reconfigure, self._config())
+        self._catch_up()
+        self.reporter.publish()
 
     # ---- Starting ----
 
@@ -222,10 +282,13 @@ class Actor:
             self.recorder.tracer.finish(PARTING_S)
 
     async def _start(self, stack: contextlib.AsyncExitStack) -> Bus:
-        """Open the transports and the bus, claim the rank's seat, and start the node."""
+        """Open the transports and the bus, claim the rank's seat, and start the nodes."""
         settings, rank, pool = self._settings, self._rank, self._pool
         access, subjects = settings.access(), Subjects(settings.cluster)
-        context = startup.transport_context(pool, settings, sends=rank.role == "prefill")
+        context = startup.transport_context(pool, settings, sends=self._role != "decode")
+        if self._role == "both":
+            port = settings.decode_port if rank.role == "decode" else settings.port
+            context = replace(context, both_ways=True, port=port)
         rejected = partial(self.mailbox.post, self._troubles.count, "rejected_connections")
 
         def complain(text: str) -> None:
@@ -235,6 +298,10 @@ class Actor:
         context.devices.bind()  # this thread polls callers' events, and starts the engines
         transports = Transports(settings, context)
         stack.callback(transports.close)
+        of_side = dict.fromkeys(sides(self._role), transports)
+        if self._role == "both":
+            of_side["decode"] = transports.reversed()
+            stack.callback(of_side["decode"].close)
 
         patience_s = max(settings.peer_timeout / 4, 1.0)
         replies = subjects.replies(rank.incarnation)
@@ -242,34 +309,26 @@ class Actor:
         forks.private(bus)
         stack.push_async_callback(bus.close)
         await bus.connect()
-        await startup.claim(bus, subjects, rank, self.name)
+        self._subscriptions = Subscriptions(bus)
+        await self._claim(sides(rank.role))
 
+        for side in dict.fromkeys((*sides(rank.role), *of_side)):
+            self._add_node(side, of_side[side])
         names = tuple(transports.names)
+        incarnations = {side: node.incarnation for side, node in self.nodes.items()}
         self._facts = RankFacts(
-            rank, self.name, names, transports.any_one_sided, transports.unusable
-        )
-        self._driver = LiveDriver(
-            self._facts,
-            pool,
-            bus,
-            transports,
-            self.mailbox,
-            self._troubles,
-            self._publish,
-        )
-        config = startup.config(rank.instance, pool, settings)
-        self.node = self._kind(
-            config, rank.incarnation, self._driver, random.Random(), time.monotonic()
+            rank, self.name, names, transports.any_one_sided, transports.unusable, incarnations
         )
         self._publish()
-        self.recorder = Recorder(settings.cluster, rank, names)
+        self.recorder = Recorder(settings.cluster, self._role, rank, names)
         self.reporter = Reporter(lambda: self.snapshot, self.recorder, bus, context.host)
         stack.callback(self.reporter.close)
         carrier = asyncio.ensure_future(bus.run())
         carrier.add_done_callback(self._carrier_done)
         stack.callback(carrier.cancel)
 
-        self.mailbox.post(self.node.start, settings.aliases)
+        for node in self.nodes.values():
+            self.mailbox.post(node.start, settings.aliases)
         self._turn()
         self.dispatcher.listen(bus, subjects, map(subjects.control, (self._rank.instance, None)))
         self.reporter.publish()
@@ -277,6 +336,21 @@ class Actor:
         if complaint := self._troubles.complaint:
             raise BusError(complaint.reason)
         return bus
+
+    async def _claim(self, roles: Iterable[Role]) -> None:
+        subjects = Subjects(self._settings.cluster)
+        for role in roles:
+            await startup.claim(self._subscriptions.bus, subjects, self._rank, role)
+
+    def _add_node(self, side: Role, transports: Transports) -> None:
+        incarnation = secrets.randbits(64) if self.nodes else self._rank.incarnation
+        driver = self._drivers[side] = LiveDriver(
+            *(self.name, incarnation, self._pool, self._subscriptions, transports),
+            *(self.mailbox, self._troubles, self._publish),
+        )
+        kind = PrefillNode if side == "prefill" else DecodeNode
+        node = kind(self._config(), incarnation, driver, random.Random(), time.monotonic())
+        self.nodes[side] = self._by_incarnation[incarnation] = node
 
     def _carrier_done(self, carrier: asyncio.Future[None]) -> None:
         if not carrier.cancelled() and (error := carrier.exception()):
@@ -286,21 +360,23 @@ class Actor:
 
     async def _drain(self) -> None:
         """Let open rooms finish, fail the rest, and give peers a moment to hear of that."""
-        node, post = self.node, self.mailbox.post
+        nodes, post = self.nodes.values(), self.mailbox.post
         if self._end_error is None:
             closed = TransferError(ErrorCode.CLOSED, f"{self.name} was closed")
-            post(node.drain)
-            post(lambda: node.fail_rooms(closed, only_without_input=True))
-            await self._until(lambda: not node.open_rooms, lambda: self._drain_until)
+            for node in nodes:
+                post(node.drain)
+                post(partial(node.fail_rooms, closed, only_without_input=True))
+            await self._until(lambda node: not node.open_rooms, lambda: self._drain_until)
             self._end_error = self._end_error or closed
         if self._end_error.code == ErrorCode.CLOSED:
-            post(node.fail_rooms, self._end_error)
+            for node in nodes:
+                post(node.fail_rooms, self._end_error)
             parting = time.monotonic() + PARTING_S
-            await self._until(lambda: node.flushed and not node.open_rooms, lambda: parting)
+            await self._until(lambda node: node.flushed and not node.open_rooms, lambda: parting)
 
-    async def _until(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:
+    async def _until(self, done: Callable[[Node], bool], deadline: Callable[[], float]) -> None:
         self._catch_up()
-        while not done() and time.monotonic() < deadline():
+        while not all(map(done, self.nodes.values())) and time.monotonic() < deadline():
             await asyncio.sleep(0.005)
             self._turn()
 
@@ -311,12 +387,14 @@ class Actor:
     def _halt(self) -> None:
         """Stop every writer, then let the rooms that waited for them end."""
         self._catch_up()
-        try:
-            assert self._end_error is not None
-            self.node.stop(self._end_error)
-        except Exception:
-            log.exception("%s could not tell its peers why it stops", self.name)
-        self._links_stopped = self._driver.stop_links(PARTING_S)
+        assert self._end_error is not None
+        for node in self.nodes.values():
+            try:
+                node.stop(self._end_error)
+            except Exception:
+                log.exception("%s could not tell its peers why it stops", self.name)
+        stopped = [each.stop_links(PARTING_S / len(self.nodes)) for each in self._drivers.values()]
+        self._links_stopped = all(stopped)
         self._catch_up()
 
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from kvbus import limits
 from kvbus.config.settings import Settings
@@ -16,6 +16,8 @@ from kvbus.layout.pool import KVPool
 from kvbus.manager.handles import KVReceiver, KVSender
 from kvbus.manager.room_table import RoomTable
 from kvbus.messages.commands import BUILT_IN, Command, name_of
+from kvbus.messages.wire import HANDOFF, Serves, sides
+from kvbus.messages.wire import Kind as RoomKind
 from kvbus.protocol.pairing import rank_name
 from kvbus.protocol.ports import InstanceInfo
 from kvbus.protocol.room import Request
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 Self = TypeVar("Self", bound="BaseManager")
 Kind = TypeVar("Kind", bound=Command)
+
+_KINDS = get_args(RoomKind)
 
 # Stands for prometheus_client's REGISTRY, which is imported only when a rank joins it.
 DEFAULT_REGISTRY: Any = object()
@@ -67,23 +71,33 @@ class BaseManager(ABC):
     _table: RoomTable
 
     def __init__(
-        self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
+        self, role: Serves, name: str, pool: KVPool, *, serves: Serves | None = None, **options: Any
     ) -> None:
-        if role not in ("prefill", "decode"):
-            raise UsageError(f"role must be 'prefill' or 'decode', not {role!r}")
+        if role not in get_args(Serves):
+            raise UsageError(f"role must be 'prefill', 'decode' or 'both', not {role!r}")
+        if serves not in (None, role, *sides(role)):
+            raise UsageError(f"a manager of role {role!r} can't serve as {serves!r}")
         if not isinstance(pool, KVPool):
             raise UsageError(f"pool must be a KVPool, not {type(pool).__name__}")
-        if role == "decode" and not all(part.memory.writable for part in pool.placed):
+        if role != "prefill" and not all(part.memory.writable for part in pool.placed):
             raise UsageError("a decode pool must be writable, and this one has a read-only array")
         self.role = role
+        self._serves = serves or role
         self.name = limits.name("name", name)
         self.pool = pool
         self._settings = self._resolve(options)
-        self._rank_name = rank_name(role, name, pool.spec.position)
         self._weights_version = self._settings.weights_version
         self._aliases = set(self._settings.aliases)
         limits.integer("the number of aliases", len(self._aliases), 0, limits.ALIASES)
         self._closed = False
+
+    @property
+    def serves(self) -> Serves:
+        """What operators and metrics take it for. Only a rank of role "both" has a choice.
+
+        Such a rank can send and receive whatever it serves, and an operator may change this.
+        """
+        return self._serves
 
     @property
     def weights_version(self) -> str | None:
@@ -115,17 +129,29 @@ class BaseManager(ABC):
         tag: str | int | None = None,
         priority: int = 0,
         origin: Mapping[str, str] | None = None,
+        kind: RoomKind = HANDOFF,
+        claims: int | None = None,
+        keep: float | None = None,
     ) -> KVSender:
-        """Open a room on prefill. `timeout` replaces both long timeouts for it.
+        """Open a room to send from. `timeout` replaces both long timeouts for it.
 
         On each link, rooms of a higher `priority` go first, and equal ones take turns.
 
         `tag` must be equal on both sides. `origin` says what the KV is computed from, such as
         `{"model": ..., "tokens": ...}`, and each key that both sides give must be equal.
+
+        `kind` is "return" or "migration" for KV that comes from a decode. Both sides give the same.
+
+        With `claims`, it serves so many receivers, each of which gives its own `claim` number. With
+        `keep`, it waits so many seconds after each claim for another, unless `claims` have
+        succeeded. Either way it is final, and its pages are free, only after the last.
         """
+        keep_s = limits.seconds("keep", keep) if keep else 0.0
+        if claims is not None or not keep_s:
+            claims = limits.integer("claims", 1 if claims is None else claims, 1, limits.OPEN_ROOMS)
         priority = limits.integer("priority", priority, -(1 << 63), (1 << 63) - 1)
-        request = self._request("prefill", "sender", room, timeout, tag, origin, priority=priority)
-        return self._open_sender(request)
+        request = self._request("prefill", "sender", room, timeout, tag, origin, kind)
+        return self._open_sender(request._replace(priority=priority, claims=claims, keep_s=keep_s))
 
     def receiver(
         self,
@@ -137,8 +163,13 @@ class BaseManager(ABC):
         tag: str | int | None = None,
         queued: bool = False,
         origin: Mapping[str, str] | None = None,
+        kind: RoomKind = HANDOFF,
+        claim: int = 0,
     ) -> KVReceiver:
-        """Open a room on decode, to come from the instance that answers to `prefill`.
+        """Open a room to receive into, from the instance that answers to `prefill`.
+
+        For a `kind` other than a hand-off, that is the name of the decode that holds the KV.
+        `claim` tells apart the receivers of a sender that serves several.
 
         Without `dp_rank`, the prefill DP rank is `room % dp_size`, or is found over the bus if
         that instance picks its own.
@@ -146,9 +177,9 @@ class BaseManager(ABC):
         With `queued`, the request waits in this engine's queue. Once its senders are found, no
         timeout runs on either side until `init`, so prefill holds its pages for as long as needed.
         """
-        request = self._request(
-            "decode", "receiver", room, timeout, tag, origin, queued=bool(queued)
-        )
+        request = self._request("decode", "receiver", room, timeout, tag, origin, kind)
+        claim = limits.integer("claim", claim, 0, limits.OPEN_ROOMS)
+        request = request._replace(queued=bool(queued), claim=claim)
         dp = None if dp_rank is None else limits.integer("dp_rank", dp_rank)
         return self._open_receiver(request, limits.name("prefill", prefill), dp)
 
@@ -226,15 +257,24 @@ class BaseManager(ABC):
     @abstractmethod
     def _handle(self, kind: type[Command], handler: Callable[[Any, float], object]) -> None: ...
 
+    @property
+    def _rank_name(self) -> str:
+        return rank_name(self.serves, self.name, self.pool.spec.position)
+
     @staticmethod
     def _resolve(options: Mapping[str, Any]) -> Settings:
         return Settings.resolve(options)
 
     def _request(
-        self, role: str, call: str, room: Any, timeout: Any, tag: Any, origin: Any, **more: Any
+        self, role: str, call: str, room: Any, timeout: Any, tag: Any, origin: Any, kind: Any
     ) -> Request:
-        if self.role != role:
-            raise UsageError(f"{call}() belongs to a {role} manager, and this is {self._rank_name}")
+        if self.role not in (role, "both"):
+            raise UsageError(
+                f"{call}() belongs to a {role} manager, and this is {self._rank_name}; "
+                "one of role 'both' has both calls"
+            )
+        if kind not in _KINDS:
+            raise UsageError(f"kind must be one of {', '.join(map(repr, _KINDS))}, not {kind!r}")
         if self._closed:
             raise UsageError(f"{self._rank_name} is closed")
         return Request(
@@ -243,5 +283,5 @@ class BaseManager(ABC):
             limits.label("tag", tag),
             self._weights_version,
             limits.origin(origin),
-            **more,
+            kind=kind,
         )

@@ -16,10 +16,12 @@ from kvbus.manager.dispatcher import Handler, Runner, Terms, call
 from kvbus.manager.recorder import Recorder
 from kvbus.messages import commands
 from kvbus.messages.commands import Command
+from kvbus.messages.wire import HANDOFF
 from kvbus.observability import timeline
 from kvbus.observability.profile import Profile
 from kvbus.protocol.node import Node
 from kvbus.protocol.prefill import PrefillNode
+from kvbus.protocol.shared_sender import SharedSender
 
 if TYPE_CHECKING:
     from kvbus.manager.actor import Actor
@@ -48,6 +50,7 @@ class BuiltinCommands:
             commands.Get: self.get,
             commands.Why: self.why,
             commands.Set: self.set,
+            commands.SetRole: self.set_role,
             commands.Drain: self.drain,
             commands.Resume: self.resume,
             commands.Abort: self.abort,
@@ -95,7 +98,8 @@ class BuiltinCommands:
         return _pick("setting", query.names, settings)
 
     def why(self, query: commands.Why, terms: Terms) -> list[timeline.RankTimeline]:
-        return self._actor.ask(partial(_timelines, query.room, self._actor.recorder))
+        told = self._actor.ask(partial(_timelines, query.room, self._actor.recorder))
+        return [each for of_node in told for each in of_node]
 
     # ---- Commands ----
 
@@ -108,14 +112,30 @@ class BuiltinCommands:
         self._actor.change_settings(replace(self._actor.snapshot.settings, **values))
         return ", ".join(f"{name} is now {value!r}" for name, value in values.items())
 
+    def set_role(self, command: commands.SetRole, terms: Terms) -> str:
+        manager, before = self._manager, self._manager.serves
+        if command.role == before:
+            return f"it serves as {before} already"
+        if manager.role != "both":
+            raise UsageError(f"it was started with role {before}, and only role both can switch")
+        self._actor.serve_as(command.role)
+        try:
+            self._engine(command, terms)
+        except UsageError:
+            self._actor.serve_as(before)
+            raise
+        return f"it now serves as {command.role}"
+
     def drain(self, command: commands.Drain, terms: Terms) -> str:
+        self._need_engine(command, terms, "migrate")
         was_drained = _DRAINED in self._actor.snapshot.node.holds
-        self._hold(_DRAINED, True)
+        self._hold(_DRAINED, was_drained or not command.migrate)  # a migration needs a new room
         try:
             self._engine(command, terms)
         except UsageError:  # a refusal, as opposed to a wait that ran out
             self._hold(_DRAINED, was_drained)
             raise
+        self._hold(_DRAINED, True)
         self._wait_for_rooms(terms)
         return "drained"
 
@@ -127,11 +147,11 @@ class BuiltinCommands:
         return "resumed"
 
     def abort(self, command: commands.Abort, terms: Terms) -> object:
-        count = self._actor.ask(partial(_abort_rooms, command))
+        count = sum(self._actor.ask(partial(_abort_rooms, command)))
         return self._engine(command, terms) or f"aborted {count} rooms"
 
     def cancel_room(self, command: commands.CancelRoom, terms: Terms) -> str:
-        if self._actor.ask(partial(_cancel_room, command.room, self._actor.recorder)):
+        if any(self._actor.ask(partial(_cancel_room, command.room, self._actor.recorder))):
             return "cancelled"
         return "left alone: no room of that id waits here for a decode rank"
 
@@ -204,7 +224,7 @@ class BuiltinCommands:
                     raise UsageError(f"`{name}` is for an engine, and it has no agent or handler")
 
     def _loads(self) -> dict[str, Any]:
-        return health.loads(self._actor.snapshot, self._actor.recorder.totals())
+        return health.loads(self._actor.snapshot, *self._actor.recorder.totals())
 
     def _hold(self, reason: str, on: bool) -> None:
         self._actor.ask(lambda node: node.set_hold(reason, on))
@@ -239,14 +259,19 @@ def _abort_rooms(command: commands.Abort, node: Node) -> int:
 def _cancel_room(room: int, recorder: Recorder, node: Node) -> bool:
     error = TransferError(ErrorCode.ABORTED, f"room {room} was cancelled before decode opened it")
     # A router can be quicker than the engine, which opens the sender a step after it has answered.
-    early = not recorder.ended_uses(room)
+    early = not any(use.stats.kind == HANDOFF for use in recorder.ended_uses(room))
     return isinstance(node, PrefillNode) and node.cancel(room, error, early=early)
 
 
 def _timelines(room: int, recorder: Recorder, node: Node) -> list[timeline.RankTimeline]:
-    ended = [(use.stats, use.error, None) for use in recorder.ended_uses(room)]
-    live = [(use.stats, use.error, use.held_up_by()) for use in node.find_rooms(room)]
-    return [timeline.tell(node.ROLE, *use, time.monotonic()) for use in (*ended, *live)]
+    sends = isinstance(node, PrefillNode)
+    ended = [(u.stats, u.error, None) for u in recorder.ended_uses(room) if u.stats.sends == sends]
+    live = [
+        (use.stats, use.error, use.held_up_by())
+        for found in node.find_rooms(room)
+        for use in [*(found.claims if isinstance(found, SharedSender) else ())] or [found]
+    ]
+    return [timeline.tell(*use, time.monotonic()) for use in (*ended, *live)]
 
 
 def _pick(what: str, names: tuple[str, ...], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -80,14 +80,17 @@ class CommandDispatcher:
         post: Callable[[Callable[[], None]], object],
         rejected: Callable[[], None] = lambda: None,
     ) -> None:
-        self._rank = rank
-        self._name = name
+        self.rename(rank, name)
         self._post = post
         self._rejected = rejected
         self._entries: dict[str, _Entry] = {}
         self._changes = SerialExecutor("commands", limits.WAITING_COMMANDS)
         self._joiner = parts.Joiner()
         self._answers: dict[_OrderId, bytes] = {}
+
+    def rename(self, rank: RankId, name: str) -> None:
+        """Answer as this from now on."""
+        self._rank, self._name, self._receipt = rank, name, fleet.encode(Answer(rank))
 
     def connect(self, kind: type[Command], runner: Runner) -> None:
         """From any thread. Each kind of query has its own queue, so a slow one delays no other.
@@ -102,7 +105,6 @@ class CommandDispatcher:
 
     def listen(self, bus: Bus, subjects: Subjects, on: Iterable[str]) -> None:
         self._bus, self._subjects = bus, subjects
-        self._receipt = fleet.encode(Answer(self._rank))
         for subject in on:
             bus.subscribe(subject, self._hear)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from kvbus.errors import ErrorCode, TransferError, describe, printable
 from kvbus.layout.pool import KVPool
@@ -12,11 +13,10 @@ from kvbus.manager.inbound import Inbound
 from kvbus.manager.link_threads import LinkContext, LinkThreads
 from kvbus.manager.mailbox import Mailbox
 from kvbus.manager.outbound import BrokenOutbound, Outbound
-from kvbus.manager.snapshot import RankFacts
+from kvbus.manager.subscriptions import Subscriptions
 from kvbus.manager.transports import Transports
 from kvbus.manager.troubles import Troubles
 from kvbus.messages import codec
-from kvbus.messages.bus import Bus
 from kvbus.messages.wire import Body, Plan
 from kvbus.protocol.ports import Handshake, InstanceInfo, ReceiveEvents, SendEvents, SendLink
 
@@ -24,7 +24,7 @@ log = logging.getLogger("kvbus")
 
 
 class LiveDriver:
-    """What the node acts through. It lives on the actor's thread.
+    """What one node acts through. It lives on the actor's thread.
 
     Attributes:
         instances: What is known of each name. A change makes a new mapping, for the snapshots.
@@ -32,24 +32,25 @@ class LiveDriver:
 
     def __init__(
         self,
-        rank: RankFacts,
+        name: str,
+        incarnation: int,
         pool: KVPool,
-        bus: Bus,
+        subscriptions: Subscriptions,
         transports: Transports,
         mailbox: Mailbox,
         troubles: Troubles,
         show_state: Callable[[], None],
     ) -> None:
         self.instances: Mapping[str, InstanceInfo] = {}
-        self.subscribe = bus.subscribe
-        self.unsubscribe = bus.unsubscribe
+        self.subscribe = partial(subscriptions.add, incarnation)
+        self.unsubscribe = partial(subscriptions.remove, incarnation)
         self.show_state = show_state
         self.offers = transports.offers
-        self._name = rank.name
-        self._incarnation = rank.id.incarnation
-        self._bus = bus
+        self.name = name
+        self._incarnation = incarnation
+        self._bus = subscriptions.bus
         self._troubles = troubles
-        self._threads = LinkThreads(rank.name, mailbox, troubles)
+        self._threads = LinkThreads(name, mailbox, troubles)
         self._shared = LinkContext(pool, transports, mailbox, self._threads)
         self._links: weakref.WeakSet[Inbound | Outbound] = weakref.WeakSet()
 
@@ -84,7 +85,7 @@ class LiveDriver:
         log.log(
             logging.WARNING if plan.degraded else logging.INFO,
             "%s paired with %s over %s%s",
-            self._name,
+            self.name,
             peer,
             printable(plan.transport or "the bus alone"),
             printable(plan.passed_over and f", passing over {plan.passed_over}"),
@@ -92,7 +93,7 @@ class LiveDriver:
 
     def unpaired(self, peer: str, error: TransferError) -> None:
         level = logging.INFO if error.code == ErrorCode.CLOSED else logging.WARNING
-        log.log(level, "%s is no longer paired with %s: %s", self._name, peer, error)
+        log.log(level, "%s is no longer paired with %s: %s", self.name, peer, error)
 
     def stop_links(self, timeout_s: float) -> bool:
         """Close every link. True if all their threads have ended."""
@@ -102,5 +103,5 @@ class LiveDriver:
 
     def _shortage(self, error: Exception) -> TransferError:
         """A shortage, such as of threads or memory, costs only the pairing that met it."""
-        reason = f"{self._name} could not set up a link: {describe(error)}"
+        reason = f"{self.name} could not set up a link: {describe(error)}"
         return TransferError(ErrorCode.TRANSPORT, reason)

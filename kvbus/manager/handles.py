@@ -16,6 +16,7 @@ from kvbus.manager.room_status import R, RoomStatus
 from kvbus.protocol.inputs import Chunker
 from kvbus.protocol.receiver import ReceiverRoom
 from kvbus.protocol.sender import SenderRoom
+from kvbus.protocol.shared_sender import SharedSender
 from kvbus.protocol.states import FINAL, KVPoll
 
 if TYPE_CHECKING:
@@ -229,8 +230,8 @@ class _Handle(Generic[R]):
         return self._status.poll
 
 
-class KVSender(_Handle[SenderRoom]):
-    """The prefill side of one room. Get one from `KVManager.sender`."""
+class KVSender(_Handle[SenderRoom | SharedSender]):
+    """The sending side of one room. Get one from `KVManager.sender`."""
 
     _chunker: Chunker | None = None
 
@@ -238,6 +239,16 @@ class KVSender(_Handle[SenderRoom]):
     def prefix_tokens(self) -> int | None:
         """How many leading tokens every receiver already has. None while Bootstrapping."""
         return self._status.stats.prefix_tokens
+
+    @property
+    def claims(self) -> int:
+        """How many claims have succeeded so far."""
+        status = self._status
+        return status.stats.claims or int(status.poll is KVPoll.Success)
+
+    def release(self) -> None:
+        """Take no further claim, and end once the open ones have. It still waits for a first."""
+        self._post(lambda room: room.release() if isinstance(room, SharedSender) else None)
 
     def init(self, num_tokens: int | None = None, aux_index: int | None = None) -> None:
         """Declare the whole prompt's length (None: whole pages) and the slot that holds its aux."""
@@ -293,7 +304,7 @@ class KVSender(_Handle[SenderRoom]):
 
 
 class KVReceiver(_Handle[ReceiverRoom]):
-    """The decode side of one room. Get one from `KVManager.receiver`."""
+    """The receiving side of one room. Get one from `KVManager.receiver`."""
 
     _initialized = False
 

@@ -13,6 +13,7 @@ from kvbus.manager.base_manager import Health, LinkInfo
 from kvbus.manager.snapshot import Snapshot
 from kvbus.manager.transports import clipped
 from kvbus.messages.fleet import Series
+from kvbus.messages.wire import Role
 from kvbus.observability import catalog
 from kvbus.observability.rank_metrics import NO_TRANSPORT
 from kvbus.protocol.states import State
@@ -23,6 +24,7 @@ _STATES = {
     State.WAITING: "waiting_for_input",
     State.MOVING: "transferring",
     State.CONFIRMING: "transferring",
+    State.KEPT: "kept",
     State.SEALING: "transferring",
     State.FENCING: "fencing",
 }
@@ -40,19 +42,28 @@ def health(snapshot: Snapshot, open_rooms: int) -> Health:
     )
 
 
-def loads(snapshot: Snapshot, traffic: dict[str, int]) -> dict[str, Any]:
+def loads(snapshot: Snapshot, traffic: dict[str, int], reuse: dict[str, Any]) -> dict[str, Any]:
     """The answer to an operator's `loads`."""
     reason = _why_not_ready(snapshot)
     return {
         "health": {"ready": reason is None, "reason": reason, **_counters(snapshot)},
         "rooms": _rooms(snapshot),
         "traffic": traffic,
+        "reuse": reuse,
         "peers": [asdict(link) for link in _links(snapshot)],
     }
 
 
-def series(snapshot: Snapshot) -> Iterator[Series]:
-    """Every metric but those of ended rooms, which the recorder has."""
+def counters(snapshot: Snapshot) -> Iterator[Series]:
+    for counter, count in _counters(snapshot).items():
+        yield Series(catalog.HEALTH_COUNTERS[counter], (), count)
+
+
+def gauges(snapshot: Snapshot, side: Role) -> Iterator[Series]:
+    """Of one role that the rank serves. If it serves only that, they cover all of its rooms."""
+    ready = _why_not_ready(snapshot) is None
+    if snapshot.rank.id.role == "both":
+        snapshot = snapshot._replace(sides={side: snapshot.sides[side]})
     rooms = _rooms(snapshot)
     peers = Counter(dict.fromkeys(snapshot.rank.transports, 0))
     peers.update((p.plan and p.plan.transport) or NO_TRANSPORT for p in snapshot.node.pairings)
@@ -60,13 +71,11 @@ def series(snapshot: Snapshot) -> Iterator[Series]:
         yield Series(catalog.ROOMS, (state,), rooms[state])
     for transport, count in peers.items():
         yield Series(catalog.PEERS, (transport,), count)
-    for counter, count in _counters(snapshot).items():
-        yield Series(catalog.HEALTH_COUNTERS[counter], (), count)
     for labels in _passed_over(snapshot)[:_MOST_REASONS]:
         yield Series(catalog.PASSED_OVER, labels, 1)
     yield Series(catalog.OLDEST, (), rooms["oldest_age_s"])
     yield Series(catalog.FENCED_PAGES, (), rooms["fenced_pages"])
-    yield Series(catalog.READY, (), int(_why_not_ready(snapshot) is None))
+    yield Series(catalog.READY, (), int(ready))
     yield Series(catalog.UP, (), 1)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from kvbus import forks, limits
 from kvbus.errors import ErrorCode, TransferError
@@ -20,6 +20,7 @@ from kvbus.manager.handles import KVReceiver, KVSender
 from kvbus.manager.room_status import R, RoomStatus
 from kvbus.manager.room_table import RoomTable
 from kvbus.messages.commands import Command
+from kvbus.messages.wire import Serves
 from kvbus.observability import tracing
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT
@@ -39,7 +40,7 @@ _never_freed: list[KVPool] = []
 
 
 class KVManager(BaseManager):
-    """One rank of a prefill or decode instance.
+    """One rank of an instance. Role "prefill" sends, "decode" receives, and "both" does either.
 
     The constructor connects to NATS, and raises BusError if it can't. After that only `close`
     and a handle's `wait` ever block. Options are listed in docs/settings.md.
@@ -48,15 +49,18 @@ class KVManager(BaseManager):
     _table: _LiveRoomTable
 
     def __init__(
-        self, role: Literal["prefill", "decode"], name: str, pool: KVPool, **options: Any
+        self, role: Serves, name: str, pool: KVPool, *, serves: Serves | None = None, **options: Any
     ) -> None:
-        super().__init__(role, name, pool, **options)
-        kind = PrefillNode if role == "prefill" else DecodeNode
-        self._actor = Actor(kind, name, pool, self._settings)
+        super().__init__(role, name, pool, serves=serves, **options)
+        self._actor = Actor(role, self._serves, name, pool, self._settings)
         self._table = _LiveRoomTable(self._actor, pool, lend_gil=self._settings.lend_gil)
         self._commands = BuiltinCommands(self, self._actor)
         self._actor.start()
         exits.watch(self._actor)
+
+    @property
+    def serves(self) -> Serves:
+        return self._actor.snapshot.rank.id.role
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -70,11 +74,12 @@ class KVManager(BaseManager):
         return silence_s + (self._settings.fence_timeout or math.inf)
 
     def lookup(self, name: str) -> InstanceInfo | None:
-        self._table.post(self._actor.node.look_up, limits.name("name", name))
+        self._table.post(self._actor.viewer.look_up, limits.name("name", name))
         return self._actor.snapshot.instances.get(name)
 
     def drain(self) -> None:
-        self._table.post(self._actor.node.drain)
+        for node in self._actor.nodes.values():
+            self._table.post(node.drain)
 
     def health(self) -> Health:
         self._table.check_not_forked()
@@ -96,15 +101,15 @@ class KVManager(BaseManager):
         return sorted(status.room_id for status in self._table.unfinished.copy())
 
     def _open_sender(self, request: Request) -> KVSender:
-        sender, status = self._table.open(KVSender, request.room)
-        node = self._actor.node
+        sender, status = self._table.open(KVSender, request)
+        node = self._actor.nodes["prefill"]
         assert isinstance(node, PrefillNode)
         self._table.start(status, lambda: node.open(request, status))
         return sender
 
     def _open_receiver(self, request: Request, prefill: str, dp: int | None) -> KVReceiver:
-        receiver, status = self._table.open(KVReceiver, request.room)
-        node = self._actor.node
+        receiver, status = self._table.open(KVReceiver, request)
+        node = self._actor.nodes["decode"]
         assert isinstance(node, DecodeNode)
         self._table.start(status, lambda: node.open(request, status, prefill, dp))
         return receiver
@@ -113,7 +118,8 @@ class KVManager(BaseManager):
         self._commands.add(kind, handler)
 
     def _answer_to(self, alias: str) -> None:
-        self._table.post(self._actor.node.answer_to, alias)
+        for node in self._actor.nodes.values():
+            self._table.post(node.answer_to, alias)
 
 
 class _LiveRoomTable(RoomTable):

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from kvbus import forks
 from kvbus.errors import KVBusError, describe
 from kvbus.manager import health
@@ -15,6 +17,7 @@ from kvbus.manager.snapshot import Snapshot
 from kvbus.messages import fleet
 from kvbus.messages.bus import Bus
 from kvbus.messages.subjects import Subjects
+from kvbus.messages.wire import sides
 
 # prometheus_client is imported only when it is used. It reads its multiprocess folder as it is
 # imported, and a host such as SGLang sets that after it has loaded its plugins.
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Reporter:
-    """Makes a rank's metrics reports. Only `report` and `join` may be called off the actor."""
+    """Makes a rank's metrics reports. Only `reports` and `join` may be called off the actor."""
 
     def __init__(
         self, snapshot: Callable[[], Snapshot], recorder: Recorder, bus: Bus, host: str
@@ -47,29 +50,41 @@ class Reporter:
             forks.private(self._server)
             self.join(registry)
 
-    def report(self, *, last: bool = False) -> fleet.Report:
-        snapshot = self._snapshot()
-        series = (*self._recorder.series(), *health.series(snapshot))
-        interval_s = snapshot.settings.metrics_interval
-        return fleet.Report(snapshot.rank.id, next(self._numbers), interval_s, series, last)
+    def reports(self, *, last: bool = False) -> list[fleet.Report]:
+        """One for each role that the rank serves or has served.
+
+        So `role` on a hand-off's series says which way it went, whatever the rank is now. Gauges go
+        with the roles that it serves. Other counters stay with its first, so that none starts anew.
+        """
+        snapshot, (series, reuses) = self._snapshot(), self._recorder.series()
+        rank, interval_s = snapshot.rank, snapshot.settings.metrics_interval
+        series[next(iter(rank.incarnations))] += [*reuses, *health.counters(snapshot)]
+        for side in sides(rank.id.role):
+            series[side] += health.gauges(snapshot, side)
+        ids = {
+            side: replace(rank.id, role=side, incarnation=rank.incarnations[side])
+            for side in series
+        }
+        number = next(self._numbers)
+        return [fleet.Report(ids[side], number, interval_s, (*series[side],), last) for side in ids]
 
     def join(self, registry: CollectorRegistry | None) -> None:
         from prometheus_client import REGISTRY
 
         from kvbus.observability import exposition
 
-        exposition.join(registry or REGISTRY, self.report)
-        self._leave = lambda: exposition.leave(self.report)
+        exposition.join(registry or REGISTRY, self.reports)
+        self._leave = lambda: exposition.leave(self.reports)
 
     def publish(self, *, last: bool = False) -> None:
-        """Put a report on the bus now, and then at each interval."""
+        """Put the reports on the bus now, and then at each interval."""
         if self._timer:
             self._timer.cancel()
         settings = self._snapshot().settings
         if interval_s := settings.metrics_interval:
-            report = self.report(last=last)
-            subject = Subjects(settings.cluster).metrics(report.rank.incarnation)
-            self._bus.publish(subject, fleet.encode(report))
+            for report in self.reports(last=last):
+                subject = Subjects(settings.cluster).metrics(report.rank.incarnation)
+                self._bus.publish(subject, fleet.encode(report))
             if not last:
                 self._timer = asyncio.get_running_loop().call_later(interval_s, self.publish)
 

@@ -43,6 +43,12 @@ class RoomStatus(Generic[R]):
             for wake in self._waiters:
                 wake()
 
+    def claim_ended(self, stats: RoomStats, error: TransferError | None) -> None:
+        """A shared sender's claim is accounted for as a room of its own."""
+        claim: RoomStatus[R] = RoomStatus(self.room_id, self._on_final)
+        claim.stats, claim.caller_span = stats, self.caller_span
+        claim.update(KVPoll.Success, error)
+
     def set_error(self, error: TransferError) -> bool:
         """True if the room was live."""
         with self._lock:

@@ -13,9 +13,11 @@ from kvbus.layout.pool import KVPool
 from kvbus.manager.handles import KVReceiver, KVSender
 from kvbus.manager.room_status import RoomStatus
 from kvbus.protocol.inputs import ArgumentChecks
+from kvbus.protocol.room import Request
 from kvbus.protocol.states import FINAL
 
 Handle = TypeVar("Handle", KVSender, KVReceiver)
+_Key = tuple[int, bool, str, int]
 
 
 class RoomTable:
@@ -38,7 +40,7 @@ class RoomTable:
         self.forked = False  # true in a child, where there is no actor
         self.checks = ArgumentChecks(pool.spec)
         self.unfinished: set[RoomStatus[Any]] = set()
-        self._open: dict[int, RoomStatus[Any]] = {}
+        self._open: dict[_Key, RoomStatus[Any]] = {}
         self._handles: dict[RoomStatus[Any], weakref.ref[KVSender | KVReceiver]] = {}
         self._completed: OrderedDict[RoomStatus[Any], None] = OrderedDict()
 
@@ -49,16 +51,22 @@ class RoomTable:
         if self.forked:
             raise UsageError(f"{self.name} belongs to the parent of this forked process")
 
-    def open(self, kind: type[Handle], room: int) -> tuple[Handle, RoomStatus[Any]]:
+    def open(self, kind: type[Handle], request: Request) -> tuple[Handle, RoomStatus[Any]]:
         self.check_not_forked()
         if len(self._open) >= limits.OPEN_ROOMS:
             raise UsageError(
                 f"{self.name} is at its limit of {limits.OPEN_ROOMS} open rooms; "
                 "clear() those that have ended"
             )
-        status: RoomStatus[Any] = RoomStatus(room, self._finished)
-        if self._open.setdefault(room, status) is not status:
-            raise UsageError(f"room {room} is already open on {self.name}; clear() it first")
+        status: RoomStatus[Any] = RoomStatus(request.room, self._finished)
+        stats = status.stats
+        stats.sends, stats.kind = issubclass(kind, KVSender), request.kind
+        stats.claim = None if request.shared else request.claim
+        if self._open.setdefault(_key(status), status) is not status:
+            room = f"claim {request.claim} of room" if request.claim else "room"
+            raise UsageError(
+                f"{room} {request.room} is already open on {self.name}; clear() it first"
+            )
         handle = kind(self, status)
         self._handles[status] = weakref.ref(handle)
         self.unfinished.add(status)
@@ -66,7 +74,7 @@ class RoomTable:
 
     def release(self, status: RoomStatus[Any]) -> None:
         """Free the room's id."""
-        self._open.pop(status.room_id, None)
+        self._open.pop(_key(status), None)
         if status.poll in FINAL:
             self.forget(status)
 
@@ -94,3 +102,8 @@ class RoomTable:
         self._completed[status] = None
         if status not in self._handles:
             self._completed.pop(status, None)
+
+
+def _key(status: RoomStatus[Any]) -> _Key:
+    """Rooms that differ in any of these may be open together."""
+    return status.room_id, status.stats.sends, status.stats.kind, status.stats.claim or 0

@@ -14,6 +14,7 @@ from kvbus.messages.bus import Bus
 from kvbus.messages.bus_client import BusClient
 from kvbus.messages.fleet import RankId
 from kvbus.messages.subjects import Subjects
+from kvbus.protocol.pairing import rank_name
 from kvbus.protocol.ports import Config
 from kvbus.transport import TransportContext
 from kvbus.transport.device.pool_devices import DeviceSettings, PoolDevices
@@ -48,7 +49,7 @@ def transport_context(pool: KVPool, settings: Settings, *, sends: bool) -> Trans
     )
 
 
-def config(instance: str, pool: KVPool, settings: Settings) -> Config:
+def config(instance: str, pool: KVPool, settings: Settings, serves: wire.Serves | None) -> Config:
     return Config(
         cluster=settings.cluster,
         instance=instance,
@@ -62,6 +63,7 @@ def config(instance: str, pool: KVPool, settings: Settings) -> Config:
         failure_probability=settings.failure_probability,
         checksum=settings.checksum,
         idle_timeout_s=settings.idle_timeout,
+        serves=serves,
     )
 
 
@@ -75,11 +77,11 @@ def check_bus(settings: BusSettings) -> None:
     asyncio.run(probe())
 
 
-async def claim(bus: Bus, subjects: Subjects, rank: RankId, name: str) -> None:
-    """Raise if the bus is unfit, or if a live rank that is not draining holds this rank's seat."""
+async def claim(bus: Bus, subjects: Subjects, rank: RankId, role: wire.Role) -> None:
+    """Raise if the bus is unfit, or if a live rank that is not draining holds this role's seat."""
     if (limit := bus.max_payload) < _MIN_PAYLOAD_BYTES:
         raise BusError(f"NATS's max_payload is {limit}, and kvbus needs {_MIN_PAYLOAD_BYTES}")
-    seat = subjects.seat(rank.role, rank.instance, rank.position)
+    seat = subjects.seat(role, rank.instance, rank.position)
     question = codec.encode_packet(rank.incarnation, wire.Claim())
     deadline = time.monotonic() + CLAIM_S
     while time.monotonic() < deadline:
@@ -91,6 +93,7 @@ async def claim(bus: Bus, subjects: Subjects, rank: RankId, name: str) -> None:
         except (TimeoutError, codec.Malformed):
             continue
         if pulse == wire.Pulse(draining=False):
+            name = rank_name(role, rank.instance, rank.position)
             raise UsageError(f"{name} is already running: two live ranks can't share a name")
         # A draining holder may have a successor already, whose answer this one beat.
         deadline = min(deadline, time.monotonic() + CLAIM_S / 40)

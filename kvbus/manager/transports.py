@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from kvbus import limits
@@ -53,18 +56,32 @@ class Transports:
         self._aux: Transport | None = None
         self._rests: dict[object, _Rest] = {}
         wanted = [(name,) for name in settings.transports] or _unasked(context)
-        shares = sum(_stages_on_device(registry.find(names[0]), context) for names in wanted)
+        shares = sum(_device_stagings(registry.find(names[0]), context) for names in wanted)
         context = replace(context, staging_shares=max(shares, 1))
         try:
             for names in wanted:
                 self._start_first(names, context)
             if settings.aux_over_shm and context.pool.aux_slots:
-                self._aux = self._open.get("shm") or _start("shm", ShmTransport, context)
+                self._aux = self._open.get("shm") or _start("shm", partial(ShmTransport, context))
         except BaseException:
             self.close()
             raise
         if self.unusable:
             log.warning("this rank must do without %s", printable(in_words(self.unusable)))
+
+    def reversed(self) -> Transports:
+        """For a rank that also receives: the same transports in the other direction."""
+        other = copy.copy(self)
+        other._open, other._aux, other._rests = {}, None, {}
+        try:
+            for name, transport in self._open.items():
+                other._open[name] = _start(name, transport.reversed)
+            if self._aux:
+                other._aux = other._open.get("shm") or _start("shm", self._aux.reversed)
+        except BaseException:
+            other.close()
+            raise
+        return other
 
     def offers(self) -> Offers:
         """For a new pairing."""
@@ -176,7 +193,7 @@ class Transports:
         reasons = {}
         for name in names:
             try:
-                self._open[name] = _start(name, registry.find(name), context)
+                self._open[name] = _start(name, partial(registry.find(name), context))
                 return
             except KVBusError as error:
                 if self._named or name in registry.BUILT_IN:
@@ -202,9 +219,11 @@ def _unasked(context: TransportContext) -> list[tuple[str, ...]]:
     return sorted(filter(None, groups), key=lambda names: not taking(names))
 
 
-def _stages_on_device(kind: type[Transport], context: TransportContext) -> bool:
+def _device_stagings(kind: type[Transport], context: TransportContext) -> int:
     """A sender packs into staging. A receiver needs some only if the peer writes to it."""
-    return context.devices.memory in kind.memory and (context.sends or kind.one_sided)
+    shared = context.both_ways and kind.reversed is not Transport.reversed
+    count = context.sends + (context.receives and kind.one_sided and not shared)
+    return count if context.devices.memory in kind.memory else 0
 
 
 def clipped(reasons: dict[str, str]) -> dict[str, str]:
@@ -229,9 +248,9 @@ def _link(name: str, handshake: Handshake) -> Link:
     return Link(ours[name], theirs[name], handshake.sections)
 
 
-def _start(name: str, kind: type[Transport], context: TransportContext) -> Transport:
+def _start(name: str, construct: Callable[[], Transport]) -> Transport:
     try:
-        return kind(context)
+        return construct()
     except Exception as error:  # such as torch's, when a GPU is full
         raise KVBusError(f"transport {name!r} can't be used: {describe(error)}") from error
 

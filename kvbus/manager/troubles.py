@@ -40,15 +40,15 @@ class BusListener:
 
     def __init__(self, name: str, mailbox: Mailbox, troubles: Troubles) -> None:
         # Messages have a queue of their own, so that they never wait behind a burst of calls.
-        self.arrivals: deque[tuple[bytes, str]] = deque()
+        self.arrivals: deque[tuple[str, bytes, str]] = deque()
         self.reconnected = False  # since the last turn
         self.started = False  # until then, a refusal is raised and not logged
         self._name = name
         self._mailbox = mailbox
         self._troubles = troubles
 
-    def bus_message(self, data: bytes, reply_to: str) -> None:
-        self.arrivals.append((data, reply_to))
+    def bus_message(self, subject: str, data: bytes, reply_to: str) -> None:
+        self.arrivals.append((subject, data, reply_to))
         self._mailbox.wake()
 
     def bus_lost(self, reason: str) -> None:

@@ -43,7 +43,7 @@ Listener = Callable[[bytes], None]
 class BusEvents(Protocol):
     """What a `Bus` tells its owner, always on the loop's thread."""
 
-    def bus_message(self, data: bytes, reply_to: str) -> None:
+    def bus_message(self, subject: str, data: bytes, reply_to: str) -> None:
         """A message came on a subject that has no listener of its own."""
 
     def bus_lost(self, reason: str) -> None:
@@ -287,7 +287,7 @@ class Bus:
             if listener:
                 listener(message.data)
             else:
-                self._events.bus_message(message.data, message.reply)
+                self._events.bus_message(message.subject, message.data, message.reply)
         except Exception as error:
             trouble = printable(f"the listener on {message.subject} raised {describe(error)}")
             if self._listener_errors.allows(type(error).__name__):

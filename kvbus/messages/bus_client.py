@@ -62,7 +62,7 @@ class BusClient:
             raise BusError(self.denial)
         self._settled = True
 
-    def bus_message(self, data: bytes, reply_to: str) -> None:
+    def bus_message(self, subject: str, data: bytes, reply_to: str) -> None:
         """Never called: each subscription here has a listener of its own."""
 
     def bus_lost(self, reason: str) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kvbus.errors import UsageError
 from kvbus.layout.spec import Count, Name
-from kvbus.messages.wire import Id
+from kvbus.messages.wire import Id, Serves
 
 MemoryTag = Literal["kv_cache", "weights", "cuda_graph"]
 _GROUP = "weight_update_group"  # SGLang's default, which trainers' scripts rely on
@@ -35,7 +35,7 @@ def given(command: Command) -> list[str]:
 
 
 class Loads(Query, frozen=True):
-    """The load, in sections: health, rooms, traffic, peers, and the engine's own."""
+    """The load, in sections: health, rooms, traffic, reuse, peers, and the engine's own."""
 
     sections: tuple[str, ...] = ()
     dp_rank: Count | None = None
@@ -76,7 +76,15 @@ class Set(Command, frozen=True):
 
 
 class Drain(Command, frozen=True):
-    """Refuse new requests and rooms, and wait for those under way."""
+    """Refuse new requests and rooms. Wait for those under way, or `migrate` them elsewhere."""
+
+    migrate: bool = False
+
+
+class SetRole(Command, frozen=True):
+    """Serve as prefill, decode or both from now on. Running requests go on."""
+
+    role: Serves
 
 
 class Resume(Command, frozen=True):
@@ -363,7 +371,7 @@ class WithdrawWeights(Command, frozen=True):
 
 # Every rank has a part in these.
 BUILT_IN: tuple[type[Command], ...] = (
-    *(Loads, Glance, Why, Get, Set, Drain, Resume, Abort, CancelRoom, Flush),
+    *(Loads, Glance, Why, Get, Set, SetRole, Drain, Resume, Abort, CancelRoom, Flush),
     *(SlowDown, StartProfile, StopProfile, ReleaseMemory, ResumeMemory),
 )
 # These are the server's alone.

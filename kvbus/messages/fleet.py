@@ -8,7 +8,7 @@ import msgspec
 
 from kvbus.layout.spec import Count, Name, Position
 from kvbus.messages.codec import decode_with
-from kvbus.messages.wire import Id, Role, Seconds
+from kvbus.messages.wire import Features, Id, Seconds, Serves
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class _Message(msgspec.Struct, frozen=True, omit_defaults=True):
 class RankId(_Message, frozen=True):
     """Which rank sent a Report or an Answer. `incarnation` changes at each restart."""
 
-    role: Role
+    role: Serves
     instance: Name
     position: Position
     incarnation: Id
@@ -66,8 +66,8 @@ class Order(_Message, frozen=True):
     command: Name
     arguments: dict[str, Any] = {}
     as_text: bool = False  # the arguments are command-line text, for the rank to convert
-    role: Role | None = None  # of two instances that share a name, only this one is meant
-    agents: tuple[Role, ...] = ()  # roles whose server agent does the engine's part
+    role: Serves | None = None  # of two instances that share a name, only this one is meant
+    agents: tuple[Serves, ...] = ()  # roles whose server agent does the engine's part
 
 
 class Answer(_Message, frozen=True):
@@ -87,7 +87,7 @@ class Worker(_Message, frozen=True, kw_only=True):
     """
 
     id: Id
-    role: Role
+    role: Serves
     name: Name
     model: str
     url: str
@@ -107,6 +107,7 @@ class Worker(_Message, frozen=True, kw_only=True):
     kv_usage: float | None = None
     bootstrap_port: Count | None = None
     stalled_s: float = 0.0  # for how long its engine has not answered its front end
+    features: Features = ()  # what a gateway may ask of it beyond a hand-off
 
     def __repr__(self) -> str:
         return f"Worker({self.name!r})"
@@ -115,7 +116,7 @@ class Worker(_Message, frozen=True, kw_only=True):
 class ServerName(_Message, frozen=True):
     """What tells a server from the others."""
 
-    role: Role
+    role: Serves
     name: Name
 
 

@@ -6,7 +6,7 @@ anything here: tests/golden holds messages that every release must read.
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 import msgspec
 
@@ -22,13 +22,22 @@ QUIET = "quiet"  # it answers heartbeats on an idle pairing, and does not expect
 FORMS = "other forms"  # it can plan with parts of buffers, and items that are not contiguous
 FEATURES = (QUIET, FORMS)
 
+# The two sides of a pairing: prefill sends, and decode receives. A rank may have both.
 Role = Literal["prefill", "decode"]
+Serves = Literal["prefill", "decode", "both"]  # what a rank or a server does in its fleet
+# A hand-off goes from prefill to decode. The others come from a decode that holds the KV.
+Kind = Literal["handoff", "return", "migration"]
+HANDOFF: Final = "handoff"
 Id = Annotated[int, msgspec.Meta(ge=0)]  # any unsigned 64-bit number
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2 * limits.TOKENS_PER_ROOM)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Features = Annotated[tuple[Name, ...], msgspec.Meta(max_length=64)]
 Origin = Annotated[dict[Name, Name], msgspec.Meta(max_length=limits.ORIGIN_KEYS)]
 Reasons = Annotated[dict[Name, Name], msgspec.Meta(max_length=64)]
+
+
+def sides(serves: Serves) -> tuple[Role, ...]:
+    return ("prefill", "decode") if serves == "both" else (serves,)
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -74,6 +83,7 @@ class Registration(_Message, frozen=True):
     unusable: Reasons = {}  # default paths that the rank could not start, and why
     features: Features = ()
     needs: Features = ()  # if the peer lacks one of these, decode's Plan is a refusal that names it
+    serves: Name | None = None  # set by a rank that has both sides, for messages about it
 
 
 class Plan(_Message, frozen=True):
@@ -111,6 +121,8 @@ class Open(_Message, frozen=True):
     # pairing's Opens. If prefill did get one of them, it ignores this.
     repeats: Annotated[tuple[tuple[Id, Count], ...], msgspec.Meta(max_length=64)] = ()
     origin: Origin = {}  # what the KV is computed from; prefill compares the keys that it has too
+    kind: Name = HANDOFF  # rooms of one id and two kinds have nothing to do with each other
+    claim: Count = 0  # tells apart the receivers that one sender serves
 
 
 class TransferInfo(_Message, frozen=True):
@@ -167,6 +179,7 @@ class Presence(_Message, frozen=True):
     page_size: Size
     dp_follows_room: bool = True
     phase: Literal["started", "serving", "draining", "stopped"] = "serving"
+    serves: Name | None = None  # set by a rank that has both sides; `role` is the one that speaks
 
 
 class Locate(_Message, frozen=True):

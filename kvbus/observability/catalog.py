@@ -42,10 +42,18 @@ _SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 
 _BYTES = tuple(float(4**power) for power in range(7, 19))
 _RATES = (1e6, 1e7, 1e8, 2.5e8, 5e8, 1e9, 2.5e9, 5e9, 1e10, 2.5e10, 5e10, 1e11, 2.5e11)
 
-TRANSFERS = _counter("transfers", "Rooms that ended.", "outcome", "transport")
+TRANSFERS = _counter(
+    "transfers", "Hand-offs from prefill to decode that ended.", "outcome", "transport"
+)
 TIMEOUTS = _counter("timeouts", "Rooms that a timeout on either side ended.", "phase")
 FAILURES = _counter("failures", "Rooms that failed or were aborted, by error code.", "code")
 BYTES = _counter("transfer_bytes", "Bytes of the rooms that succeeded.", "transport")
+
+REUSES = _counter(
+    "reuses", "Returns, migrations and further claims that ended.", "kind", "direction", "outcome"
+)
+REUSED_BYTES = _counter("reused_bytes", "Bytes of those that succeeded.", "kind", "direction")
+REUSED_TOKENS = _counter("reused_tokens", "The tokens whose KV they moved.", "kind", "direction")
 
 BOOTSTRAP = _histogram("bootstrap_wait_seconds", "Time spent Bootstrapping.", _SECONDS)
 QUEUE = _histogram("queue_wait_seconds", "Time after that with no byte moving.", _SECONDS)

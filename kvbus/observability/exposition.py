@@ -17,7 +17,7 @@ from prometheus_client.utils import floatToGoString
 from kvbus.messages.fleet import RankId, Report, Series
 from kvbus.observability.catalog import METRICS, RANK_LABELS, Metric
 
-Source = Callable[[], Report]
+Source = Callable[[], Iterable[Report]]
 Key = tuple[str, tuple[str, ...]]  # a series' metric, and its own labels
 Row = tuple[Sequence[str], Iterable[Series]]  # labels, and the series that share them
 
@@ -69,7 +69,7 @@ class _Ranks(Collector):
         self.sources: set[Source] = set()
 
     def collect(self) -> Iterator[Family]:
-        return families(by_rank(source() for source in self.sources.copy()))
+        return families(by_rank(each for source in self.sources.copy() for each in source()))
 
 
 _collectors: weakref.WeakKeyDictionary[CollectorRegistry, _Ranks] = weakref.WeakKeyDictionary()

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.messages.fleet import Series
+from kvbus.messages.wire import HANDOFF
 from kvbus.observability import catalog
 from kvbus.protocol.room import RoomStats
 
 OUTCOMES = ("success", "failed", "aborted")
+DIRECTIONS = ("sent", "received")
 NO_TRANSPORT = "none"
 
 _CODES = {code.value for code in ErrorCode}
@@ -43,7 +46,7 @@ class _Histogram:
 
 
 class RankMetrics:
-    """A rank's counters and histograms of ended rooms. `count` is called once for each room.
+    """One side's counters and histograms of ended hand-offs. `count` is called once for each.
 
     Every counter exists from the start, at 0, because Prometheus can't see the increase that
     creates a series.
@@ -93,3 +96,38 @@ class RankMetrics:
             yield Series(catalog.TIMEOUTS, (phase,), self._failures[code])
         for histogram in (self._bootstrap, self._queue, self._wire, self._size, self._rate):
             yield histogram.series()
+
+
+class ReuseMetrics:
+    """A rank's counters of the rooms that saved computing KV again.
+
+    A further claim is also a hand-off, and so counts in `RankMetrics` too.
+    """
+
+    def __init__(self, directions: Sequence[str]) -> None:
+        kinds = ("return", "migration", "claim") if len(directions) > 1 else ("claim",)
+        known = list(itertools.product(kinds, directions))
+        self._rooms = Counter({(*key, outcome): 0 for key in known for outcome in OUTCOMES})
+        self._bytes = Counter(dict.fromkeys(known, 0))
+        self._tokens = self._bytes.copy()
+
+    def count(self, stats: RoomStats, error: TransferError | None) -> None:
+        if stats.kind != HANDOFF or stats.claim:
+            key = "claim" if stats.kind == HANDOFF else stats.kind, DIRECTIONS[not stats.sends]
+            self._rooms[(*key, outcome_of(error))] += 1
+            if error is None:
+                self._bytes[key] += stats.nbytes
+                self._tokens[key] += max(0, (stats.num_tokens or 0) - (stats.prefix_tokens or 0))
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        """For each kind that it has had: its rooms by outcome, and their tokens."""
+        totals: dict[str, dict[str, int]] = {}
+        for (kind, direction, outcome), count in (+self._rooms).items():
+            empty = {**dict.fromkeys(OUTCOMES, 0), "tokens": self._tokens[kind, direction]}
+            totals.setdefault(f"{kind} {direction}", empty)[outcome] = count
+        return totals
+
+    def series(self) -> Iterator[Series]:
+        yield from (Series(catalog.REUSES, *item) for item in self._rooms.items())
+        yield from (Series(catalog.REUSED_BYTES, *item) for item in self._bytes.items())
+        yield from (Series(catalog.REUSED_TOKENS, *item) for item in self._tokens.items())

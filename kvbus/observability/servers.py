@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -12,6 +13,7 @@ from kvbus import limits
 from kvbus.messages import fleet
 from kvbus.messages.addresses import public_name
 from kvbus.messages.codec import Malformed
+from kvbus.messages.wire import Role, sides
 from kvbus.observability.catalog import Metric
 
 SERVER_LABELS = ("role", "server")
@@ -47,7 +49,15 @@ class Servers(Collector):
             server = fleet.decode(fleet.Worker, data)
         except Malformed:
             return
-        key, now = (server.role, server.name), time.monotonic()
+        for role in get_args(Role):  # a server of role "both" has the series of each
+            known, _ = self._heard.get(key := (role, server.name), (None, 0))
+            if role in sides(server.role):
+                self._keep(key, server)
+            elif known and known.id == server.id:  # it has switched roles
+                del self._heard[key]
+
+    def _keep(self, key: tuple[str, str], server: fleet.Worker) -> None:
+        now = time.monotonic()
         known, at = self._heard.get(key, (None, now))
         replaced = known and known.id != server.id and not known.leaving and now - at < _LOST_S
         if not (replaced and server.leaving) and (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from kvbus.errors import TransferError
-from kvbus.messages.wire import Failure, Role
+from kvbus.messages.wire import HANDOFF, Failure, Role
 from kvbus.protocol.room import RoomStats
 from kvbus.protocol.states import State
 
@@ -14,6 +14,7 @@ _STEPS: dict[Role, dict[State, str]] = {
         State.WAITING: "every receiver has given its pages",
         State.MOVING: "began to send",
         State.CONFIRMING: "queued the last chunk",
+        State.KEPT: "is kept for another claim",
         State.SUCCEEDED: "Success",
         State.FAILED: "Failed",
     },
@@ -38,27 +39,34 @@ class RankTimeline(msgspec.Struct, frozen=True, omit_defaults=True):
     transport: str | None = None
     failure: Failure | None = None
     waits_for: str | None = None
+    sends: bool | None = None  # older ranks leave it to their role
+    kind: str = HANDOFF
+    claim: int | None = 0  # None for a sender that is between claims
 
 
-def events(role: Role, stats: RoomStats) -> list[tuple[float, str]]:
-    sends = role == "prefill"
+def events(stats: RoomStats) -> list[tuple[float, str]]:
+    sends, receiver = stats.sends, "decode" if stats.kind == HANDOFF else "a receiver"
+    steps = _STEPS["prefill" if sends else "decode"]
     moments = [
-        (stats.asked_at, "heard that decode has opened the room"),
+        (stats.asked_at, f"heard that {receiver} has opened the room"),
         (stats.opened_at, "opened the room"),
         (stats.input_at, "send() was first called" if sends else "init() was called"),
-        *((at, _STEPS[role].get(state)) for state, at in stats.steps.copy().items()),
+        *((at, steps.get(state)) for state, at in stats.steps.copy().items()),
         (stats.wire_from, None if sends else "the first bytes arrived"),
     ]
     return sorted(((at, what) for at, what in moments if at and what), key=lambda event: event[0])
 
 
 def tell(
-    role: Role, stats: RoomStats, error: TransferError | None, waits_for: str | None, now: float
+    stats: RoomStats, error: TransferError | None, waits_for: str | None, now: float
 ) -> RankTimeline:
     return RankTimeline(
-        [(now - at, what) for at, what in events(role, stats)],
+        [(now - at, what) for at, what in events(stats)],
         stats.nbytes,
         stats.transport,
         Failure.of(error) if error else None,
         waits_for,
+        stats.sends,
+        stats.kind,
+        stats.claim,
     )

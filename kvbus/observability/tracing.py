@@ -60,15 +60,17 @@ class Tracer:
             return now_ns - int((now - (at or now)) * 1e9)
 
         rank = self._rank
-        name = "kvbus send" if rank.role == "prefill" else "kvbus receive"
+        name = "kvbus send" if stats.sends else "kvbus receive"
         span = api.get_tracer("kvbus").start_span(
             name,
             api.set_span_in_context(api.NonRecordingSpan(self._root(api, room, name))),
-            api.SpanKind.PRODUCER if rank.role == "prefill" else api.SpanKind.CONSUMER,
+            api.SpanKind.PRODUCER if stats.sends else api.SpanKind.CONSUMER,
             {
                 "kvbus.room": str(room),
                 "kvbus.instance": rank.instance,
                 "kvbus.rank": (rank.position.dp, rank.position.pp, rank.position.tp),
+                "kvbus.kind": stats.kind,
+                "kvbus.claim": stats.claim or 0,
                 "kvbus.outcome": outcome_of(error),
                 "kvbus.transport": stats.transport or "",
                 "kvbus.bytes": stats.nbytes,
@@ -76,7 +78,7 @@ class Tracer:
             [api.Link(caller)] if caller and caller.is_valid else [],
             nanoseconds(stats.opened_at),
         )
-        for at, what in timeline.events(rank.role, stats):
+        for at, what in timeline.events(stats):
             span.add_event(what, timestamp=nanoseconds(at))
         if error:
             span.set_attribute("kvbus.code", error.code)

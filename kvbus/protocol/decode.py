@@ -8,6 +8,7 @@ from random import Random
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.messages import wire
+from kvbus.protocol.instance_view import prefix_for
 from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.prefill_instance import PrefillInstance
@@ -34,11 +35,14 @@ class DecodeNode(Node):
         self.fencing_rooms: dict[Room, FencingRoom] = {}
         self._tickets = itertools.count(1)
 
+    def answer_to(self, name: str) -> None:
+        self._listen_to(name)
+
     def open(
         self, request: Request, watcher: Watcher, prefill: str, dp: int | None
     ) -> ReceiverRoom:
         room = ReceiverRoom(self, request, next(self._tickets), dp)
-        instance = self.view(prefill)
+        instance = self.view(prefix_for(request.kind) + prefill)
         assert isinstance(instance, PrefillInstance | None)
         room.start(request, watcher, instance)
         if instance is None:
@@ -76,6 +80,10 @@ class DecodeNode(Node):
             if isinstance(instance, PrefillInstance)
             for room in instance.unbound.values()
         )
+
+    def _speaks(self) -> bool:
+        """In a rank that has been a prefill, the other node answers look-ups."""
+        return not self._was_prefill
 
     def _fencing_rooms(self) -> tuple[FencingRoom, ...]:
         return tuple(self.fencing_rooms.values())

@@ -8,6 +8,7 @@ from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout import compat
 from kvbus.layout.spec import Seat
 from kvbus.messages.wire import Plan, Registration
+from kvbus.protocol.pairing import instance_name
 
 if TYPE_CHECKING:
     from kvbus.protocol.decode_peer import DecodePeer
@@ -37,7 +38,7 @@ class DecodeGroup:
     def __init__(self, registration: Registration, layers: int) -> None:
         self.key = group_key(registration)
         self.instance = registration.instance
-        self.name = f"decode {registration.instance!r}"
+        self.name = instance_name(registration.serves or "decode", registration.instance)
         self.position = registration.pool.position
         self.peers: dict[DecodePeer, None] = {}
         self.rooms: dict[SenderRoom, None] = {}

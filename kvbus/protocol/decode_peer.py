@@ -121,7 +121,8 @@ class DecodePeer(Pairing):
         return bool(self.transfers or (self._group and self._group.waits_for(self)))
 
     def _on_registration(self, registration: Registration) -> None:
-        self.name = rank_name("decode", registration.instance, registration.pool.position)
+        role = registration.serves or "decode"
+        self.name = rank_name(role, registration.instance, registration.pool.position)
         self._registered(registration)
         self.seat = registration.pool.position.seat
         self.send(self.ours)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvbus.messages.wire import Lookup, Presence
+from kvbus.messages.wire import HANDOFF, Lookup, Presence
 from kvbus.protocol.ports import InstanceInfo
 
 if TYPE_CHECKING:
@@ -21,6 +21,15 @@ class RankInfo(NamedTuple):
 
     incarnation: int
     presence: Presence
+
+
+# A prefill and a decode instance may share a name. So a rank answers to its name with this before
+# it for the rooms that come from a decode, and to the bare name for hand-offs.
+HOLDER = "%decode:"
+
+
+def prefix_for(kind: str) -> str:
+    return "" if kind == HANDOFF else HOLDER
 
 
 def identity(presence: Presence) -> tuple[object, ...]:
@@ -138,7 +147,7 @@ class InstanceView:
             dp_size, pp_size, tp_size = self.latest.position.grid
             info = InstanceInfo(
                 name=self.latest.instance,
-                role=self.latest.role,
+                role=self.latest.serves or self.latest.role,
                 dp_size=dp_size,
                 pp_size=pp_size,
                 tp_size=tp_size,

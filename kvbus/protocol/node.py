@@ -37,7 +37,10 @@ class EndedPairing(NamedTuple):
 
 
 class Node(ABC):
-    """All the protocol state of one rank: its names, its pairings and its open rooms.
+    """All the protocol state of one side of a rank: its names, its pairings and its open rooms.
+
+    A rank of role "both" has a node for each side. They share no state, and each has its own
+    incarnation, so to a peer of any release each is an ordinary prefill or decode rank.
 
     Its driver works in turns: set `timers.now`, deliver events, call `end_turn`. Rooms and
     pairings read its tables, and change them only through its methods.
@@ -57,7 +60,6 @@ class Node(ABC):
         self.timers = Timers(now)
         self.poller = ReadyPoller(self.timers)
         self.subjects = Subjects(config.cluster)
-        self.name = rank_name(self.ROLE, config.instance, config.pool.position)
         self.counters: Counter[str] = Counter()
         self.pairings: dict[int, Pairing] = {}  # the live ones, by id
         self.instances: dict[str, InstanceView] = {}
@@ -74,7 +76,8 @@ class Node(ABC):
         self._pairing_summaries: dict[int, PairingSummary] = {}
         self._summarized: tuple[PairingSummary, ...] | None = None  # those, until one changes
         self._names: dict[str, None] = {}
-        self._seat = self.subjects.seat(self.ROLE, config.instance, config.pool.position)
+        self._inbox = self._seat = self.subjects.inbox(incarnation)
+        self._was_prefill = False
         self._pulse_s = config.peer_timeout_s / BEATS_PER_TIMEOUT
         self._echo_at = self._listening_since = now
         self._rivals: dict[str, float] = {}  # when each of our names was last claimed by another
@@ -84,18 +87,14 @@ class Node(ABC):
     # ---- Driver's calls ----
 
     def start(self, aliases: Iterable[str] = ()) -> None:
-        self.driver.subscribe(self.subjects.inbox(self.incarnation))
-        self.driver.subscribe(self._seat)
+        self.driver.subscribe(self._inbox)
+        self.reconfigure(self.config)
         for name in (self.config.instance, *aliases):
             self.answer_to(name)
         self._pulse()
 
-    def answer_to(self, name: str) -> None:
-        if name not in self._names:
-            self._names[name] = None
-            self.driver.subscribe(self.subjects.find(name))
-            self.driver.publish(self.subjects.news(name), self._presence(name, "started"))
-            self._assert_name(name)
+    @abstractmethod
+    def answer_to(self, name: str) -> None: ...
 
     def look_up(self, name: str) -> None:
         if view := self.view(name):
@@ -119,7 +118,7 @@ class Node(ABC):
                 self._on_pulse(sender, body)
             case wire.Claim() if reply_to:
                 self.driver.publish(reply_to, wire.Pulse(self.draining))
-            case wire.Lookup(name) if name in self._names:
+            case wire.Lookup(name) if name in self._names and self._speaks():
                 inbox = reply_to or self.subjects.inbox(sender)
                 self.driver.publish(inbox, self._presence(name, "serving"))
             case wire.Presence():
@@ -130,7 +129,6 @@ class Node(ABC):
                 self._on_missing(body)
 
     def reconnected(self) -> None:
-        self.counters["bus_reconnects"] += 1
         self._listen_anew()
 
     def end_turn(self) -> None:
@@ -152,7 +150,17 @@ class Node(ABC):
         self.chunk_delay_s = chunk_delay_s
 
     def reconfigure(self, config: Config) -> None:
+        """A node holds its seat while its rank serves that role. Else its Pulses go to itself."""
         self.config = config
+        roles, seat = wire.sides(config.serves or self.ROLE), self._inbox
+        self._was_prefill |= "prefill" in roles
+        if self.ROLE in roles:
+            seat = self.subjects.seat(self.ROLE, config.instance, config.pool.position)
+        if seat != self._seat:
+            if self._seat != self._inbox:
+                self.driver.unsubscribe(self._seat)
+            self.driver.subscribe(seat)
+            self._seat = seat
 
     def flush(self) -> None:
         """Forget what is cheap to learn again."""
@@ -177,10 +185,14 @@ class Node(ABC):
         for pairing in list(self.pairings.values()):
             pairing.end(error)
         self.timers.cancel(self._pulse)
-        for name in self._names:
-            self.driver.publish(self.subjects.news(name), self._presence(name, "stopped"))
+        self._announce(self._names, "stopped")
 
     # ---- What the driver may read ----
+
+    @property
+    def name(self) -> str:
+        config = self.config
+        return rank_name(config.serves or self.ROLE, config.instance, config.pool.position)
 
     def summary(self) -> NodeSummary:
         if self._summarized is None:
@@ -280,6 +292,7 @@ class Node(ABC):
             config.checksum,
             offers.unusable,
             config.features,
+            serves=config.serves,
         )
 
     def view(self, name: str) -> InstanceView | None:
@@ -318,6 +331,21 @@ class Node(ABC):
 
     @abstractmethod
     def _on_location(self, sender: int, body: wire.Locate | wire.Located) -> None: ...
+
+    def _speaks(self) -> bool:
+        """Whether it tells others of its presence."""
+        return True
+
+    def _listen_to(self, name: str) -> None:
+        if name not in self._names:
+            self._names[name] = None
+            self.driver.subscribe(self.subjects.find(name))
+            self._announce([name], "started")
+            self._assert_name(name)
+
+    def _announce(self, names: Iterable[str], phase: Phase) -> None:
+        for name in names if self._speaks() else ():
+            self.driver.publish(self.subjects.news(name), self._presence(name, phase))
 
     def _fencing_rooms(self) -> tuple[FencingRoom, ...]:
         return ()
@@ -377,8 +405,7 @@ class Node(ABC):
             self._listen_anew()
         elif self._announcements and not self.refusal:  # after a gap, a rival may be unknown
             self._announcements -= 1
-            for name in self._names:
-                self.driver.publish(self.subjects.news(name), self._presence(name, "started"))
+            self._announce(self._names, "started")
         self._echo_at = now
         for pairing in [pairing for pairing in self.pairings.values() if not pairing.quiet]:
             since = max(pairing.heard_at, pairing.awake_since, self._listening_since)
@@ -405,4 +432,5 @@ class Node(ABC):
             pool.page_size,
             config.dp_follows_room,
             phase,
+            config.serves,
         )

@@ -26,9 +26,13 @@ QUIET_AFTER_S = 5.0
 LINK_GRACE_S = 0.25
 
 
+def instance_name(role: str, instance: str) -> str:
+    return f"{role if role in ('prefill', 'decode') else 'instance'} {instance!r}"
+
+
 def rank_name(role: str, instance: str, position: Position) -> str:
     place = f" {position.name_seat(position.seat)}" if position.grid != (1, 1, 1) else ""
-    return f"{role} {instance!r}{place}"
+    return f"{instance_name(role, instance)}{place}"
 
 
 class Pairing(ABC):

@@ -9,7 +9,7 @@ import numpy as np
 from kvbus.errors import TransferError
 from kvbus.layout.moves import Move, mismatch, pages_for
 from kvbus.layout.spec import AUX, KV
-from kvbus.messages.wire import Failure, Open, Status, TransferInfo
+from kvbus.messages.wire import HANDOFF, Failure, Open, Status, TransferInfo
 from kvbus.protocol.inputs import Chunk
 from kvbus.protocol.ports import Lists
 from kvbus.protocol.room import Request
@@ -66,8 +66,10 @@ class PeerTransfer:
                 raise self._differs(key, ours, theirs)
 
     def _differs(self, what: str, ours: str | None, theirs: str | None) -> TransferError:
+        handoff = self.opening.kind == HANDOFF
+        here, there = ("prefill", "decode") if handoff else ("the sender", "the receiver")
         return mismatch(
-            f"{what} differs in room {self.room.id}: prefill has {ours!r}, decode has {theirs!r}"
+            f"{what} differs in room {self.room.id}: {here} has {ours!r}, {there} has {theirs!r}"
         )
 
     def check_counts(self, num_tokens: int, has_aux: bool) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from kvbus.errors import TransferError
 from kvbus.layout.moves import Move, Pages, Sections
 from kvbus.layout.spec import PoolSpec
-from kvbus.messages.wire import FEATURES, Body, Offer, Plan, Registration
+from kvbus.messages.wire import FEATURES, Body, Offer, Plan, Registration, Serves
 
 Lists = Mapping[str, Pages]
 
@@ -36,6 +36,7 @@ class Config:
     checksum: bool = False
     idle_timeout_s: float = 300.0
     features: tuple[str, ...] = FEATURES
+    serves: Serves | None = None  # set if the rank has a node for each side
 
 
 @dataclass(frozen=True, kw_only=True)

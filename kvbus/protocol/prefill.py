@@ -1,12 +1,15 @@
 """A prefill rank: matches its caller's senders with the receivers that peers open.
 
 Room ids may be reused while messages about the last use are still on their way. So each id has a
-queue of uses, and the nth sender meets the nth Open from each decode rank.
+queue of uses, and the nth sender meets the nth Open from each decode rank. Uses of another
+kind, or of another claim's number, are passed over.
 """
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from random import Random
+from typing import get_args
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
@@ -14,10 +17,12 @@ from kvbus.layout.moves import mismatch
 from kvbus.messages import wire
 from kvbus.protocol.decode_group import DecodeGroup, GroupKey, group_key
 from kvbus.protocol.decode_peer import DecodePeer
+from kvbus.protocol.instance_view import HOLDER, prefix_for
 from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.room import Request, Room, Watcher
 from kvbus.protocol.sender import SenderRoom
+from kvbus.protocol.shared_sender import SharedSender
 from kvbus.protocol.states import PairingState
 
 # How long a Locate is remembered. Decode repeats it sooner than this.
@@ -34,16 +39,42 @@ class PrefillNode(Node):
     ) -> None:
         super().__init__(config, incarnation, driver, random, now)
         self.rooms: dict[int, list[SenderRoom]] = {}
+        self.shared: dict[tuple[int, str], SharedSender] = {}  # by id and kind
+        # The latest of those that have ended, and what to tell a claim that comes too late.
+        self._unshared: OrderedDict[tuple[int, str], TransferError] = OrderedDict()
+        self._aliases: dict[str, None] = {}  # its instance's name too
+        self._prefixes: dict[str, None] = {}  # under which it answers to each of those
         self.groups: dict[GroupKey, DecodeGroup] = {}
         self.still_writing: set[int] = set()  # epochs of ended pairings with a write still out
         # Who asked where a room is: room -> (incarnation, name, ticket) -> when.
         self._seekers: dict[int, dict[tuple[int, str, int], float]] = {}
 
-    def open(self, request: Request, watcher: Watcher) -> SenderRoom:
-        unclaimed = (room for room in self.rooms.get(request.room, ()) if room.request is None)
-        room = next(unclaimed, None) or self._new_room(request.room)
-        unasked = not room.transfers
-        room.claim(request, watcher)
+    def answer_to(self, name: str) -> None:
+        self._aliases[name] = None
+        for prefix in self._prefixes:
+            self._listen_to(prefix + name)
+
+    def reconfigure(self, config: Config) -> None:
+        super().reconfigure(config)
+        for role in wire.sides(config.serves or self.ROLE):
+            self._answer_under("" if role == "prefill" else HOLDER)
+
+    def open(self, request: Request, watcher: Watcher) -> SenderRoom | SharedSender:
+        self._answer_under(prefix_for(request.kind))
+        self._unshared.pop(key := (request.room, request.kind), None)
+        unclaimed = [use for use in self._uses(*key) if use.request is None]
+        first = next((use for use in unclaimed if not use.stats.claim), None)
+        first = first or self._new_room(*key, 0)
+        further = [use for use in unclaimed if use.stats.claim]
+        unasked = not first.transfers
+        room: SenderRoom | SharedSender = first
+        if request.shared:
+            room = self.shared[key] = SharedSender(self, request)
+            room.start(watcher, [first, *further])
+        else:
+            first.claim(request, watcher)
+            for use in further:
+                use.fail(self._one_claim(use.id))
         if self.draining and unasked:  # refused: let its receivers come and hear why
             self._tell_peers(wire.Leaving((room.id,)))
         for seeker, name, ticket in self._seekers.pop(request.room, ()):
@@ -51,14 +82,28 @@ class PrefillNode(Node):
         return room
 
     def join(self, peer: DecodePeer, group: DecodeGroup, opening: wire.Open) -> None:
-        uses = self.rooms.get(opening.room, ())
-        room = next((use for use in uses if use.admits(peer, group)), None)
+        key = opening.room, opening.kind
+        shared, uses = self.shared.get(key), self._uses(*key)
+        alike = [use for use in uses if use.stats.claim == opening.claim]
+        room = next((use for use in alike if use.admits(peer, group)), None)
         if room is None:
-            if refusal := self.refusal or _conflict(uses, group):
+            if refusal := self._why_no_new_use(opening, group, uses):
                 peer.send(wire.Status(opening.ticket, wire.Failure.of(refusal)))
                 return
-            room = self._new_room(opening.room)
+            room = self._new_room(*key, opening.claim)
+            if shared:
+                shared.serve(room)
         room.join(peer, group, opening)
+        if shared:
+            shared.review()
+            if self.draining and shared.live:  # the peer has struck the room off its list
+                peer.send(wire.Leaving((room.id,)))
+
+    def end_sharing(self, request: Request, error: TransferError) -> None:
+        del self.shared[key := (request.room, request.kind)]
+        self._unshared[key] = error
+        if len(self._unshared) > limits.REMEMBERED_ROOMS:
+            self._unshared.popitem(last=False)
 
     def has_heard(self, sender: int, opening: wire.Open) -> bool:
         """Whether a repeated Open had come before, on a pairing that its sender has ended since."""
@@ -72,7 +117,12 @@ class PrefillNode(Node):
 
     def cancel(self, room_id: int, error: TransferError, *, early: bool) -> bool:
         """Fail a room unless a receiver has opened it. With `early`, also if no sender has yet."""
-        uses = self.rooms.get(room_id) or ([self._new_room(room_id)] if early else [])
+        if shared := self.shared.get((room_id, wire.HANDOFF)):
+            if unclaimed := not shared.is_claimed:
+                shared.fail(error)
+            return unclaimed
+        uses = self._uses(room_id, wire.HANDOFF)
+        uses = uses or ([self._new_room(room_id, wire.HANDOFF, 0)] if early else [])
         unasked = [use for use in uses if use.live and not use.transfers]
         for use in unasked:
             use.fail(error)
@@ -110,7 +160,13 @@ class PrefillNode(Node):
         for room in [room for uses in self.rooms.values() for room in uses]:
             if room.request is None:
                 room.fail(self.refusal)
+        self._stop_keeping()
         self._tell_peers(self.leaving())
+
+    def set_hold(self, reason: str, held: bool) -> None:
+        super().set_hold(reason, held)
+        if held:
+            self._stop_keeping()
 
     def find_rooms(self, room_id: int | None) -> list[Room]:
         """Those too that only decode has opened so far."""
@@ -120,11 +176,49 @@ class PrefillNode(Node):
 
     def leaving(self) -> wire.Leaving:
         claimed = (key for key, uses in self.rooms.items() if any(use.request for use in uses))
-        return wire.Leaving(tuple(claimed))
+        return wire.Leaving(tuple(dict.fromkeys([*claimed, *(key for key, _ in self.shared)])))
 
-    def _new_room(self, room_id: int) -> SenderRoom:
-        self.rooms.setdefault(room_id, []).append(room := SenderRoom(self, room_id))
+    def _stop_keeping(self) -> None:
+        """A drain waits for the claims that senders were opened for, and for no others."""
+        for shared in list(self.shared.values()):
+            if shared.request and shared.request.claims is None:
+                shared.release()
+
+    def _answer_under(self, prefix: str) -> None:
+        if prefix not in self._prefixes:
+            self._prefixes[prefix] = None
+            for name in self._aliases:
+                self._listen_to(prefix + name)
+
+    def _uses(self, room_id: int, kind: str) -> list[SenderRoom]:
+        return [use for use in self.rooms.get(room_id, ()) if use.stats.kind == kind]
+
+    def _new_room(self, room_id: int, kind: str, claim: int) -> SenderRoom:
+        self.rooms.setdefault(room_id, []).append(room := SenderRoom(self, room_id, kind, claim))
         return room
+
+    def _why_no_new_use(
+        self, opening: wire.Open, group: DecodeGroup, uses: list[SenderRoom]
+    ) -> TransferError | None:
+        key = opening.room, opening.kind
+        if shared := self.shared.get(key):
+            reason = f"{self.name} no longer keeps room {opening.room}"
+            return TransferError(ErrorCode.CLOSED, reason) if shared.is_closed else None
+        if opening.claim and key in self._unshared:
+            return self._unshared[key]
+        if opening.claim and any(use.request for use in uses):
+            return self._one_claim(opening.room)
+        alike = [use for use in uses if use.stats.claim == opening.claim]
+        return self.refusal or _conflict(alike, group)
+
+    def _one_claim(self, room_id: int) -> TransferError:
+        return mismatch(f"{self.name} opened room {room_id} for one claim; see `claims` and `keep`")
+
+    def _has_sender(self, room_id: int) -> bool:
+        """One that has ended counts, so that a late claim is sent here to hear of that."""
+        keys = [(room_id, kind) for kind in get_args(wire.Kind)]
+        was_shared = any(key in self.shared or key in self._unshared for key in keys)
+        return was_shared or any(use.request for use in self.rooms.get(room_id, ()))
 
     def _pulse(self) -> None:
         super()._pulse()
@@ -171,7 +265,7 @@ class PrefillNode(Node):
         # Every rank answers, because only the asker's own senders are sure to still have the room.
         here = []
         for ticket, room in body.rooms:
-            if any(use.request for use in self.rooms.get(room, ())):
+            if self._has_sender(room):
                 here.append(ticket)
             elif len(self._seekers) < limits.OPEN_ROOMS:
                 self._seekers.setdefault(room, {})[sender, body.name, ticket] = self.timers.now
@@ -194,7 +288,7 @@ class PrefillNode(Node):
             self.timers.set(self._forget_seekers, SEEKER_S)
 
 
-def _conflict(uses: list[SenderRoom] | tuple[()], group: DecodeGroup) -> TransferError | None:
+def _conflict(uses: list[SenderRoom], group: DecodeGroup) -> TransferError | None:
     for use in uses:
         if use.live and use.group and use.group.key != group.key:
             return mismatch(f"room {use.id} is already open for another group of {use.group.name}")

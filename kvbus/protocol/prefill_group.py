@@ -172,7 +172,7 @@ class PrefillGroup:
                 if uses_other_forms(pools[seat], ours, routes[seat]):
                     self._members[seat].check_needs(FORMS)
         except TransferError as error:
-            pair = f"{self._node.name} can't pair with prefill {self._instance.name!r}"
+            pair = f"{self._node.name} can't pair with {self._instance}"
             routes, refusal = {}, Failure.of(TransferError(error.code, f"{pair}: {error}"))
         shares = self._shares = {seat: Share(routes.get(seat), refusal) for seat in pools}
         for peer in self._peers():
@@ -187,7 +187,7 @@ class PrefillGroup:
         self.bind_waiting()
 
     def why_unbound(self) -> str:
-        name, name_seat = f"prefill {self._instance.name!r}", self.position.name_seat
+        name, name_seat = self._instance, self.position.name_seat
         if vacant := self.vacant:
             draining = any(peer.usable and peer.last_rooms is not None for peer in self._peers())
             what = "is shutting down, with no successor" if draining else "did not answer"

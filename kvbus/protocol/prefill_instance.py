@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvbus.layout.moves import mismatch
 from kvbus.messages.wire import Locate, Located, Presence
-from kvbus.protocol.instance_view import InstanceView, RankInfo
+from kvbus.protocol.instance_view import HOLDER, InstanceView, RankInfo
 from kvbus.protocol.prefill_group import PrefillGroup
 from kvbus.protocol.receiver import ReceiverRoom
 
@@ -34,6 +34,10 @@ class PrefillInstance(InstanceView):
         self._to_locate: list[ReceiverRoom] = []
         self._groups: dict[int, PrefillGroup] = {}
         self._remembered: set[int] = set()  # incarnations whose pairings ended for being idle
+
+    def __str__(self) -> str:
+        role = "decode" if self.name.startswith(HOLDER) else "prefill"
+        return f"{role} {self.name.removeprefix(HOLDER)!r}"
 
     @property
     def in_use(self) -> bool:
@@ -80,10 +84,12 @@ class PrefillInstance(InstanceView):
             if room.ticket in group.waiting:
                 return group.why_unbound()
         if self._prefill:
-            return f"no DP rank of prefill {self.name!r} opened it"
+            return f"no DP rank of {self} opened it"
         if self.latest and self.latest.role == "decode":
             return f"{self.name!r} is a decode instance, not a prefill instance"
         cluster = self._node.config.cluster
+        if self.name.startswith(HOLDER):
+            return f"there is no {self} with role 'both' in cluster {cluster!r}"
         return f"no prefill instance answers to {self.name!r} in cluster {cluster!r}"
 
     def close(self) -> None:
@@ -131,7 +137,8 @@ class PrefillInstance(InstanceView):
             return
         dp = room.id % dp_size if dp is None else dp
         if dp >= dp_size:
-            reason = f"room {room.id} names DP rank {dp}, but {self.name!r} has dp_size {dp_size}"
+            name = self.name.removeprefix(HOLDER)
+            reason = f"room {room.id} names DP rank {dp}, but {name!r} has dp_size {dp_size}"
             room.fail(mismatch(reason))
             room.forget()
             return

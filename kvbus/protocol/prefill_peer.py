@@ -77,7 +77,7 @@ class PrefillPeer(Pairing):
     ) -> None:
         """`known` says that the two were paired before, until that ended for being idle."""
         self.position = rank.presence.position
-        name = rank_name("prefill", rank.presence.instance, self.position)
+        name = rank_name(rank.presence.serves or "prefill", rank.presence.instance, self.position)
         super().__init__(node, rank.incarnation, node.draw_id(), 0, name)
         self.share: Share | None = None
         self.link: ReceiveLink | None = None

@@ -57,6 +57,8 @@ class ReceiverRoom(Room):
             request.weights_version,
             request.queued,
             origin=request.origin,
+            kind=request.kind,
+            claim=request.claim,
         )
         self._target: Target | None = None
         self._shared_at = 0.0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from kvbus.errors import ErrorCode, TransferError, describe
+from kvbus.messages.wire import HANDOFF
 from kvbus.protocol.inputs import Readiness
 from kvbus.protocol.states import FINAL, POLL, Event, KVPoll, State, Table
 
@@ -25,12 +26,24 @@ class Request(NamedTuple):
     origin: dict[str, str] = {}  # noqa: RUF012 - never changed
     priority: int = 0
     queued: bool = False
+    kind: str = HANDOFF
+    claim: int = 0  # a receiver's number among those of one sender
+    claims: int | None = 1  # how many a sender is for; None is any number
+    keep_s: float = 0.0  # how long a sender waits for another claim
+
+    @property
+    def shared(self) -> bool:
+        return self.claims != 1 or bool(self.keep_s)
 
 
 @dataclass(slots=True)
 class RoomStats:
     """A room's running figures. Times are on the node's clock."""
 
+    sends: bool = False
+    kind: str = HANDOFF
+    claim: int | None = 0  # None for a shared sender, whose claims have figures of their own
+    claims: int = 0  # a shared sender's: how many have succeeded
     transport: str | None = None
     aux_path: str | None = None
     nbytes: int = 0
@@ -73,6 +86,9 @@ class Watcher(Protocol):
 
     def update(self, poll: KVPoll, error: TransferError | None) -> None: ...
 
+    def claim_ended(self, stats: RoomStats, error: TransferError | None) -> None:
+        """For a shared sender."""
+
 
 class Room(ABC):
     """One rank's side of one hand-off. `TABLE` has its transitions.
@@ -90,6 +106,7 @@ class Room(ABC):
         self.request: Request | None = None  # None until the local caller has opened it
         self.stats = RoomStats()
         self._node = node
+        self._is_claim = False  # of a shared sender, which stands for it among the open rooms
         self._watcher: Watcher | None = None
         self._progress_at = node.timers.now
 
@@ -134,7 +151,7 @@ class Room(ABC):
         self._publish()
         if self.live:
             self._node.timers.set(self._check_deadline, self._patience_s())
-        if refusal := self._node.refusal or self._node.hold:
+        if not self._is_claim and (refusal := self._node.refusal or self._node.hold):
             self.fail(refusal)
 
     def _step(self, event: Event) -> None:
@@ -149,7 +166,8 @@ class Room(ABC):
     def _publish(self) -> None:
         if self._watcher is None:
             return
-        self._node.track_room(self)
+        if not self._is_claim:
+            self._node.track_room(self)
         poll, watcher = POLL[self.state], self._watcher
         if poll in FINAL:
             self.stats.ended_at = self._node.timers.now

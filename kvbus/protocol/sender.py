@@ -30,8 +30,9 @@ class SenderRoom(Room):
     TABLE = SENDER
     _node: PrefillNode
 
-    def __init__(self, node: PrefillNode, room_id: int) -> None:
+    def __init__(self, node: PrefillNode, room_id: int, kind: str, claim: int) -> None:
         super().__init__(node, room_id)
+        self.stats.sends, self.stats.kind, self.stats.claim = True, kind, claim
         self.group: DecodeGroup | None = None
         self.transfers: dict[Seat, PeerTransfer] = {}
         self._declared: tuple[int | None, Lists] | None = None
@@ -47,7 +48,8 @@ class SenderRoom(Room):
 
     # ---- From the caller ----
 
-    def claim(self, request: Request, watcher: Watcher) -> None:
+    def claim(self, request: Request, watcher: Watcher, *, shared: bool = False) -> None:
+        self._is_claim = shared
         self._watch(request, watcher)
         self.advance()
 

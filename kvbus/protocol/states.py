@@ -28,6 +28,7 @@ class State(enum.IntEnum):
     CONFIRMING = enum.auto()  # sender: the last chunk is out, and receivers have yet to say so
     SEALING = enum.auto()  # receiver: all is there, and the pages are being closed to writes
     FENCING = enum.auto()  # receiver: failed, and a write may still land
+    KEPT = enum.auto()  # shared sender: its claims have ended, and another may come
     SUCCEEDED = enum.auto()
     FAILED = enum.auto()
 
@@ -38,6 +39,7 @@ class Event(enum.IntEnum):
     GATHERED = enum.auto()
     INPUT = enum.auto()
     LAST_CHUNK = enum.auto()
+    IDLE = enum.auto()
     COMPLETE = enum.auto()
     FAIL = enum.auto()
     FENCED = enum.auto()
@@ -50,6 +52,21 @@ SENDER: Table = {
     State.WAITING: {Event.INPUT: State.MOVING, Event.FAIL: State.FAILED},
     State.MOVING: {Event.LAST_CHUNK: State.CONFIRMING, Event.FAIL: State.FAILED},
     State.CONFIRMING: {Event.COMPLETE: State.SUCCEEDED, Event.FAIL: State.FAILED},
+}
+
+SHARED: Table = {
+    State.GATHERING: {Event.GATHERED: State.WAITING, Event.FAIL: State.FAILED},
+    State.WAITING: {Event.INPUT: State.MOVING, Event.FAIL: State.FAILED},
+    State.MOVING: {
+        Event.IDLE: State.KEPT,
+        Event.COMPLETE: State.SUCCEEDED,
+        Event.FAIL: State.FAILED,
+    },
+    State.KEPT: {
+        Event.INPUT: State.MOVING,
+        Event.COMPLETE: State.SUCCEEDED,
+        Event.FAIL: State.FAILED,
+    },
 }
 
 RECEIVER: Table = {
@@ -67,6 +84,7 @@ POLL: Mapping[State, KVPoll] = {
     State.CONFIRMING: KVPoll.Transferring,
     State.SEALING: KVPoll.Transferring,
     State.FENCING: KVPoll.Transferring,
+    State.KEPT: KVPoll.Transferring,
     State.SUCCEEDED: KVPoll.Success,
     State.FAILED: KVPoll.Failed,
 }

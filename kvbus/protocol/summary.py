@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from kvbus.errors import TransferError
@@ -36,3 +38,22 @@ class NodeSummary(NamedTuple):
     refusal: TransferError | None  # why the caller may open no room
     holds: frozenset[str]
     hears_itself: bool
+
+
+def merged(summaries: Collection[NodeSummary]) -> NodeSummary:
+    """The nodes of one rank, as one."""
+    return functools.reduce(_merge, summaries)
+
+
+def _merge(one: NodeSummary, other: NodeSummary) -> NodeSummary:
+    oldest = filter(None, (one.oldest_room, other.oldest_room))
+    return NodeSummary(
+        Counter(one.rooms) + Counter(other.rooms),
+        min(oldest, key=lambda room: room[1], default=None),
+        one.fencing + other.fencing,
+        one.pairings + other.pairings,
+        Counter(one.counters) + Counter(other.counters),
+        one.refusal or other.refusal,
+        one.holds | other.holds,
+        one.hears_itself and other.hears_itself,
+    )

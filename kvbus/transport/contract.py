@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar, NamedTuple, cast
 
@@ -68,9 +68,14 @@ class TransportContext:
     staging_shares: int = 1  # how many of the rank's transports take staging on the pool's device
     # Call it, with the reason, while no new peer can link. The rank is then not ready for a while.
     on_trouble: Callable[[str], None] = lambda reason: None
+    both_ways: bool = False  # the rank has role "both", so `Transport.reversed` will be called
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", self.devices or PoolDevices(self.pool))
+
+    @property
+    def receives(self) -> bool:
+        return self.both_ways or not self.sends
 
     @property
     def device_staging_bytes(self) -> int:
@@ -182,6 +187,13 @@ class Transport(ABC):
 
     def __init__(self, context: TransportContext) -> None:
         self.context = context
+
+    def reversed(self) -> Transport:
+        """On a sending transport of a rank that also receives: the one to receive with.
+
+        Override it to share what is costly. The two are closed together, this one last.
+        """
+        return type(self)(replace(self.context, sends=False))
 
     @abstractmethod
     def describe(self) -> bytes:

@@ -58,13 +58,15 @@ class Staging:
     def free_slots(self) -> int:
         return self._taken.count(0)
 
-    def acquire(self, nbytes: int, timeout_s: float) -> range | None:
+    def acquire(self, nbytes: int, timeout_s: float, spared: int = 0) -> range | None:
         """Take a run for some or all of `nbytes`, or return None after `timeout_s`.
 
-        In host memory a run is always one slot, so that it stays in the CPU's cache.
+        It leaves `spared` slots free. In host memory a run is always one slot, so that it stays in
+        the CPU's cache.
         """
         with self._changed:
-            if not self._changed.wait_for(lambda: self._closed or self.free_slots, timeout_s):
+            wait_for = self._changed.wait_for
+            if not wait_for(lambda: self._closed or self.free_slots > spared, timeout_s):
                 return None
             if self._closed:
                 raise ConnectionAbortedError("the transport has closed")
@@ -141,8 +143,9 @@ class Staging:
 class HeldRuns:
     """The runs of slots that one link holds, oldest first."""
 
-    def __init__(self, staging: Staging) -> None:
+    def __init__(self, staging: Staging, spared: int = 0) -> None:
         self._staging = staging
+        self._spared = spared
         self.runs: deque[range] = deque()
 
     def take(self, nbytes: int, timeout_s: float) -> range | None:
@@ -154,7 +157,7 @@ class HeldRuns:
             len(self.runs) == _RUNS_PER_LINK or self._staging.free_slots <= SLOTS // 2
         ):
             return None
-        if run := self._staging.acquire(nbytes, 0.0 if self.runs else timeout_s):
+        if run := self._staging.acquire(nbytes, 0.0 if self.runs else timeout_s, self._spared):
             self.runs.append(run)
         return run
 

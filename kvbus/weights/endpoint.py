@@ -84,7 +84,7 @@ class Endpoint(BusClient):
         self.bus.subscribe(subject)
         await self.settle()
 
-    def bus_message(self, data: bytes, reply_to: str) -> None:
+    def bus_message(self, subject: str, data: bytes, reply_to: str) -> None:
         if self._answer and reply_to:
             self.bus.publish(reply_to, self._answer(data))
 

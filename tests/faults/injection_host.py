@@ -193,21 +193,21 @@ class InjectedHost(HalvedHost):
             pairings = _pairings(node, peer)
             return [[p.id, p.usable and not (p.plan and p.plan.refusal)] for p in pairings]
 
-        return self.managers[0]._actor.ask(read)
+        return self.managers[0]._actor.ask(read)[0]
 
     def unpair(self, peer):
         """End the pairings with that instance, as idleness does. It does not wait."""
         actor = self.managers[0]._actor
 
         def end():
-            for each in _pairings(actor.node, peer):
+            for each in _pairings(actor.viewer, peer):
                 each.end(TransferError(ErrorCode.CLOSED, "the test ends it"))
 
         actor.mailbox.post(end)
 
     def forget_failures(self):
         """So that the next pairing takes the same paths as the first."""
-        self.managers[0]._actor._driver._shared.transports._rests.clear()
+        self.managers[0]._actor.viewer.driver._shared.transports._rests.clear()
 
 
 def _pairings(node, peer):

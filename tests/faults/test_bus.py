@@ -23,7 +23,7 @@ from tests.support.host import until
 
 
 def node_of(host):
-    return host.managers[0]._actor.node
+    return host.managers[0]._actor.viewer
 
 
 def assert_drained(prefill, decode):
@@ -70,7 +70,7 @@ def test_each_message_may_be_lost_repeated_or_reordered(fleet, kind, mishap):
         driver.publish = tampered
 
     for host in (prefill, decode):
-        tamper(host.managers[0]._actor._driver)
+        tamper(host.managers[0]._actor.viewer.driver)
     hand_off(prefill, decode)
     assert_drained(prefill, decode)
     assert struck
@@ -92,7 +92,8 @@ def test_malformed_messages_are_counted_and_dropped(fleet):
         b"\x91" * 100_000,
     ]
     subjects = {
-        host: list(host.managers[0]._actor._driver._bus._subjects) for host in (prefill, decode)
+        host: list(host.managers[0]._actor.viewer.driver._bus._subjects)
+        for host in (prefill, decode)
     }
 
     async def send():
@@ -128,7 +129,9 @@ def test_an_unknown_message_in_a_channel_costs_only_itself(fleet):
 )
 def test_strangers_on_a_data_socket_are_turned_away(fleet, transport, said):
     prefill, decode = fleet.pair(transports=[transport])
-    listener = prefill.managers[0]._actor._driver._shared.transports._open[transport]._listener
+    listener = (
+        prefill.managers[0]._actor.viewer.driver._shared.transports._open[transport]._listener
+    )
     with socket.socket(listener._socket.family) as stranger:
         stranger.settimeout(60)
         stranger.connect(listener._socket.getsockname())

@@ -65,7 +65,7 @@ def test_a_rank_that_dies_while_its_siblings_are_awaited_is_named(fleet):
     prefill = fleet.start("prefill", "p0", grid(tp=2)[:1], on=fleet.remote(), **BRISK)
     decode = fleet.start("decode", "d0", **BRISK)
     decode.open(1, "p0")
-    pairings = decode.managers[0]._actor.node.pairings
+    pairings = decode.managers[0]._actor.viewer.pairings
     until(lambda: any(pairing.theirs for pairing in list(pairings.values())))
     prefill.signal(signal.SIGKILL)
     fails(1, "peer_lost", ["prefill 'p0' tp0"], decode)

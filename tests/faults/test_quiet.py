@@ -21,7 +21,7 @@ def soon_quiet(monkeypatch):
 
 
 def pairings(host):
-    return list(host.managers[0]._actor.node.pairings.values())
+    return list(host.managers[0]._actor.viewer.pairings.values())
 
 
 def await_quiet(*hosts):
@@ -35,7 +35,7 @@ def test_a_quiet_pairing_sends_nothing_and_serves_the_next_room(fleet, transport
     (first,) = pairings(decode)
     sent = []
     for host in hosts:
-        driver = host.managers[0]._actor._driver
+        driver = host.managers[0]._actor.viewer.driver
 
         def publish(subject, body, real=driver.publish):
             sent.append(type(body).__name__)

@@ -89,6 +89,6 @@ def test_a_refusal_that_is_raised_for_room_after_room_keeps_none_of_them(fleet):
     def rooms_kept():
         gc.collect()
         ours = (x for x in gc.get_objects() if type(x) is ReceiverRoom)
-        return sum(x._node is decode.managers[0]._actor.node for x in ours)
+        return sum(x._node is decode.managers[0]._actor.viewer for x in ours)
 
     until(lambda: rooms_kept() <= 1)

@@ -507,7 +507,7 @@ def test_unclaimed_failures_are_capped_and_expire(fleet, monkeypatch):
         done = threading.Event()
         manager._actor.mailbox.post(done.set)
         assert done.wait(60)
-        until(lambda: len(manager._actor.node.rooms) == left)  # noqa: B023
+        until(lambda: len(manager._actor.viewer.rooms) == left)  # noqa: B023
 
 
 def test_a_rank_at_its_limit_of_peers_says_so(fleet, monkeypatch):

@@ -32,7 +32,7 @@ class Owner:
         self.messages, self.lost, self.complaints = [], [], []
         self.back = self.dropped = 0
 
-    def bus_message(self, data, reply_to):
+    def bus_message(self, subject, data, reply_to):
         self.messages.append(data)
 
     def bus_lost(self, reason):

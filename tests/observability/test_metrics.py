@@ -167,7 +167,7 @@ def test_a_rank_serves_its_own_metrics_at_the_port_plus_its_index(fleet):
 
 
 def test_odd_reports_never_spoil_a_scrape(fleet):
-    report = fleet.start("prefill", "p0").managers[0]._actor.reporter.report()
+    report = fleet.start("prefill", "p0").managers[0]._actor.reporter.reports()[0]
     odd = [
         messages.Series("kvbus_of_a_later_release", (), 1),
         messages.Series("kvbus_peers", ("too", "many"), 1),

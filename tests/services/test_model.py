@@ -49,7 +49,7 @@ def test_zeroed_kv_does_not_match_and_verification_says_so(fleet, monkeypatch):
             list(lines)
             return [piece["token"] for piece in decode.items()]
 
-        def store_zeros(cache, layer, pool, rows):
+        def store_zeros(cache, pool, *_):
             for kv in pool.kv:
                 kv.fill(0)
 

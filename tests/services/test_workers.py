@@ -304,19 +304,19 @@ def test_pages_are_freed_only_once_the_kernel_that_reads_them_has_run(late_worke
 
 @pytest.mark.parametrize("kind", [devices.Device, devices.TorchDevice])
 def test_the_synthetic_model_sees_any_flipped_bit_and_another_rooms_kv(kind):
-    model, rows = Synthetic(kind("cpu")), np.array([3, 1])
-    pool = kvbus.KVPool.allocate(model.layout(2), pages=2)
-    cache = model.new_cache(1)
-    model.step(cache, [10, 20], lambda layer: model.store(cache, layer, pool, rows))
-    model.load(model.new_cache(1), pool, rows)
+    model, pages = Synthetic(kind("cpu")), np.array([3, 1])
+    pool = kvbus.KVPool.allocate(model.layout(1), pages=4)
+    model.step(cache := model.new_cache(1, 2), [10, 20])
+    model.store(cache, pool, pages, 0)
+    model.load(model.new_cache(1, 2), pool, pages, 2)
     with pytest.raises(kvbus.KVBusError, match="corrupt"):
-        model.load(model.new_cache(2), pool, rows)
+        model.load(model.new_cache(2, 2), pool, pages, 2)
     for kv in pool.kv:
         row = kv.view(np.uint8).reshape(4, -1)[3]
         for at in range(len(row)):
             row[at] ^= 1 << at % 8
             with pytest.raises(kvbus.KVBusError, match="corrupt"):
-                model.load(model.new_cache(1), pool, rows)
+                model.load(model.new_cache(1, 2), pool, pages, 2)
             row[at] ^= 1 << at % 8
 
 

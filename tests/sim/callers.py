@@ -45,7 +45,7 @@ class Part:
 
     def _open(self):
         process = self.process
-        self.handle, cell = process.open(self.HANDLE, self.job.room)
+        self.handle, cell = process.open(self.HANDLE, Request(self.job.room))
         process.parts[cell] = self
         process.post(lambda: setattr(cell, "room", self._open_room(cell)))
         process.later(self.world.moment(0.01), self._start)

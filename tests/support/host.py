@@ -132,7 +132,7 @@ class Host:
     def slots_taken(self):
         """Of ipc's staging, which only prefill has."""
         staging = getattr(
-            self.managers[0]._actor._driver._shared.transports._open["ipc"], "_staging", None
+            self.managers[0]._actor.viewer.driver._shared.transports._open["ipc"], "_staging", None
         )
         return sum(staging._taken) if staging else 0
 

@@ -100,7 +100,7 @@ def test_both_writes_that_wait_for_a_lease_end_with_their_link(fleet, monkeypatc
     monkeypatch.setattr(EngineOutlet, "write", write_after_the_lease)
     room = begin(prefill, decode, 1000, chunk_pages=1000)
     until(lambda: len(waiting) == 2)
-    (pairing,) = decode.managers[0]._actor.node.pairings.values()
+    (pairing,) = decode.managers[0]._actor.viewer.pairings.values()
     pairing.link._inlets[0].interrupt()
     fails(room, "peer_lost", [], decode)  # which takes the sender's word that no write is left
 
@@ -137,8 +137,10 @@ def test_a_late_write_into_staging_cannot_reach_another_room(fleet):
     direct.at_gate.clear()
     room = begin(lost, decode, 100, chunk_pages=100)
     assert direct.at_gate.wait(60)
-    staging = decode.managers[0]._actor._driver._shared.transports._open["direct"]._state.staging
-    (pairing,) = decode.managers[0]._actor.node.pairings.values()
+    staging = (
+        decode.managers[0]._actor.viewer.driver._shared.transports._open["direct"]._state.staging
+    )
+    (pairing,) = decode.managers[0]._actor.viewer.pairings.values()
     pairing.link._inlets[0].interrupt()
     decode.await_error(room)
     until(lambda: not pairing.link._inlets)
@@ -243,7 +245,7 @@ def test_by_default_what_takes_the_pools_memory_comes_first(
     if off_loopback:
         monkeypatch.setattr(transports, "_is_loopback", lambda host: False)
     shapes = grid(form="wrapped", device=device)
-    offers, *_ = fleet.start("prefill", "p0", shapes).managers[0]._actor._driver.offers()
+    offers, *_ = fleet.start("prefill", "p0", shapes).managers[0]._actor.viewer.driver.offers()
     assert [offer.transport for offer in offers] == order
 
 

@@ -11,6 +11,7 @@ from kvbus.errors import BusError, printable
 from kvbus.messages import fleet
 from kvbus.messages.bus_client import BusClient
 from kvbus.messages.codec import Malformed
+from kvbus.messages.wire import Role, sides
 from kvbus.services.gateway.members import Member
 from kvbus.services.gateway.pool import Pool
 from kvbus.services.serving.service import Service
@@ -71,21 +72,26 @@ class Announcements:
         for listed in self._listed:
             if listed.is_at(server):
                 listed.follow(server)
-        if self._listed or (server.leaving and server.id not in self._pool.members):
-            return
-        member = self._pool.members.get(server.id) or self._add(server)
+        for role in () if self._listed else sides("both"):
+            member, serves = self._pool.members.get((server.id, role)), role in sides(server.role)
+            if serves and (member or not server.leaving):
+                self._follow(member or self._add(server, role), server)
+            elif member:  # it is forgotten once its requests have ended
+                member.leaving, member.refusal = True, f"it now serves as {server.role}"
+
+    def _follow(self, member: Member, server: fleet.Worker) -> None:
         if member.announced and server.weights_version != member.weights_version:
             log.info("%s has weights version %s", member, printable(str(server.weights_version)))
         member.follow(server)
 
-    def _add(self, server: fleet.Worker) -> Member:
-        for earlier in self._pool.members.values():
+    def _add(self, server: fleet.Worker, role: Role) -> Member:
+        for earlier in self._pool.of_role(role):
             if earlier.url == server.url:  # whose probes would now reach its successor
                 earlier.leaving, earlier.refusal = True, "it has restarted"
         key = server.secret or self._engine_key
-        member = Member(server.role, server.name, server.url, key, server.engine)
+        member = Member(role, server.name, server.url, key, server.engine)
         # Or it would draw every request until it had caught up.
-        member.share = min((m.share for m in self._pool.of_role(server.role)), default=0.0)
-        self._pool.members[server.id] = member
+        member.share = min((m.share for m in self._pool.of_role(role)), default=0.0)
+        self._pool.members[server.id, role] = member
         log.info("%s has joined, with model %r", member, server.model)
         return member

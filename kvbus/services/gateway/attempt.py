@@ -6,42 +6,40 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Coroutine
 from typing import Any, TypeVar
 
-from kvbus.services.gateway.calls import Call
 from kvbus.services.gateway.members import Member, ServerRefusal
-from kvbus.services.gateway.output import Output
-from kvbus.services.gateway.pool import Search
-from kvbus.services.serving.jobs import Refusal
+from kvbus.services.gateway.pool import Pool
+from kvbus.services.gateway.tries import Tries
+from kvbus.services.serving.jobs import TURNS, Refusal
 
 T = TypeVar("T")
 
 
 class Attempt:
-    """A try of `call`, with a room of its own. It ends early if one of its servers is lost.
-
-    Args:
-        may_move: Whether to leave a server whose engine has stalled, and may yet go on.
+    """A try of a call, with a room of its own. It ends early if one of its servers is lost.
 
     Attributes:
         servers: Those that it has sent the call to.
         prefill_s: How long prefill took, once it has answered.
         missed_hand_off: Prefill answered, but kept no KV for decode.
+        resumes: It goes on with an answer that an earlier attempt began.
     """
 
-    def __init__(
-        self, call: Call, search: Search, output: Output, may_move: Callable[[], bool]
-    ) -> None:
-        self.call = call
-        self.search = search
-        self.output = output
+    def __init__(self, tries: Tries, pool: Pool, *, is_first: bool) -> None:
+        self.tries = tries
+        self.call, self.search, self.output = tries.call, tries.search, tries.output
+        self.is_first = is_first
+        self.resumes = tries.progress is not None
         # Some engines keep it in a signed integer, and SGLang counts up from it for a batch.
         self.room = secrets.randbits(62) + 1
         self.servers: list[Member] = []
         self.prefill_s: float | None = None
         self.missed_hand_off = False
-        self._may_move = may_move
+        self._pool = pool
+        self._has_token = False
+        self._losses: dict[Member, asyncio.Future[None]] = {}
         self._busy: set[Member] = set()
         self._began_at = time.monotonic()
         self._failure: asyncio.Future[Refusal] = asyncio.Future()
@@ -51,6 +49,40 @@ class Attempt:
         self.servers.append(member)
         self._busy.add(member)
         member.add_request()
+        if self.call.route.generates:
+            self._pool.note(member, self.search)
+
+    def swap(self, member: Member, other: Member | None) -> None:
+        """It goes on without `member`, and with `other` in its place."""
+        if other is not member:
+            self.release(member)
+            self.servers.remove(member)
+            if other:
+                self.take(other)
+
+    def answering(self, decode: Member, progress: object = None) -> None:
+        """Decode's first token has come. With `progress`, another could go on from there."""
+        self._has_token = True
+        if self.resumes:
+            self.tries.metrics.reused("resume", True)
+        if progress is not None:
+            self.tries.make_resumable(progress, decode)
+        self._note_holder(decode)
+
+    def moved(self, old: Member, new: Member) -> None:
+        """`new`, which it has taken, has the request from `old`, and has given a token."""
+        self.swap(old, None)
+        self.tries.metrics.reused("migration", True)
+        self._note_holder(new)
+
+    async def unless_lost(self, member: Member, wanted: Awaitable[T]) -> T:
+        """Await `wanted`. If `member` is lost meanwhile, this raises, and the attempt goes on."""
+        loss = self._losses[member] = asyncio.Future()
+        try:
+            return await unless_failed(loss, wanted)
+        finally:
+            del self._losses[member]
+            await _end(loss)
 
     def uses(self, member: Member) -> bool:
         return member in self._busy
@@ -83,9 +115,13 @@ class Attempt:
 
     def give_up(self, refusal: ServerRefusal) -> None:
         """Once tokens flow, the hand-off is over, and prefill no longer matters."""
-        if refusal.code == "stalled" and (self.output.started or not self._may_move()):
+        flowing = self._has_token or (self.output.started and not self.resumes)
+        if refusal.code == "stalled" and (flowing or not self._may_move()):
             return
-        if refusal.member.role == "decode" or not self.output.started:
+        if loss := self._losses.get(refusal.member):
+            if not loss.done():
+                loss.set_exception(refusal)
+        elif refusal.member.role == "decode" or not flowing:
             self.fail(refusal)
 
     def at_fault(self, refusal: ServerRefusal) -> ServerRefusal:
@@ -103,6 +139,15 @@ class Attempt:
             culprit = named
         text = text if str(culprit) in text else f"{culprit} failed: {text}"
         return ServerRefusal(culprit, refusal.status, refusal.code, text)
+
+    def _may_move(self) -> bool:
+        """Only once: if its own long step is the stall, it would stall every server in turn."""
+        search = self.search
+        return self.tries.left > 0 and not search.tried and self._pool.pick(search) is not None
+
+    def _note_holder(self, decode: Member) -> None:
+        if TURNS in decode.features:
+            self._pool.holders.add(self.search.prompt, decode)
 
 
 @contextlib.asynccontextmanager

@@ -43,6 +43,14 @@ class _Key(str):
     """A type that msgspec does not know, so that it calls a hook for each field."""
 
 
+@dataclass
+class Samples:
+    """The calls for one prompt's samples that run together. A backend may have them share work."""
+
+    count: int
+    shared: asyncio.Future[Any] | None = None
+
+
 @dataclass(frozen=True)
 class Call:
     """A request: its route, its body's fields, and the headers to pass on."""
@@ -52,6 +60,7 @@ class Call:
     headers: dict[str, str]
     model: str | None
     stream: bool
+    samples: Samples | None = None
 
     @property
     def request_id(self) -> str:

@@ -22,13 +22,19 @@ _RECENT_PER_SERVER = 64  # a share fades over about so many requests for each se
 
 
 def best(
-    members: Collection[Member], prompt: Prompt, tie: Callable[[Member], object] = lambda _: 0
+    members: Collection[Member],
+    prompt: Prompt,
+    tie: Callable[[Member], object] = lambda _: 0,
+    holder: Member | None = None,
 ) -> Member:
-    """The one with the longest prefix that is not too busy for it, or else the least loaded."""
+    """The one with the longest prefix that is not too busy for it, or else the least loaded.
+
+    The `holder` answered the last turn, so it has the longest.
+    """
     mean_load, mean_share = fmean(m.load for m in members), fmean(m.share for m in members)
 
     def worth(member: Member) -> int:
-        length, uses = member.prefixes.match(prompt)
+        length, uses = (1 << 32, 0) if member is holder else member.prefixes.match(prompt)
         over, slack = (_RARE_OVER_MEAN, _RARE_SLACK) if uses <= _RARE_USES else (1, _COMMON_SLACK)
         fair = member.load <= over * mean_load + slack and member.share <= over * mean_share + slack
         return length if fair else 0

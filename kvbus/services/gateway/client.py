@@ -25,6 +25,7 @@ class Reply:
 
     def __init__(self, response: aiohttp.ClientResponse, member: Member, wait: Wait) -> None:
         self.status = response.status
+        self.headers = response.headers
         self._response = response
         self._member = member
         self._wait = wait
@@ -71,10 +72,15 @@ class Client:
                 yield Reply(response, member, wait)
 
     async def ask(
-        self, member: Member, method: str, path: str, headers: Mapping[str, str] = {}
+        self,
+        member: Member,
+        method: str,
+        path: str,
+        headers: Mapping[str, str] = {},
+        body: object = None,
     ) -> tuple[int, bytes]:
         """A short call of the gateway's own. It gives the status and the body."""
-        async with self._request(member, method, path, headers) as response:
+        async with self._request(member, method, path, headers, body) as response:
             return response.status, await response.read()
 
     @contextlib.asynccontextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,10 +15,9 @@ from kvbus.services.gateway.output import Output
 from kvbus.services.gateway.pool import Pair, Pool, Search
 from kvbus.services.gateway.prefixes import Prompt
 from kvbus.services.gateway.routes import SGLANG_GENERATE
+from kvbus.services.gateway.tries import Tries
 from kvbus.services.serving.jobs import Refusal
 from kvbus.services.serving.service import until
-
-log = logging.getLogger("kvbus")
 
 # Long enough for every live server to have been heard from again.
 _PAIR_WAIT_S = 1.5
@@ -48,36 +46,19 @@ class Dispatcher:
         if not call.route.generates and (served := self._pool.served_from(call.model)):
             call = replace(call.changed(model=served), model=served)
         search = Search(await self._model_of(call), call.route, Prompt(call))
-        paused: set[Member] = set()
-        retries = self._retries
+        search.holder = self._pool.holders.find(search.prompt) if call.route.generates else None
+        tries = Tries(call, search, output, self._metrics, self._retries)
         refusal: Refusal | None = None
-
-        def may_move() -> bool:
-            """Only once: if its own long step is the stall, it would stall every server in turn."""
-            return retries > 0 and not search.tried and self._pick(search) is not None
-
-        while servers := await self._find(search):
-            attempt = Attempt(call, search, output, may_move)
+        while servers := await self._find(tries):
+            attempt = Attempt(tries, self._pool, is_first=refusal is None)
             try:
                 return await self._run(attempt, servers)
             except ServerRefusal as error:
                 refusal = error
-                if output.started or error.code == "aborted":
+                if not tries.allow_another(error, attempt.servers):
                     raise
-                # In these two cases it never began, so they cost no retry.
-                if error.code == "unavailable" and error.member not in paused:
-                    paused.add(error.member)  # it may be back soon, as from a weights update
-                    continue
-                if error.status == 429 or error.code == "unavailable":
-                    search.full.add(error.member)
-                    continue
-                if error.status < 500 or not retries:
-                    raise
-            retries -= 1
-            search.tried.update(attempt.servers)
-            self._metrics.retries.inc()
-            facts = {"room": output.room, "code": refusal.code, "request_id": call.request_id}
-            log.warning("trying another pair: %s", refusal, extra=facts)
+        if output.started:
+            self._metrics.reused("resume", False)
         never = self._pool.why_never(search.model, call.route)
         raise refusal or never or self._pool.why_no_pair(search.model)
 
@@ -93,15 +74,15 @@ class Dispatcher:
             raise invalid(f"give a `model`: one of {', '.join(map(repr, sorted(names)))}", "model")
         return names.pop()
 
-    def _pick(self, search: Search) -> Pair | Member | None:
-        return self._pool.pick(search) if search.route.generates else self._pool.pick_one(search)
-
-    async def _find(self, search: Search) -> Pair | Member | None:
-        if found := self._pick(search):
+    async def _find(self, tries: Tries) -> Pair | Member | None:
+        pool, search = self._pool, tries.search
+        if found := pool.pick(search):
             return found
-        if not (search.full or self._pool.why_never(search.model, search.route)):
-            await until(lambda: self._pick(search), time.monotonic() + _PAIR_WAIT_S)
-        return self._pick(search)
+        if tries.start_over():
+            return await self._find(tries)
+        if not (search.full or pool.why_never(search.model, search.route)):
+            await until(lambda: pool.pick(search), time.monotonic() + _PAIR_WAIT_S)
+        return pool.pick(search)
 
     async def _run(self, attempt: Attempt, servers: Pair | Member) -> None:
         if self._closed:
@@ -112,8 +93,6 @@ class Dispatcher:
             servers = servers.decode
         for member in servers if isinstance(servers, Pair) else [servers]:
             attempt.take(member)
-            if attempt.call.route.generates:
-                self._pool.note(member, attempt.search)
         self._attempts.add(attempt)
         try:
             if isinstance(servers, Pair):
@@ -121,17 +100,11 @@ class Dispatcher:
             else:
                 await attempt.run(backend.pass_on(attempt, servers))
         except ServerRefusal as error:
-            raise self._count_failure(attempt.at_fault(error)) from None
+            attempt.tries.count_failure(refusal := attempt.at_fault(error))
+            raise refusal from None
         finally:
             self._attempts.remove(attempt)
             self._count(attempt)
-
-    def _count_failure(self, refusal: ServerRefusal) -> ServerRefusal:
-        if refusal.status == 429:
-            self._metrics.attempted(refusal.member, "full")
-        elif refusal.status >= 500 and refusal.code not in ("unavailable", "aborted"):
-            self._metrics.attempted(refusal.member, "failed")
-        return refusal
 
     def _count(self, attempt: Attempt) -> None:
         for member in attempt.servers:

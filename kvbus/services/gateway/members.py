@@ -12,7 +12,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from kvbus.messages import fleet
-from kvbus.messages.wire import Role
+from kvbus.messages.wire import Role, sides
 from kvbus.services.gateway.prefixes import Prefixes
 from kvbus.services.serving.jobs import Refusal
 
@@ -26,6 +26,11 @@ class ServerRefusal(Refusal):
     def __init__(self, member: Member, status: int, code: str, message: str) -> None:
         super().__init__(status, code, message)
         self.member = member
+
+    @property
+    def never_began(self) -> bool:
+        """The server turned the request away, and so has not opened its room."""
+        return self.status == 429 or self.code == "unavailable"
 
 
 @dataclass(eq=False)
@@ -47,6 +52,8 @@ class Wait:
 class Member:
     """A prefill or decode server: its address, models, health and load.
 
+    A server of role "both" is two members, with one URL.
+
     A `listed` server that has not `announced` itself has an unknown weights version and unknown
     digests. It is paired with any other, and a room then refuses what does not match.
     """
@@ -65,6 +72,7 @@ class Member:
     instances: tuple[str, ...] = ()  # its ranks' names
     addresses: frozenset[str] = frozenset()  # what a listed server's host name stands for
     bootstrap_port: int | None = None  # SGLang's
+    features: tuple[str, ...] = ()
 
     announced: bool = False
     leaving: bool = False  # it has said so
@@ -120,7 +128,7 @@ class Member:
         """Whether an announcement is this listed server's own."""
         ours, theirs = urlsplit(self.url), urlsplit(server.url)
         same_host = theirs.hostname in (ours.hostname, *self.addresses)
-        return (self.role, ours.port) == (server.role, theirs.port) and same_host
+        return ours.port == theirs.port and same_host and self.role in sides(server.role)
 
     def follow(self, server: fleet.Worker) -> None:
         if (server.weights_version, server.instances) != (self.weights_version, self.instances):
@@ -132,7 +140,7 @@ class Member:
         self.name, self.instances, self.stalled_s = server.name, server.instances, server.stalled_s
         self.engine, self.bootstrap_port = server.engine, server.bootstrap_port
         self.models, self.loras = (server.model, *server.other_models), server.loras
-        self.weights_version = server.weights_version
+        self.weights_version, self.features = server.weights_version, server.features
         # Its count may be old enough to hold requests of ours that have ended since.
         self.others, self._peak = max(0, server.running + server.queued - self._peak), self.ours
 

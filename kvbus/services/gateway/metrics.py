@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
@@ -13,6 +15,8 @@ from prometheus_client.registry import Collector
 from kvbus.services.gateway.members import Member
 from kvbus.services.gateway.output import Response
 from kvbus.services.gateway.pool import Pool
+
+Reuse = Literal["turn", "migration", "resume", "claim"]
 
 HUNG_UP = 499
 OUTCOMES = ("ok", "failed", "full", "no_hand_off")
@@ -45,6 +49,7 @@ class Metrics(Collector):
         self.requests = counter("requests", "Completions, by status.", "status")
         self.retries = counter("retries", "Hand-offs that were tried again.")
         self.skipped = counter("skipped_prefills", "Calls that went straight to decode.")
+        self._reuses = counter("reuses", "Tries to reuse KV or tokens.", "kind", "outcome")
         self._attempts = counter(
             "server_attempts", "Tries of a call on the server, by outcome.", *_SERVER, "outcome"
         )
@@ -53,6 +58,11 @@ class Metrics(Collector):
         self._prefill = seconds("server_prefill", "Time that a prefill took to answer.", *_SERVER)
         for status in (200, 400, 429, HUNG_UP, 500, 503):
             self.requests.labels(status)
+        for labels in itertools.product(get_args(Reuse), ("ok", "failed")):
+            self._reuses.labels(*labels)
+
+    def reused(self, kind: Reuse, ok: bool) -> None:
+        self._reuses.labels(kind, "ok" if ok else "failed").inc()
 
     def streamed(self, seconds: float, first: bool) -> None:
         (self._first_token if first else self._next_token).observe(seconds)

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from kvbus.services.gateway.calls import Call, invalid
+from kvbus.services.gateway.calls import Call, Samples, invalid
 from kvbus.services.gateway.output import Output, event
 from kvbus.services.gateway.routes import COMPLETIONS, DONE
 
@@ -65,22 +66,35 @@ async def serve(
     if len(parts) == 1:
         await serve_one(parts[0].call, output)
         return
-    merged, waiting = _Merged(output), iter(parts)
-
-    async def take_parts() -> None:
-        for part in waiting:
-            await serve_one(part.call, _PartOutput(part, merged))
-
     largest = max(sum(map(len, part.call.body.values())) for part in parts)
     at_once = min(_AT_ONCE, 1 + _BYTES_AT_ONCE // largest)
-    tasks = [asyncio.ensure_future(take_parts()) for _ in parts[:at_once]]
+    groups: list[list[Part]] = []  # of one prompt's samples, which start together
+    for part in parts:
+        if part.counts_prompt or len(groups[-1]) == at_once:
+            groups.append([])
+        groups[-1].append(part)
+    merged, waiting = _Merged(output), iter(groups)
+
+    async def take_groups() -> None:
+        for group in waiting:
+            samples = Samples(len(group)) if len(group) > 1 else None
+            await _all(
+                serve_one(replace(part.call, samples=samples), _PartOutput(part, merged))
+                for part in group
+            )
+
+    await _all(take_groups() for _ in groups[: at_once // len(groups[0])])
+    await (merged.end_stream() if parts[0].call.stream else merged.end_whole())
+
+
+async def _all(jobs: Iterable[Awaitable[None]]) -> None:
+    tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    await (merged.end_stream() if parts[0].call.stream else merged.end_whole())
 
 
 def _by_prompt(call: Call) -> Iterator[Call]:

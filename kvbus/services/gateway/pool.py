@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from kvbus.errors import hint
 from kvbus.messages.wire import Role
 from kvbus.services.gateway import choice
+from kvbus.services.gateway.holders import Holders
 from kvbus.services.gateway.members import Member
 from kvbus.services.gateway.prefixes import Prompt
 from kvbus.services.gateway.routes import Route
-from kvbus.services.serving.jobs import Refusal
+from kvbus.services.serving.jobs import RESUME, Refusal
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
 _LOST_KEPT_S = 120.0
@@ -34,6 +35,8 @@ class Search:
     Attributes:
         tried: Those of failed attempts, which are chosen only if there is no other.
         full: Those that have no place for it.
+        holder: The decode that may hold the KV of the prompt's earlier turns.
+        like: For an answer that is resumed, its first decode as that was then.
     """
 
     model: str
@@ -41,16 +44,26 @@ class Search:
     prompt: Prompt
     tried: set[Member] = field(default_factory=set)
     full: set[Member] = field(default_factory=set)
+    holder: Member | None = None
+    like: Member | None = None
 
     def takes(self, member: Member) -> bool:
         able = member.serves(self.model) and member.engine in self.route.engines
-        return able and not member.trouble and member not in self.full
+        return able and not member.trouble and member not in self.full and self._resumes(member)
 
     def best(self, members: Iterable[Member], tie: Callable[[Member], object]) -> Member | None:
         doubts = {member: (member.suspect, member in self.tried) for member in members}
         least = min(doubts.values(), default=None)
         sound = [member for member in doubts if doubts[member] == least]
-        return choice.best(sound, self.prompt, tie) if sound else None
+        return choice.best(sound, self.prompt, tie, self.holder) if sound else None
+
+    def _resumes(self, member: Member) -> bool:
+        """No answer comes from two versions of the weights."""
+        if (like := self.like) is None:
+            return True
+        if member.engine != like.engine:
+            return member.role == "prefill"
+        return RESUME in member.features and fits(like, member, self.model)
 
 
 class Pool:
@@ -63,9 +76,11 @@ class Pool:
     def __init__(self) -> None:
         self.members: dict[object, Member] = {}
         self.lost: dict[tuple[Role, str], float] = {}
+        self.holders = Holders()
 
     def remove(self, key: object) -> None:
         member, now = self.members.pop(key), time.monotonic()
+        member.unreachable = "it has gone"  # for those that remember it as a holder
         if not member.leaving:
             self.lost = {name: at for name, at in self.lost.items() if at > now - _LOST_KEPT_S}
             self.lost[member.role, member.name] = now
@@ -104,7 +119,10 @@ class Pool:
         ready = (self._ready(role, model) for role in _ROLES)
         return any(fits(p, d, model) for p, d in itertools.product(*ready))
 
-    def pick(self, search: Search) -> Pair | None:
+    def pick(self, search: Search) -> Pair | Member | None:
+        return self._pick_pair(search) if search.route.generates else self._pick_one(search)
+
+    def _pick_pair(self, search: Search) -> Pair | None:
         decodes = list(filter(search.takes, self.of_role("decode")))
         prefills = (
             prefill
@@ -116,13 +134,17 @@ class Pool:
         return Pair(prefill, decode) if prefill and decode else None
 
     def decode_for(self, prefill: Member, search: Search) -> Member | None:
-        """Among equals: one of prefill's engine, and then one on its host."""
+        """Among equals: one of prefill's engine, and then one on its host.
+
+        A server of role "both" hands off to itself only if there is no other.
+        """
         decodes = filter(search.takes, self.of_role("decode"))
-        fitting = (decode for decode in decodes if fits(prefill, decode, search.model))
+        fitting = [decode for decode in decodes if fits(prefill, decode, search.model)]
+        fitting = [decode for decode in fitting if decode.url != prefill.url] or fitting
         host = prefill.host
         return search.best(fitting, lambda m: (m.engine != prefill.engine, m.host != host))
 
-    def pick_one(self, search: Search) -> Member | None:
+    def _pick_one(self, search: Search) -> Member | None:
         """For a call that runs no model. A prefill's front end has no tokens to stream."""
         return search.best(
             filter(search.takes, self.members.values()), lambda m: m.role == "decode"

@@ -42,19 +42,32 @@ class Match(NamedTuple):
 
 
 class Prompt:
-    """The marks of a call's prompt."""
+    """The marks of a call's prompt. `seed` stands for the mark at offset 0."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._fields = [memoryview(call.body[name]) for name in _PROMPT_FIELDS if call.has(name)]
-        text = memoryview(b"".join(field[:_LONGEST] for field in self._fields))
-        checksum = zlib.crc32(
+        self._text = text = memoryview(b"".join(field[:_LONGEST] for field in self._fields))
+        # Without the quote or bracket that ends it, the text is how a later turn's begins.
+        ending = bytes(text[-64:])
+        closed = len(ending) - len(ending[:-1].rstrip() if ending.endswith(b"]") else ending[:-1])
+        self.open_length = len(text) - closed if len(text) < _LONGEST else 0
+        self.seed = checksum = zlib.crc32(
             call.body.get("cache_salt", b""), zlib.crc32(ascii(call.model).encode())
         )
         self.marks: list[int] = []
         for start, end in itertools.pairwise(_OFFSETS[: bisect.bisect(_OFFSETS, len(text))]):
             checksum = zlib.crc32(text[start:end], checksum)
             self.marks.append(end << 32 | checksum)
+
+    def mark_before(self, length: int) -> int:
+        count = bisect.bisect(_OFFSETS, length) - 1
+        return self.marks[count - 1] if count else self.seed
+
+    def checksum(self, length: int) -> int:
+        """Of the first `length` bytes."""
+        start, checksum = divmod(self.mark_before(length), 1 << 32)
+        return zlib.crc32(self._text[start:length], checksum)
 
     def tokens_after(self, match: Match) -> float:
         """An estimate. A picture's address says nothing of its tokens, so that has no end."""

@@ -29,7 +29,7 @@ from kvbus.services.gateway.metrics import HUNG_UP, Metrics
 from kvbus.services.gateway.output import HungUp, Response
 from kvbus.services.gateway.pool import Pool
 from kvbus.services.gateway.routes import ENGINES, ROUTES, Route
-from kvbus.services.gateway.workers import Workers
+from kvbus.services.gateway.workers.backend import Workers
 from kvbus.services.serving.jobs import Refusal
 from kvbus.services.serving.service import Service, shows_key, until
 from kvbus.services.serving.settings import GatewaySettings

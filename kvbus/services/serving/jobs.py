@@ -12,7 +12,16 @@ from kvbus.messages.wire import Id
 # A worker with nothing to say sends an empty line this often, which shows that it is alive.
 HEARTBEAT_S = 0.5
 
+# What a server announces that a gateway may ask of it, beyond a hand-off.
+TURNS = "turns"  # it returns the KV of an earlier turn, or pulls that
+MIGRATION = "migration"  # it moves a running request to another decode, or takes one
+RESUME = "resume"  # it goes on with an answer from its tokens so far
+
+HELD_HEADER = "X-Held-Tokens"  # on a session's tokens: of how many the worker keeps the KV
+MOVED = "moved"  # the code with which a request ends on the decode that it has left
+
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Refusal(KVBusError):
@@ -44,6 +53,12 @@ class PrefillJob(msgspec.Struct, frozen=True):
     """The prompt is `messages` if there are any. Without `max_tokens`, the context is the limit.
 
     In a session, the prompt follows `history`, which is that session's tokens so far.
+
+    Attributes:
+        reuse: Its decode keeps KV too. Without this, no cache is used, and there is one claim.
+        holder: The decode that has opened a return of the prompt's first `held_tokens`.
+        claims: How many samples share the room.
+        answered: How many of the prompt's last tokens are the answer so far, when it is resumed.
     """
 
     room: Id
@@ -53,10 +68,23 @@ class PrefillJob(msgspec.Struct, frozen=True):
     sampling: Sampling = Sampling()
     lora: str | None = None
     history: list[int] | None = None
+    salt: str | None = None
+    reuse: bool = False
+    holder: str = ""
+    held_tokens: Count = 0
+    claims: Positive = 1
+    answered: Count = 0
 
 
 class DecodeJob(msgspec.Struct, frozen=True):
-    """Of the prompt, decode learns only the length, and the `tail` that its text continues."""
+    """The room comes from `prefill`, and has `num_tokens`. The answer's text continues `tail`.
+
+    Attributes:
+        tokens: The prompt's, and then the `answered` ones. Without them, the request's KV can be
+            neither cached nor migrated.
+        first_token: The room's aux has the next token. Otherwise decode computes it.
+        migration: The room in which the request comes from another decode, which is `prefill`.
+    """
 
     room: Id
     prefill: str
@@ -67,6 +95,13 @@ class DecodeJob(msgspec.Struct, frozen=True):
     lora: str | None = None
     tail: list[int] = []
     ignore_eos: bool = False
+    salt: str | None = None
+    session: str | None = None
+    tokens: list[int] = []
+    answered: Count = 0
+    claim: Count = 0
+    first_token: bool = True
+    migration: Id | None = None
 
 
 class TokenizeJob(msgspec.Struct, frozen=True):
@@ -90,6 +125,12 @@ class SessionJob(msgspec.Struct, frozen=True):
     tokens: list[int] | None = None
 
 
+class StayJob(msgspec.Struct, frozen=True):
+    """Tells a decode that no other takes the request that is `Moving` in this room."""
+
+    room: Id
+
+
 class Accepted(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     """Prefill's first line. In a session it has the `tokens` that were added to the history."""
 
@@ -97,6 +138,8 @@ class Accepted(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     max_tokens: int
     tokens: list[int] = []
     tail: list[int] = []
+    prompt: list[int] = []  # for a job with `reuse`
+    cached_tokens: int = 0
 
 
 class Sent(msgspec.Struct, frozen=True, tag=True):
@@ -113,6 +156,12 @@ class Token(msgspec.Struct, frozen=True, tag="Piece"):
     finish: str | None = None
 
 
+class Moving(msgspec.Struct, frozen=True, tag=True):
+    """Decode has paused, and offers its KV in this room. Unless that is taken, tokens follow."""
+
+    room: Id
+
+
 class Refused(msgspec.Struct, frozen=True, tag=True):
     """A worker's last line when a job fails: a `Refusal` on the wire."""
 
@@ -121,4 +170,4 @@ class Refused(msgspec.Struct, frozen=True, tag=True):
     message: str
 
 
-Line = Accepted | Sent | Token | Refused
+Line = Accepted | Sent | Token | Moving | Refused

@@ -64,6 +64,12 @@ class WorkerSettings(ServiceSettings, Settings):
     )
     page_size: int = option(16, parse.count(1), "Tokens in a page.")
     pool_tokens: int = option(16384, parse.count(1), "Tokens that the pool holds.")
+    cache_tokens: int | None = option(
+        None, parse.count(0), "The most tokens that stay for later requests. Default: the pool's."
+    )
+    cache_lease: float = option(
+        600.0, parse.seconds, "Seconds that they stay after their last use."
+    )
     chunk_tokens: int = option(
         256, parse.count(1), "Tokens that prefill computes before it sends, rounded up to pages."
     )

@@ -21,11 +21,15 @@ def tail_of(model: Model, prompt: list[int]) -> list[int]:
 class Answer:
     """Detokenizes one request's output as it grows, and ends it at a stop or at `max_tokens`."""
 
-    def __init__(self, model: Model, job: DecodeJob) -> None:
+    def __init__(self, model: Model, job: DecodeJob, so_far: list[int]) -> None:
+        """`so_far` has been shown by another decode, which held back what this one would."""
         self.tokens: list[int] = []
         self._model = model
         self._job = job
         self._shown = len(model.decode(job.tail))
+        if so_far:
+            self.tokens = so_far[:-1]
+            self.add(so_far[-1])
 
     def add(self, token: int) -> Token:
         self.tokens.append(token)

@@ -36,7 +36,9 @@ class Model(Protocol):
     def encode(self, prompt: str, *, continues: bool = False) -> list[int]: ...
     def encode_chat(self, messages: Sequence[Turn]) -> list[int]: ...
     def decode(self, tokens: list[int]) -> str: ...
-    def new_cache(self, room: int, lora: str | None = None) -> Any: ...
+    def new_cache(self, room: int | None, prompt_tokens: int, lora: str | None = None) -> Any:
+        """`room` is None if its KV may serve other requests too."""
+
     def load_lora(self, key: str, folder: str) -> None: ...
     def unload_lora(self, key: str) -> None: ...
 
@@ -45,10 +47,12 @@ class Model(Protocol):
     ) -> NDArray[np.float32]:
         """Add `tokens` to the cache, layer by layer, and return the logits of the next one."""
 
-    def store(self, cache: Any, layer: int, pool: kvbus.KVPool, rows: Pages) -> None:
-        """Copy the latest tokens of one layer into these token rows of the pool."""
+    def store(
+        self, cache: Any, pool: kvbus.KVPool, pages: Pages, start: int, layers: range | None = None
+    ) -> None:
+        """Copy its tokens from `start` on into the pool. `pages` begins with token 0."""
 
-    def load(self, cache: Any, pool: kvbus.KVPool, rows: Pages) -> None: ...
+    def load(self, cache: Any, pool: kvbus.KVPool, pages: Pages, num_tokens: int) -> None: ...
 
     def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
         """The likeliest answer, by another way than `step`, to check workers against."""

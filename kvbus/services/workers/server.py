@@ -14,6 +14,7 @@ from kvbus import KVBusError, UsageError, control
 from kvbus.errors import hint
 from kvbus.messages import commands
 from kvbus.services import devices
+from kvbus.services.serving import jobs
 from kvbus.services.workers import weights
 from kvbus.services.workers.model import Weights
 from kvbus.services.workers.profiler import Profile
@@ -24,11 +25,7 @@ if TYPE_CHECKING:
 
 
 class WorkerServer(control.Server):
-    """What a worker's agent announces and commands. `trouble` says why its service is not ready.
-
-    Attributes:
-        sessions: Each open session's tokens, which gateways read and write.
-    """
+    """What a worker's agent announces and commands. `trouble` says why its service is not ready."""
 
     def __init__(
         self, worker: Worker, url: str, secret: str, trouble: Callable[[], str | None]
@@ -38,15 +35,16 @@ class WorkerServer(control.Server):
         self._trouble = trouble
         self._groups: dict[str, TrainerGroup] = {}
         self._snapshot: dict[str, bytes] | None = None
-        self.sessions: dict[str, list[int]] = {}
+        self.sessions = worker.sessions
         self.info = control.ServerInfo(
             name=worker.manager.name,
-            role=worker.manager.role,
+            role=worker.manager.serves,
             engine="kvbus",
             url=url,
             instances=(worker.manager.name,),
             models=(model.name,),
             secret=secret,
+            features=(jobs.TURNS, jobs.MIGRATION, jobs.RESUME),
         )
         self.lora_table = control.LoraTable(
             lambda lora: worker.between_steps(model.load_lora, str(lora.id), lora.path),
@@ -70,7 +68,12 @@ class WorkerServer(control.Server):
         return {
             "requests": {"running": len(worker.requests), "limit": worker.settings.max_requests},
             "memory": {"pages": worker.pool.pages, "free_pages": worker.pages.available},
-            "model": {"steps": worker.steps, "sessions": len(self.sessions)},
+            "cache": {"held_pages": worker.pages.held},
+            "model": {
+                "steps": worker.steps,
+                "computed_tokens": worker.computed_tokens,
+                "sessions": len(self.sessions),
+            },
         }
 
     async def get(self, query: control.Get, deadline: float) -> dict[str, Any]:
@@ -84,8 +87,18 @@ class WorkerServer(control.Server):
             request.stop(f"an operator aborted room {request.room}{why}")
         return f"aborted {len(requests)} requests" if requests else ""
 
+    @contextlib.asynccontextmanager
+    async def migrating(self) -> AsyncIterator[None]:
+        self._worker.migrations += 1
+        try:
+            yield
+        finally:
+            self._worker.migrations -= 1
+
     async def flush(self, command: control.Flush, deadline: float) -> str:
-        return "a worker keeps no KV beyond a request, so it had no prefix cache to drop"
+        held = self._worker.pages.held
+        self._worker.pages.clear()
+        return f"dropped {held} cached pages"
 
     async def slow_down(self, command: control.SlowDown, deadline: float) -> None:
         self._worker.step_delay_s = command.seconds
@@ -121,6 +134,7 @@ class WorkerServer(control.Server):
             raise UsageError(f"its pool is on {device}, and these workers release only host memory")
         if command.tags == ("cuda_graph",):
             raise self.lacks("CUDA graphs")
+        self._worker.pages.clear()
         if "weights" in (command.tags or ["weights"]):
             await self._worker.between_steps(weights.park, self._model)
 
@@ -189,6 +203,7 @@ class WorkerServer(control.Server):
         if query.action == "checksum":
             return await run(weights.checksum, model)
         if query.action == "reset":
+            self._worker.pages.clear()
             await run(weights.scramble, model)
             return None
         now = await run(weights.digests, model)
@@ -209,6 +224,7 @@ class WorkerServer(control.Server):
 
     async def _write(self, new: Weights, update: control.WeightsUpdate) -> str:
         async with update:
+            self._worker.pages.clear()
             await self._worker.between_steps(self._model.write_weights, new)
             # Two updates may share a version, as when their folder was written to in between.
             checksum = await self._worker.between_steps(weights.checksum, self._model, False)
@@ -234,6 +250,7 @@ class WorkerServer(control.Server):
     async def close_session(self, command: control.CloseSession, deadline: float) -> None:
         if self.sessions.pop(command.id, None) is None:
             raise UsageError(f"there is no open session {command.id!r}")
+        self._worker.pages.end_session(command.id)
 
 
 def _left(deadline: float) -> float:

@@ -21,13 +21,19 @@ from kvbus.services.serving.jobs import Refusal
 from kvbus.services.serving.ports import http_url
 from kvbus.services.serving.service import Service, shows_key, until
 from kvbus.services.serving.settings import WorkerSettings
+from kvbus.services.workers import prompts
 from kvbus.services.workers.server import WorkerServer
 from kvbus.services.workers.worker import Worker
 
 log = logging.getLogger("kvbus")
 
 Job = jobs.PrefillJob | jobs.DecodeJob
-_JOBS: dict[Role, type[Job]] = {"prefill": jobs.PrefillJob, "decode": jobs.DecodeJob}
+
+
+class _AnyJob(msgspec.Struct):
+    """The field that only a decode's job has."""
+
+    prefill: str | None = None
 
 
 class WorkerService(Service):
@@ -39,13 +45,14 @@ class WorkerService(Service):
         super().__init__(settings)
         self._role: Role = role
         self._name = name
-        self._jobs: msgspec.json.Decoder[Job] = msgspec.json.Decoder(_JOBS[role])
         self._secret = secrets.token_hex(16)  # only those who can hear the bus may give it work
         self.app.middlewares.append(self._guard)
         self.app.router.add_post("/run", self._run)
         self.app.router.add_post("/tokenize", self._tokenize)
         self.app.router.add_post("/detokenize", self._detokenize)
         self.app.router.add_post("/session", self._session)
+        self.app.router.add_post("/offer", self._offer)
+        self.app.router.add_post("/stay", self._stay)
 
     async def start(self) -> None:
         self._worker = await asyncio.to_thread(Worker, self._role, self._name, self._settings)
@@ -68,6 +75,7 @@ class WorkerService(Service):
     async def drain(self, deadline: float) -> None:
         worker = self._worker
         worker.pause = f"{self._name} is shutting down"
+        worker.migrations += 1
         self._agent.announce()
         # Not the manager's drain: that would refuse the rooms of requests that were just admitted.
         if not await until(lambda: not worker.requests, deadline):
@@ -87,17 +95,20 @@ class WorkerService(Service):
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         job = msgspec.json.decode(await request.read(), type=jobs.TokenizeJob)
-        tokens = await self._worker.between_steps(self._worker.tokenize, job)
+        tokens = await self._worker.between_steps(prompts.tokenize, self._worker.model, job)
         context = self._worker.model.context_tokens
         return web.json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         job = msgspec.json.decode(await request.read(), type=jobs.DetokenizeJob)
-        text = await self._worker.between_steps(self._worker.detokenize, job)
+        text = await self._worker.between_steps(prompts.detokenize, self._worker.model, job)
         return web.json_response({"prompt": text})
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
-        job = self._jobs.decode(await request.read())
+        body = await request.read()
+        role = "prefill" if msgspec.json.decode(body, type=_AnyJob).prefill is None else "decode"
+        kind: type[Job] = jobs.PrefillJob if role == "prefill" else jobs.DecodeJob
+        job = msgspec.json.decode(body, type=kind)
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         await response.prepare(request)
         started, code, outcome = time.monotonic(), "hung_up", "the gateway hung up"
@@ -123,7 +134,7 @@ class WorkerService(Service):
                 "traceparent": request.headers.get("traceparent"),
                 "seconds": round(time.monotonic() - started, 6),
             }
-            log.info("%s: %s", self._role, outcome, extra=facts)
+            log.info("%s: %s", role, outcome, extra=facts)
         return response
 
     async def _lines(self, job: Job) -> AsyncGenerator[jobs.Line]:
@@ -145,7 +156,22 @@ class WorkerService(Service):
             return web.Response(status=404)
         if job.tokens is not None:
             sessions[job.id] = job.tokens
-        return web.json_response(sessions[job.id])
+        held = {jobs.HELD_HEADER: str(self._worker.pages.session_tokens(job.id))}
+        return web.json_response(sessions[job.id], headers=held)
+
+    async def _offer(self, request: web.Request) -> web.Response:
+        job = msgspec.json.decode(await request.read(), type=jobs.PrefillJob)
+        assert self._server.lora_table is not None
+        lora = next(
+            (each for each in self._server.lora_table.served if each.name == job.lora), None
+        )
+        return web.json_response(
+            0 if job.lora and not lora else await self._worker.offer(job, lora)
+        )
+
+    async def _stay(self, request: web.Request) -> web.Response:
+        self._worker.stay(msgspec.json.decode(await request.read(), type=jobs.StayJob).room)
+        return web.Response()
 
 
 def _as_refusal(error: Exception, room: int) -> Refusal:

@@ -1,7 +1,8 @@
 """A model that needs no torch and no download, and answers by repeating the prompt.
 
 Its tokens are bytes. Each token's KV spells out the token, and the rest of it is a pattern of the
-room, the position and the weights. Decode reads the prompt back from the KV, and checks every byte.
+position, the weights and the earlier tokens; or of the room, if the KV serves no other request.
+Whoever loads it reads the tokens back from the KV, and checks every byte.
 
 Its LoRA is one tensor, `shift`, which is added to each byte of the answer, and to the pattern.
 """
@@ -31,10 +32,10 @@ _WORDS = _HEADS * _HEAD_DIM
 class _Cache:
     """The synthetic model's state for one request: its room, its LoRA, its tokens so far."""
 
-    room: int
+    room: int | None
+    prompt_tokens: int
     shift: int = 0
     tokens: list[int] = field(default_factory=list)
-    prompt_tokens: int | None = None  # known once the prompt is whole
 
 
 class Synthetic:
@@ -71,8 +72,8 @@ class Synthetic:
     def decode(self, tokens: list[int]) -> str:
         return bytes(token for token in tokens if token != _END).decode(errors="replace")
 
-    def new_cache(self, room: int, lora: str | None = None) -> _Cache:
-        return _Cache(room, self._shifts[lora])
+    def new_cache(self, room: int | None, prompt_tokens: int, lora: str | None = None) -> _Cache:
+        return _Cache(room, prompt_tokens, self._shifts[lora])
 
     def load_lora(self, key: str, folder: str) -> None:
         from safetensors.numpy import load_file
@@ -94,34 +95,41 @@ class Synthetic:
         if layer_done:
             for layer in range(_LAYERS):
                 layer_done(layer)
-        prompt_tokens = cache.prompt_tokens or len(cache.tokens)
-        answered = len(cache.tokens) - prompt_tokens
+        answered = max(len(cache.tokens) - cache.prompt_tokens, 0)
         logits = np.full(self.vocabulary, -np.inf, np.float32)
-        token = cache.tokens[answered] if answered < prompt_tokens else _END
+        token = cache.tokens[answered] if answered < cache.prompt_tokens else _END
         logits[token if token == _END else (token + cache.shift) % _END] = 0
         return logits
 
-    def store(self, cache: _Cache, layer: int, pool: kvbus.KVPool, rows: Pages) -> None:
-        start = len(cache.tokens) - len(rows)
+    def store(
+        self,
+        cache: _Cache,
+        pool: kvbus.KVPool,
+        pages: Pages,
+        start: int,
+        layers: range | None = None,
+    ) -> None:
         tokens = np.array(cache.tokens[start:], np.uint32)
         buffers, upload = self._token_rows(pool, "int32"), self._device.upload
-        for number in (layer, _LAYERS + layer):
-            words = self._pattern(cache, number, tokens, start).view(np.int32)
-            buffers[number][upload(rows)] = upload(words.reshape(-1, _HEADS, _HEAD_DIM))
+        rows, before = upload(_rows(pool, pages, start, len(cache.tokens))), cache.tokens[:start]
+        for layer in layers or range(_LAYERS):
+            for number in (layer, _LAYERS + layer):
+                words = self._pattern(cache, number, tokens, before).view(np.int32)
+                buffers[number][rows] = upload(words.reshape(-1, _HEADS, _HEAD_DIM))
 
-    def load(self, cache: _Cache, pool: kvbus.KVPool, rows: Pages) -> None:
-        picked = self._device.upload(rows)
+    def load(self, cache: _Cache, pool: kvbus.KVPool, pages: Pages, num_tokens: int) -> None:
+        picked = self._device.upload(_rows(pool, pages, 0, num_tokens))
         buffers = [
             self._device.download(kv[picked]).view(np.uint32).reshape(-1, _WORDS)
             for kv in self._token_rows(pool, "int32")
         ]
         tokens = np.minimum(buffers[0][:, 0], _END)
         for number, words in enumerate(buffers):
-            wrong = (words != self._pattern(cache, number, tokens, 0)).any(axis=1)
+            wrong = (words != self._pattern(cache, number, tokens, [])).any(axis=1)
             if wrong.any():
                 where = f"token {wrong.argmax()} in buffer {number}"
-                raise kvbus.KVBusError(f"the KV of room {cache.room} is corrupt at {where}")
-        cache.tokens, cache.prompt_tokens = tokens.tolist(), len(rows)
+                raise kvbus.KVBusError(f"the KV is corrupt at {where}")
+        cache.tokens = tokens.tolist()
 
     def generate(self, tokens: list[int], max_tokens: int) -> list[int]:
         return [*tokens, _END][:max_tokens]
@@ -147,12 +155,20 @@ class Synthetic:
             raise kvbus.UsageError(f"can't read {path}: {describe(error)}") from None
 
     def _pattern(
-        self, cache: _Cache, buffer: int, tokens: NDArray[np.uint32], start: int
+        self, cache: _Cache, buffer: int, tokens: NDArray[np.uint32], before: list[int]
     ) -> NDArray[np.uint32]:
-        random = np.random.default_rng([cache.room, buffer])
+        random = np.random.default_rng([cache.room or 0, buffer])
         salt = random.integers(1 << 32, size=_WORDS, dtype=np.uint32)
-        positions = np.arange(start + 1, start + 1 + len(tokens), dtype=np.uint32)
+        positions = np.arange(len(tokens), dtype=np.uint32) + np.uint32(len(before) + 1)
+        if cache.room is None:
+            positions += (np.cumsum(tokens, dtype=np.uint32) + np.uint32(sum(before))) << 17
         words: NDArray[np.uint32] = self._embedding.view(np.uint32)[tokens]
         words += positions[:, None] * (salt | 1) + np.uint32(cache.shift)
         words[:, 0] = tokens
         return words
+
+
+def _rows(pool: kvbus.KVPool, pages: Pages, start: int, stop: int) -> Pages:
+    page, row = np.divmod(np.arange(start, stop), pool.layout.page_size)
+    rows: Pages = pages[page] * pool.layout.page_size + row
+    return rows

@@ -22,6 +22,7 @@ from kvbus.layout.memory import in_host_memory
 from kvbus.layout.model import KVLayout
 from kvbus.layout.moves import Pages
 from kvbus.layout.pool import KVPool
+from kvbus.scheduling.dynamic_cache import DynamicCacheCopier
 from kvbus.services.devices import Device
 from kvbus.services.serving.jobs import Turn
 
@@ -66,7 +67,7 @@ class Transformer:
     def __init__(self, name: str, device: Device | None = None) -> None:
         self.name = name
         self._device = "cpu" if device is None or in_host_memory(device.name) else device.name
-        self._token_rows = functools.lru_cache(1)(_token_rows)
+        self._copier = functools.lru_cache(1)(DynamicCacheCopier)
         try:
             self._network = _load(name, _network).to(self._device)
         except torch.cuda.OutOfMemoryError:
@@ -92,24 +93,14 @@ class Transformer:
         self.stop_tokens: Container[int] = set(stops) if isinstance(stops, list) else {stops}
 
     def layout(self, page_size: int) -> KVLayout:
-        """Read off a real cache, because configurations name these sizes in many ways."""
         try:
-            self.step(cache := self.new_cache(0), [0])
-            tensors = _tensors(cache)
-            ((_, heads, _, head_dim),) = {tensor.shape for tensor in tensors}
+            self.step(cache := self.new_cache(0, 1), [0])
+            return DynamicCacheCopier.layout_of(cache, page_size, Path(self.name).name)
         except (AttributeError, TypeError, ValueError, IndexError):
             raise UsageError(
                 f"model {self.name!r} keeps more than a plain K and V for each layer, "
                 "which these workers don't handle"
             ) from None
-        return KVLayout.attention(
-            layers=len(tensors) // 2,
-            kv_heads=heads,
-            head_dim=head_dim,
-            dtype="float32",
-            page_size=page_size,
-            model=Path(self.name).name,
-        )
 
     def encode(self, prompt: str, *, continues: bool = False) -> list[int]:
         return list(self._tokenizer(prompt, add_special_tokens=not continues)["input_ids"])
@@ -127,7 +118,7 @@ class Transformer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def new_cache(self, room: int, lora: str | None = None) -> Any:
+    def new_cache(self, room: int | None, prompt_tokens: int, lora: str | None = None) -> Any:
         cache = _Cache()
         cache.lora = lora
         return cache
@@ -154,20 +145,14 @@ class Transformer:
         return np.asarray(output.logits[0, -1].cpu())
 
     @torch.inference_mode()
-    def store(self, cache: Any, layer: int, pool: KVPool, rows: Pages) -> None:
-        computed = cache.layers[layer].keys, cache.layers[layer].values
-        buffers, index = self._token_rows(pool)[layer :: len(pool.layers)], self._indices(rows)
-        for buffer, tensor in zip(buffers, computed, strict=True):
-            buffer[index] = tensor[0, :, -len(rows) :].transpose(0, 1)
+    def store(
+        self, cache: Any, pool: KVPool, pages: Pages, start: int, layers: range | None = None
+    ) -> None:
+        self._copier(pool).store(cache, pages, start=start, layers=layers)
 
     @torch.inference_mode()
-    def load(self, cache: Any, pool: KVPool, rows: Pages) -> None:
-        index = self._indices(rows)
-        picked = [buffer[index] for buffer in self._token_rows(pool)]
-        tensors = [tensor.transpose(0, 1)[None].contiguous() for tensor in picked]
-        layers = len(tensors) // 2
-        for layer in range(layers):
-            cache.update(tensors[layer], tensors[layers + layer], layer)
+    def load(self, cache: Any, pool: KVPool, pages: Pages, num_tokens: int) -> None:
+        self._copier(pool).load(cache, pages, num_tokens)
 
     def weights(self) -> Mapping[str, NDArray[np.float32]]:
         return _Weights(self._parameters)
@@ -201,7 +186,7 @@ class Transformer:
         return list(output[0, len(tokens) :].tolist())
 
     def _indices(self, numbers: Any) -> torch.Tensor:
-        """A blocking copy would wait for every queued kernel, once for each layer."""
+        """A blocking copy would wait for every queued kernel."""
         return torch.as_tensor(numbers).to(self._device, non_blocking=True)
 
 
@@ -220,16 +205,6 @@ def _context_tokens(config: Any) -> int:
     return int(
         min([getattr(config, "max_position_embeddings", 0) or limits.TOKENS_PER_ROOM, *original])
     )
-
-
-def _token_rows(pool: KVPool) -> list[torch.Tensor]:
-    """Views of the pool's buffers as [tokens, heads, head_dim]."""
-    return [paged.flatten(0, 1) for paged in pool.tensors()]
-
-
-def _tensors(cache: Any) -> list[torch.Tensor]:
-    """In a pool's order: the K layers, then the V layers."""
-    return [layer.keys for layer in cache.layers] + [layer.values for layer in cache.layers]
 
 
 def _network(name: str) -> Any:

@@ -10,258 +10,204 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from collections.abc import AsyncGenerator
+from dataclasses import asdict
 from functools import partial
-from typing import Any, Literal, TypeVar
-
-import numpy as np
 
 import kvbus
 from kvbus.control import Lora
 from kvbus.layout.moves import Pages
-from kvbus.services import devices
 from kvbus.services.serving import jobs
-from kvbus.services.serving.jobs import Accepted, DecodeJob, PrefillJob, Refusal, Sent, Token
-from kvbus.services.serving.settings import WorkerSettings
-from kvbus.services.workers import model
+from kvbus.services.serving.jobs import Accepted, DecodeJob, Moving, PrefillJob, Sent, Token
+from kvbus.services.workers import model, prompts
 from kvbus.services.workers.answer import Answer, tail_of
-from kvbus.services.workers.profiler import Profile
+from kvbus.services.workers.rank import WorkerRank
+from kvbus.services.workers.requests import Request, in_background, succeeds
 
-_LONGEST_TOKEN = 32  # characters, as a mean over a prompt
-
-T = TypeVar("T")
-Handle = TypeVar("Handle", kvbus.KVSender, kvbus.KVReceiver)
-
-
-@dataclass
-class Request:
-    """A request that a worker is running: its room, its handle, and why it was stopped."""
-
-    room: int
-    handle: kvbus.KVSender | kvbus.KVReceiver | None = None
-    stopped: Refusal | None = None
-
-    def stop(self, reason: str, code: str = "aborted") -> None:
-        self.stopped = Refusal(503, code, reason)
-        if self.handle:
-            self.handle.abort(reason)
-
-    def check(self) -> None:
-        if self.stopped:
-            raise self.stopped
-        if self.handle and (error := self.handle.error):
-            raise Refusal(503, error.code, error.message)
+_KEEP_S = 2.0  # for a gateway to bring another decode, after it has lost one
+_FIRST_MOVE_PAUSE_S, _LAST_MOVE_PAUSE_S = 0.25, 4.0  # between a request's tries to migrate
 
 
-class Worker:
-    """One rank: a model, its pool and its manager."""
-
-    def __init__(
-        self, role: Literal["prefill", "decode"], name: str, settings: WorkerSettings
-    ) -> None:
-        self.settings = settings
-        self.device = devices.find(settings.device)
-        self.model = model.load(settings.model, self.device)
-        self.pool = kvbus.KVPool.allocate(
-            self.model.layout(settings.page_size),
-            pages=kvbus.page_count(settings.pool_tokens, settings.page_size),
-            aux_slots=settings.max_requests,
-            aux_bytes=kvbus.FirstToken.nbytes(),
-            device=self.device.name,
-        )
-        self.pages = kvbus.PageAllocator(self.pool.pages)
-        self.slots = kvbus.AuxSlots(self.pool)
-        self.manager = kvbus.KVManager(role, name, self.pool, **settings.manager_options())
-        self.requests: dict[int, Request] = {}
-        self.pause: str | None = None  # why it takes no new requests
-        self.origin: dict[str, str] = {}  # once it has been updated, a digest of its weights
-        self.step_delay_s = 0.0
-        self.steps = 0
-        self.profile: Profile | None = None
-        # One thread, so a cancelled request's last step ends before its pages are written again.
-        self.model_thread = ThreadPoolExecutor(1, "model", self.device.bind)
-        self._fences: set[asyncio.Future[kvbus.KVPoll]] = set()
+class Worker(WorkerRank):
+    """Runs either half, whichever role it serves. So a change of role disturbs no request."""
 
     async def prefill(
         self, job: PrefillJob, lora: Lora | None = None
     ) -> AsyncGenerator[Accepted | Sent]:
-        def open_sender(room: int) -> kvbus.KVSender:
-            # With the digest as its tag, KV goes only to a decode with the same LoRA's content.
-            return self.manager.sender(room, tag=lora.digest if lora else None, origin=self.origin)
-
-        with self._admit(job.room) as request:
-            tokens, max_tokens = await self._compute(request, self._read_prompt, job)
+        with self.admit(job, lora) as request, contextlib.ExitStack() as stack:
+            tokens, max_tokens = await self.compute(request, prompts.read, self.model, job)
+            known = tokens if job.reuse else []
+            self.new_cache(request, len(tokens) - job.answered, reuse=job.reuse)
+            with contextlib.ExitStack() as pulled:
+                if 0 < job.held_tokens < len(known):
+                    await self._pull(request, job, tokens[: job.held_tokens], pulled)
+                # The last token is always computed, for its logits.
+                pages, cached, slot = stack.enter_context(
+                    self.pages_for(request, known[:-1], len(tokens))
+                )
+            sender = self.manager.sender(
+                job.room, claims=job.claims, keep=_KEEP_S * job.reuse, **request.labels(known)
+            )
+            request.hand_off = request.opened(sender)
+            sender.init(len(tokens), aux_index=slot)
+            added = [] if job.history is None else tokens[len(job.history) :]
             tail = (
                 [] if job.messages else tail_of(self.model, tokens)
             )  # a chat's answer starts anew
-            with self._room(request, len(tokens), open_sender) as (sender, pages, slot):
-                sender.init(len(tokens), aux_index=slot)
-                added = [] if job.history is None else tokens[len(job.history) :]
-                yield Accepted(len(tokens), max_tokens, added, tail)
+            yield Accepted(len(tokens), max_tokens, added, tail, known, cached)
 
-                cache, size = self._new_cache(job.room, lora), self.settings.page_size
-                step = kvbus.page_count(self.settings.chunk_tokens, size)
-                for first in range(0, len(pages), step):
-                    chunk = tokens[first * size : (first + step) * size]
-                    send = partial(self._send, sender, cache, pages[first : first + step], chunk)
-                    logits = await self._step(request, cache, chunk, send)
+            size = self.settings.page_size
+            if cached:
+                sender.send(pages[: cached // size], ready=self.device.event(), last=False)
+                await self.compute(request, self.load, request, pages, cached)
+            step = kvbus.page_count(self.settings.chunk_tokens, size) * size
+            for start in range(cached, len(tokens), step):
+                send = partial(self._send, request, sender, pages, range(start, start + step))
+                await self.slow_down(request)
+                logits = await self.step(request, tokens[start : start + step], send)
+            self.pages.keep(known, pages, request.scope)
 
-                token = model.sample(logits, job.sampling, len(tokens))
-                self.slots.write(slot, kvbus.FirstToken(room=job.room, output_id=token))
-                sender.send([], last=True)  # aux is read now
-                computed = time.perf_counter()
-                await sender
-                request.check()
-            yield Sent({**asdict(sender.stats), "handoff_s": time.perf_counter() - computed})
+            token = model.sample(logits, job.sampling, len(tokens))
+            self.slots.write(slot, kvbus.FirstToken(room=job.room, output_id=token))
+            sender.send([], last=True)  # aux is read now
+            computed = time.perf_counter()
+            await sender
+            request.check()
+        yield Sent({**asdict(sender.stats), "handoff_s": time.perf_counter() - computed})
 
-    async def decode(self, job: DecodeJob, lora: Lora | None = None) -> AsyncGenerator[Token]:
-        def open_receiver(room: int) -> kvbus.KVReceiver:
-            return self.manager.receiver(
-                job.prefill, room, tag=lora.digest if lora else None, origin=self.origin
-            )
+    async def decode(
+        self, job: DecodeJob, lora: Lora | None = None
+    ) -> AsyncGenerator[Token | Moving]:
+        with self.admit(job, lora) as request:
+            tokens, start = list(job.tokens), (len(job.tokens) or job.num_tokens) - job.answered
+            self.new_cache(request, start, reuse=bool(tokens))
+            token = await self._receive(request, job)
+            answer, last = Answer(self.model, job, tokens[start:]), tokens[-1:]
+            room = job.room if job.first_token or not job.claim else None
+            move_at, move_pause_s = 0.0, _FIRST_MOVE_PAUSE_S
 
-        with self._admit(job.room) as request:
-            cache = self._new_cache(job.room, lora)
-            with self._room(request, job.num_tokens, open_receiver) as (receiver, pages, slot):
-                receiver.init(pages, job.num_tokens, aux_index=slot, ready=self.device.event())
-                await receiver
-                rows = self._rows(pages, job.num_tokens)
-                await self._compute(request, self._load, cache, rows)
-                token = self.slots.read(slot, job.room).output_id
+            def must_move() -> bool:
+                return self.migrates and bool(job.tokens) and time.monotonic() >= move_at
 
-            answer = Answer(self.model, job)
-            while not (output := answer.add(token)).finish:
+            while True:
+                if token is None:
+                    logits = await self.step(request, last)
+                    token = model.sample(logits, job.sampling, start + len(answer.tokens))
+                output, last, token = answer.add(token), [token], None
+                if output.finish:
+                    break
+                tokens += last
                 yield output
-                logits = await self._step(request, cache, [token])
-                token = model.sample(logits, job.sampling, job.num_tokens + len(answer.tokens))
+                while await self.slow_down(request, unless=must_move):
+                    async with contextlib.aclosing(self._migrate(request, tokens, room)) as move:
+                        async for line in move:
+                            yield line
+                    room, move_at = None, time.monotonic() + move_pause_s
+                    move_pause_s = min(2 * move_pause_s, _LAST_MOVE_PAUSE_S)
+            if job.tokens:  # ahead of the last token, which the next turn may follow at once
+                with contextlib.ExitStack() as stack:
+                    await self._store(request, tokens, stack, job.session)
             yield output
 
-    def tokenize(self, job: jobs.TokenizeJob) -> list[int]:
-        self._refuse_if_endless(len(job.prompt) + sum(len(t.content) + 1 for t in job.messages))
-        if job.messages:
-            return self.model.encode_chat(job.messages)
-        return self.model.encode(job.prompt, continues=not job.add_special_tokens)
+    async def offer(self, job: PrefillJob, lora: Lora | None) -> int:
+        """Open a return of what it holds of this prompt, and say how many tokens that is."""
+        tokens, _ = await asyncio.to_thread(prompts.read, self.model, job)
+        request = self.new_request(job, lora)
+        with contextlib.ExitStack() as stack:
+            pages, held = self.pages.find(tokens[:-1], request.scope)
+            stack.enter_context(request.holding(partial(self.pages.free, pages)))
+            if not held or self.manager.health().reason:
+                return 0
+            labels = request.labels(tokens[:held], 4 * self.settings.peer_timeout)
+            sender = request.opened(self.manager.sender(job.room, kind="return", **labels))
+            sender.init(held)
+            sender.send(pages, ready=self.device.event())
+            in_background(asyncio.ensure_future(sender), stack.pop_all().close)
+        return held
 
-    def detokenize(self, job: jobs.DetokenizeJob) -> str:
-        return self.model.decode(self._checked(job.tokens))
+    def stay(self, room: int) -> None:
+        """No other decode takes the request that is migrating in this room."""
+        for request in self.requests.values():
+            if request.migration and request.migration.room == room:
+                request.migration.abort("no other decode took its request")
 
-    async def between_steps(self, work: Callable[..., T], *args: Any) -> T:
-        return await asyncio.wrap_future(self.model_thread.submit(work, *args))
+    async def _pull(
+        self, request: Request, job: PrefillJob, tokens: list[int], stack: contextlib.ExitStack
+    ) -> None:
+        """Fetch an earlier turn's KV into the page cache, for as long as `stack` is open."""
+        with self.pages_for(request, tokens, len(tokens), 0) as (pages, cached, _):
+            labels = request.labels(tokens, self.settings.peer_timeout)
+            receiver = self.manager.receiver(job.holder, job.room, kind="return", **labels)
+            request.opened(receiver)
+            receiver.init(pages, len(tokens), prefix_tokens=cached, ready=self.device.event())
+            if await succeeds(receiver):
+                self.pages.keep(tokens, pages, request.scope)
+                stack.callback(self.pages.free, self.pages.find(tokens, request.scope).pages)
 
-    def _new_cache(self, room: int, lora: Lora | None) -> Any:
-        return self.model.new_cache(room, str(lora.id) if lora else None)
+    async def _receive(self, request: Request, job: DecodeJob) -> int | None:
+        """Load the room, and return the first token. Without one, the last is left to a step."""
+        count, known = job.num_tokens, job.tokens[: job.num_tokens]
+        with self.pages_for(request, known, count) as (pages, cached, slot):
+            receiver = self.manager.receiver(
+                job.prefill,
+                job.room if job.migration is None else job.migration,
+                **({"claim": job.claim} if job.migration is None else {"kind": "migration"}),
+                **request.labels(known),
+            )
+            request.hand_off = request.opened(receiver)
+            aux = slot if job.first_token else None
+            receiver.init(pages, count, aux, prefix_tokens=cached, ready=self.device.event())
+            await receiver
+            loaded = count if job.first_token else len(job.tokens) - 1
+            await self.compute(request, self.load, request, pages, loaded)
+            self.pages.keep(known, pages, request.scope)
+            return self.slots.read(slot, job.room).output_id if job.first_token else None
+
+    async def _migrate(
+        self, request: Request, tokens: list[int], room: int | None
+    ) -> AsyncGenerator[Moving]:
+        """Offer the KV of all tokens but the last. It raises once another decode has that.
+
+        A first try takes the request's own room id, under which `kvbus why` then shows it.
+        """
+        room, known = room or secrets.randbits(62), tokens[:-1]
+        with contextlib.ExitStack() as stack:
+            if (pages := await self._store(request, known, stack)) is None:
+                return
+            labels = request.labels(known, 2 * self.settings.peer_timeout)
+            sender = self.manager.sender(room, kind="migration", **labels)
+            request.migration = request.opened(sender)
+            sender.init(len(known))
+            sender.send(pages, ready=self.device.event())
+            yield Moving(room)
+            if await succeeds(sender):
+                raise jobs.Refusal(503, jobs.MOVED, f"{self.manager.name} has moved the request")
+
+    async def _store(
+        self,
+        request: Request,
+        tokens: list[int],
+        stack: contextlib.ExitStack,
+        session: str | None = None,
+    ) -> Pages | None:
+        """Put the request's KV into the page cache, unless the pool is too full or too small."""
+        try:
+            pages, cached, _ = stack.enter_context(self.pages_for(request, tokens, len(tokens), 0))
+        except jobs.Refusal:
+            return None
+        await self.compute(request, self.model.store, request.cache, self.pool, pages, cached)
+        self.pages.keep(
+            tokens, pages, request.scope, session=session if session in self.sessions else None
+        )
+        return pages
 
     def _send(
-        self, sender: kvbus.KVSender, cache: Any, pages: Pages, chunk: list[int], layer: int
+        self, request: Request, sender: kvbus.KVSender, pages: Pages, tokens: range, layer: int
     ) -> None:
         """One layer of one chunk. It moves while the next layer is computed."""
-        self.model.store(cache, layer, self.pool, self._rows(pages, len(chunk)))
-        sender.send(pages, layers=range(layer, layer + 1), ready=self.device.event(), last=False)
-
-    def _load(self, cache: Any, rows: Pages) -> None:
-        """Copy a room out of the pool. Its pages are freed next, so wait until they are read."""
-        self.model.load(cache, self.pool, rows)
-        self.device.synchronize()
-
-    @contextlib.contextmanager
-    def _admit(self, room: int) -> Iterator[Request]:
-        if reason := self.pause or self.manager.health().reason:
-            raise Refusal(503, "unavailable", reason)
-        if len(self.requests) >= self.settings.max_requests:
-            raise self._overloaded(f"it is at its limit of {self.settings.max_requests} requests")
-        if self.requests.setdefault(room, request := Request(room)) is not request:
-            raise Refusal(409, "room_in_use", f"room {room} is already running")
-        try:
-            yield request
-        finally:
-            del self.requests[room]
-
-    @contextlib.contextmanager
-    def _room(
-        self, request: Request, num_tokens: int, open_room: Callable[[int], Handle]
-    ) -> Iterator[tuple[Handle, Pages, int]]:
-        """An open room with pages and an aux slot, which are freed only once it is final.
-
-        It refuses rather than waits for pages: two sides that each wait can wait for each other.
-        """
-        count = kvbus.page_count(num_tokens, self.settings.page_size)
-        if count > self.pool.pages:
-            held = self.pool.pages * self.settings.page_size
-            reason = f"the prompt has {num_tokens} tokens, and the pool holds {held}"
-            raise Refusal(400, "context_length_exceeded", reason)
-        if count > self.pages.available or not self.slots.available:
-            raise self._overloaded("its pool is full")
-        request.handle = handle = open_room(request.room)
-        pages, slot = self.pages.allocate(count), self.slots.allocate()
-        assert pages is not None
-        assert slot is not None
-
-        def free(_: object = None) -> None:
-            self.pages.free(pages)
-            self.slots.free(slot)
-
-        try:
-            yield handle, pages, slot
-        finally:
-            handle.abort("its request was given up")
-            handle.clear()
-            if handle.poll() in (kvbus.KVPoll.Success, kvbus.KVPoll.Failed):
-                free()
-            else:
-                self._fences.add(fence := asyncio.ensure_future(handle))
-                fence.add_done_callback(self._fences.discard)
-                fence.add_done_callback(free)
-
-    async def _step(self, request: Request, *args: Any) -> Any:
-        began = time.monotonic()
-        while time.monotonic() < began + self.step_delay_s:  # an operator may change it meanwhile
-            request.check()
-            await asyncio.sleep(0.01)
-        return await self._compute(request, self._run_step, *args)
-
-    def _run_step(self, *args: Any) -> Any:
-        self.steps += 1
-        with self.profile.step(self.steps) if self.profile else contextlib.nullcontext():
-            return self.model.step(*args)
-
-    async def _compute(self, request: Request, work: Callable[..., T], *args: Any) -> T:
-        request.check()
-        return await self.between_steps(work, *args)
-
-    def _read_prompt(self, job: PrefillJob) -> tuple[list[int], int]:
-        if isinstance(job.prompt, str):
-            tokens = self.tokenize(jobs.TokenizeJob(job.prompt, job.messages, not job.history))
-        else:
-            tokens = self._checked(job.prompt)
-        tokens = [*(job.history or ()), *tokens]
-        if not tokens:
-            raise kvbus.UsageError("the prompt has no tokens")
-        left = self.model.context_tokens - len(tokens)
-        if (job.max_tokens or 1) > left:
-            reason = (
-                f"the prompt's {len(tokens)} tokens and an answer of {job.max_tokens or 1} "
-                f"don't fit in the model's context of {self.model.context_tokens}"
-            )
-            raise Refusal(400, "context_length_exceeded", reason)
-        return tokens, job.max_tokens or left
-
-    def _checked(self, tokens: list[int]) -> list[int]:
-        self._refuse_if_endless(len(tokens))
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
-            raise kvbus.UsageError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
-        return tokens
-
-    def _refuse_if_endless(self, length: int) -> None:
-        if length > _LONGEST_TOKEN * self.model.context_tokens:  # too slow to even tokenize
-            reason = f"the prompt is far over the model's context of {self.model.context_tokens}"
-            raise Refusal(400, "context_length_exceeded", reason)
-
-    def _rows(self, pages: Pages, num_tokens: int) -> Pages:
-        size = self.settings.page_size
-        return (pages[:, None] * size + np.arange(size)).ravel()[:num_tokens]
-
-    def _overloaded(self, why: str) -> Refusal:
-        return Refusal(429, "overloaded", f"{self.manager.name} is overloaded: {why}")
+        size, layers = self.settings.page_size, range(layer, layer + 1)
+        self.model.store(request.cache, self.pool, pages, tokens.start, layers)
+        chunk = pages[tokens.start // size : tokens.stop // size]
+        sender.send(chunk, layers=layers, ready=self.device.event(), last=False)

@@ -87,6 +87,8 @@ class AscendEngine(Engine):
         return known[name.upper()]
 
     def _start(self, context: TransportContext, device_id: int, op_type: Any) -> None:
+        if context.both_ways:
+            raise KVBusError("MemFabric starts as Prefill or as Decode, so it can't serve 'both'")
         host = context.advertise_host
         # Each decode rank runs a store of its own, at its session's address, so there is none to
         # create or share. Of the store's URL, MemFabric 1.3 reads only the scheme.

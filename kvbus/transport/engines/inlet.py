@@ -26,12 +26,12 @@ class EngineInlet(StreamEnd, Inlet):
     have landed. For a piece written in place it only waits for the sender's LANDED.
     """
 
-    def __init__(self, sock: socket.socket, staging: Staging, stall_s: float) -> None:
+    def __init__(self, sock: socket.socket, staging: Staging, stall_s: float, spared: int) -> None:
         super().__init__(sock)
         self._staging = staging
         self._stall_s = stall_s
         self._starved_since: float | None = None
-        self._held = HeldRuns(staging)
+        self._held = HeldRuns(staging, spared)
         # Of the piece under way: its size, its blocks' size, and how many have no slot yet.
         self._nbytes = self._block_bytes = self._ungranted = 0
         # Of the oldest run: where in the piece it starts, and how many of its blocks have landed.

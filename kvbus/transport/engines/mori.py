@@ -76,7 +76,7 @@ class MoriEngine(Engine):
             with _starting, mori_calls.doing("start"):
                 self._reserve_locked_memory(len(nics))
                 self._nics = mori_setup.nics_that_register(library, nics, regions, named=named)
-                if not context.sends:
+                if context.receives:
                     mori_setup.keep_to_rails(self._nics, regions)
                 self._engine = library.IOEngine(self._key, library.IOEngineConfig(host, 0))
                 with mori_setup.only_nics(self._nics):

@@ -133,7 +133,7 @@ class NixlEngine(Engine):
         if self._backend == _UCX:  # the others keep the thread and the delay that they default to
             # A receiver's thread answers connections, and lands the bytes where UCX has no RDMA.
             # A sender needs none: its writers drive UCX as they poll.
-            config.useProgThread = not context.sends
+            config.useProgThread = context.receives
             config.pthrDelay = _IDLE_WAKE_US
         config.useListenThread = False
         config.syncMode = self.library.NIXL_THREAD_SYNC_STRICT

@@ -8,11 +8,13 @@ other, checked on arrival. Staging lies where the pool does, so device pages sta
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import select
 import socket
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar, NamedTuple
 
@@ -35,6 +37,9 @@ from kvbus.transport.staging import PROBE_BYTES, SLOTS, Staging
 
 _CLOSE_S = 1.0
 _ACCEPT_POLL_MS = 100
+# Receivers leave so many slots free. Two ranks that had granted each other all of theirs would
+# have none to pack into, and would wait for each other.
+_SLOTS_TO_SEND = 4
 
 # Engines and memory that a write may still be using. Freeing them could crash the process.
 _abandoned: list[object] = []
@@ -78,17 +83,23 @@ class EngineTransport(Transport):
         self._engine = self.engine(context, regions)
         self._listener: AuthListener | None = None
         try:
+            if context.receives:
+                engine, slot_bytes = self._engine.descriptor(), staging.slot_bytes
+                destination = peer.Destination(engine, [*regions], places, slot_bytes, fence_s)
+                self._destination = msgspec.msgpack.encode(destination)
             if context.sends:
                 listener = tcp.listen(context, 0)
                 self._port = listener.getsockname()[1]
                 self._listener = AuthListener(listener, "engine", context, self._on_peer)
-            else:
-                engine, slot_bytes = self._engine.descriptor(), staging.slot_bytes
-                destination = peer.Destination(engine, [*regions], places, slot_bytes, fence_s)
-                self._destination = msgspec.msgpack.encode(destination)
         except BaseException:
             self._engine.close()
             raise
+
+    def reversed(self) -> Transport:
+        """Both directions share the engine, the pool's registration and the staging."""
+        receiving = copy.copy(self)
+        receiving.context, receiving._listener = replace(self.context, sends=False), None
+        return receiving
 
     def describe(self) -> bytes:
         if self._listener is None:
@@ -105,7 +116,8 @@ class EngineTransport(Transport):
         except BaseException:
             sock.close()
             raise
-        return EngineInlet(sock, self._state.staging, self._state.stall_s)
+        spared = _SLOTS_TO_SEND if self.context.both_ways else 0
+        return EngineInlet(sock, self._state.staging, self._state.stall_s, spared)
 
     def accept(self, link: Link) -> Outlet:
         invitation = msgspec.msgpack.decode(
@@ -128,6 +140,8 @@ class EngineTransport(Transport):
             raise
 
     def close(self) -> None:
+        if self.context.both_ways and not self.context.sends:
+            return  # the sending transport owns it all
         if self._listener is not None:
             self._listener.close()
         self._state.closing.set()

@@ -95,9 +95,9 @@ class XgmiEngine(Engine):
         self._peers: dict[bytes, _Instance] = {}
         self._lock = threading.Lock()
         # On prefill this one maps nothing. It shows at start that the backend can run.
-        self._own = _Instance(self._library, regions, exports=not context.sends)
+        self._own = _Instance(self._library, regions, exports=context.receives)
         # MoRI only logs a failed export.
-        if not context.sends and not all(any(memory.ipc_handle) for memory in self._own.local):
+        if context.receives and not all(any(memory.ipc_handle) for memory in self._own.local):
             self.close()
             raise KVBusError(
                 f"ROCm can't export memory of {regions[0].device} to another process; "

@@ -71,7 +71,7 @@ class DeferredHost(Host):
         return gpu.driver.test_held() + self.files_held("memfd:test-gpu")
 
     def registered_on(self):
-        (transport,) = self.managers[0]._actor._driver._shared.transports._open.values()
+        (transport,) = self.managers[0]._actor.viewer.driver._shared.transports._open.values()
         return sorted({region.device for region in transport._state.regions})
 
     def expect_writes_in_pairs(self):
@@ -129,7 +129,7 @@ class DeferredHost(Host):
     def work_left_by_an_error(self):
         """How much is still queued when a caller hears that its launch failed halfway."""
         copier, memory = (
-            self.managers[0]._actor._driver._shared.transports.devices.pages,
+            self.managers[0]._actor.viewer.driver._shared.transports.devices.pages,
             np.zeros(64, "u1"),
         )
         launch = copier.device.launch

@@ -95,11 +95,7 @@ class HandOff:
         usable = not (decode.trouble or decode.suspect) and fits(prefill, decode, search.model)
         other = decode if usable else self._pool.decode_for(prefill, search) or decode
         while True:
-            if other is not decode:
-                attempt.release(decode)
-                attempt.servers.remove(decode)
-                attempt.take(decode := other)
-                self._pool.note(decode, search)
+            attempt.swap(decode, decode := other)
             try:
                 async with answers.of(
                     self._client, decode, attempt, body, stream=call.stream

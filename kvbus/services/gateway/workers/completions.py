@@ -13,7 +13,15 @@ from kvbus.errors import hint
 from kvbus.services.gateway.calls import Call, invalid
 from kvbus.services.gateway.output import event
 from kvbus.services.gateway.routes import CHAT, DONE
-from kvbus.services.serving.jobs import Positive, PrefillJob, Refusal, Sampling, Token, Turn
+from kvbus.services.serving.jobs import (
+    Accepted,
+    Positive,
+    PrefillJob,
+    Refusal,
+    Sampling,
+    Token,
+    Turn,
+)
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
@@ -52,10 +60,10 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "spaces_between_special_tokens": (True,),
     "add_generation_prompt": (True,),
 }
-# `n` has been split into calls, and the workers have no cache for a key or a salt to steer.
+# `n` has been split into calls, and a prompt is found by its text, with no key.
 _IGNORED = {
     *("model", "stream", "n", "user", "metadata", "store", "service_tier", "parallel_tool_calls"),
-    *("safety_identifier", "prompt_cache_key", "cache_salt"),
+    *("safety_identifier", "prompt_cache_key"),
 }
 _LONGEST_NEUTRAL = 64  # bytes of JSON
 # Decoding takes time and memory for each value, and there is a comma between any two.
@@ -105,6 +113,7 @@ class _Request(msgspec.Struct, kw_only=True):
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
     stream_options: _StreamOptions | None = None
     session_params: _SessionParams | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
 
 
 class _Completion(_Request, kw_only=True):
@@ -121,7 +130,7 @@ class _Chat(_Request, kw_only=True):
 
 
 class Completion:
-    """One attempt at a request: its prefill job, and its tokens as OpenAI's response."""
+    """A request: its prefill job, and its tokens as OpenAI's response."""
 
     def __init__(self, call: Call, room: int) -> None:
         request = _parse(call)
@@ -130,19 +139,25 @@ class Completion:
         if isinstance(request, _Chat):
             turns = tuple(message.turn() for message in request.messages)
             limit = request.max_completion_tokens or request.max_tokens
-            self.job = PrefillJob(room, "", turns, limit, sampling)
+            self.job = PrefillJob(room, "", turns, limit, sampling, salt=request.cache_salt)
         else:
             limit = request.max_tokens or _DEFAULT_COMPLETION_TOKENS
-            self.job = PrefillJob(room, request.prompt, (), limit, sampling)
+            self.job = PrefillJob(
+                room, request.prompt, (), limit, sampling, salt=request.cache_salt
+            )
         self.stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
         self.session = request.session_params.id if request.session_params else None
         self.ignore_eos = request.ignore_eos
-        self.prompt_tokens = 0
+        self._room = room
+        self._accepted = Accepted(0, 0)
         self._call = call
         self._chat = call.route is CHAT
         self._streams_usage = request.stream_options and request.stream_options.include_usage
         self._created = int(time.time())
         self._texts: list[str] = []
+
+    def accept(self, room: int, accepted: Accepted) -> None:
+        self._room, self._accepted = room, accepted
 
     def add(self, token: Token) -> bytes:
         """What to send for it: events if the client streams, or with the last token the body."""
@@ -171,7 +186,7 @@ class Completion:
         if self._chat:
             prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * self._call.stream
         return {
-            "id": f"{prefix}-{self.job.room}",
+            "id": f"{prefix}-{self._room}",
             "object": kind,
             "created": self._created,
             "model": self._call.model,
@@ -179,8 +194,9 @@ class Completion:
         }
 
     def _usage(self) -> dict[str, Any]:
-        counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": len(self._texts)}
-        return {"usage": {**counts, "total_tokens": sum(counts.values())}}
+        counts = {"prompt_tokens": self._accepted.num_tokens, "completion_tokens": len(self._texts)}
+        details = {"prompt_tokens_details": {"cached_tokens": self._accepted.cached_tokens}}
+        return {"usage": {**counts, "total_tokens": sum(counts.values()), **details}}
 
 
 def _parse(call: Call) -> _Chat | _Completion:

@@ -1,0 +1,1 @@
+"""kvbus's own workers as a gateway's backend."""
