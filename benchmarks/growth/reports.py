@@ -10,12 +10,13 @@ from kvbus.messages import fleet
 from kvbus.messages.fleet import RankId, Report, Series
 from kvbus.messages.wire import Role
 from kvbus.observability import catalog
-from kvbus.observability.rank_metrics import RankMetrics
+from kvbus.observability.rank_metrics import RankMetrics, ReuseMetrics
 
 _TRANSPORTS = ("shm", "tcp")
-_STATES = ("bootstrapping", "waiting_for_input", "transferring", "fencing")
+_STATES = ("bootstrapping", "waiting_for_input", "transferring", "kept", "fencing")
 _IDLE = (
     *RankMetrics(_TRANSPORTS).series(),
+    *ReuseMetrics(["sent"]).series(),
     *(Series(name, (), 0.0) for name in catalog.HEALTH_COUNTERS.values()),
     *(Series(catalog.ROOMS, (state,), 0.0) for state in _STATES),
     *(Series(catalog.PEERS, (name,), 0.0) for name in _TRANSPORTS),

@@ -143,7 +143,7 @@ def _soak(soak: Soak, rooms: int, as_json: bool) -> None:
         table.add_column(style="bold")
         table.add_row("rooms", f"{report['rooms']:,} in {report['seconds']:.0f} s")
         table.add_row("seed", str(report["seed"]))
-        for key in ("faults", "outcomes", "transports"):
+        for key in ("faults", "outcomes", "kinds", "transports"):
             table.add_row(key, ", ".join(f"{n:,} {what}" for what, n in report[key].items()))
         for name, usage in report["usage"].items():
             table.add_row(name, ", ".join(f"{key} {a} to {b}" for key, (a, b) in usage.items()))

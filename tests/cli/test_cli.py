@@ -63,6 +63,7 @@ def test_the_soak_survives_each_kind_of_fault():
     report = json.loads(kvbus("bench", "--chaos", "--rooms", "4000", "--seed", "1", "--json"))
     assert report["faults"] == ONE_OF_EACH_FAULT
     assert report["outcomes"]["success"] > 1000 > report["outcomes"]["aborted"] > 0
+    assert min(report["kinds"][kind] for kind in ("handoff", "return", "migration", "claim")) > 100
     for fault in ("bus_outage", "gil_hold"):  # each outlasts `peer_timeout`, so peers must notice
         assert any(reason.startswith("peer_lost") for reason in report["reasons"][fault])
     assert report["problems"] == []

@@ -173,7 +173,7 @@ def test_loads_come_by_section_and_dp_rank(fleet, operator):
     assert ok(operator.send("p0", control.Loads(("queue",)))) == [{"queue": 10}, {"queue": 11}]
     other, loads = ok(operator.send("p0", control.Loads(dp_rank=1)))
     assert (other, loads["rooms"]["bootstrapping"], loads["rooms"]["oldest"]) == (None, 1, "7")
-    assert loads.keys() == {"health", "rooms", "traffic", "peers", "queue"}
+    assert loads.keys() == {"health", "rooms", "traffic", "reuse", "peers", "queue"}
 
 
 def test_settings_change_while_a_rank_runs(fleet, operator):

@@ -294,9 +294,9 @@ def test_a_connection_that_is_reset_leaves_no_task_and_no_traceback(own_nats, ca
         os.kill(own_nats.pid, signal.SIGSTOP)
         until(lambda: psutil.Process(own_nats.pid).status() == psutil.STATUS_STOPPED)
         prefill.managers[0].add_alias("unread")  # a server that dies with unread bytes resets
-        until(lambda: not actor.mailbox and not actor._driver._bus._queue)
+        until(lambda: not actor.mailbox and not actor.viewer.driver._bus._queue)
         own_nats.stop()
         own_nats.start()
         until(lambda: prefill.health().counters["bus_reconnects"])
-        until(lambda: readers() == len(actor._driver._bus._subjects))
+        until(lambda: readers() == len(actor.viewer.driver._bus._subjects))
     assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []

@@ -6,6 +6,7 @@ from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing
 from kvbus.protocol.prefill_group import PrefillGroup
 from kvbus.protocol.prefill_peer import PrefillPeer
 from kvbus.protocol.receiver import ReceiverRoom
+from kvbus.protocol.shared_sender import SharedSender
 from tests.sim.callers import ReceiverPart, SenderPart
 from tests.sim.episode import PEER_TIMEOUT_S, Episode
 from tests.sim.world import Violation
@@ -15,9 +16,10 @@ from tests.sim.world import Violation
     "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 24))]
 )
 def test_the_promises_hold(seed):
-    outcomes = Episode(seed).run().outcomes
-    assert outcomes["success"] > 0
-    assert outcomes["aborted"] > 0
+    episode = Episode(seed).run()
+    assert episode.outcomes["aborted"] > 0
+    others = {"return", "migration", "claim"} if episode.both else set()
+    assert set(+episode.kinds) == {"handoff", *others}
 
 
 def test_a_seed_replays_exactly():
@@ -26,7 +28,7 @@ def test_a_seed_replays_exactly():
 
 
 @pytest.mark.parametrize("victim", [SenderPart, ReceiverPart])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 3, 6])  # with one-way ranks, so that one side survives
 def test_a_silent_death_sets_error_within_the_peer_timeout_and_a_heartbeat(seed, victim):
     episode = Episode(seed)
     world, job = episode.world, episode.submit(0.0)
@@ -93,6 +95,14 @@ def test_it_finds_crossed_channels_without_pairing_ids(monkeypatch):
 def test_it_finds_a_failure_that_dies_with_its_pairing(monkeypatch):
     monkeypatch.setattr(PrefillGroup, "keep_untold", lambda *_: None)
     finds("promise 3: .* waits, though", range(1, 40), rooms=10)
+
+
+def test_it_finds_a_claim_that_outlives_its_senders_pages(monkeypatch):
+    def close(self, error):
+        self._node.end_sharing(self._terms, error)
+
+    monkeypatch.setattr(SharedSender, "_close", close)
+    finds("promise 1", range(2, 60, 3))
 
 
 def test_it_finds_stuck_rooms_without_repeats(monkeypatch):

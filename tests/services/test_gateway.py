@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -88,6 +89,7 @@ def test_several_prompts_and_samples_come_back_as_one_answer(client):
         "prompt_tokens": 80,
         "completion_tokens": 270,
         "total_tokens": 350,
+        "prompt_tokens_details": ANY,
     }
 
     usage = {"include_usage": True}

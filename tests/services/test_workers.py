@@ -151,7 +151,7 @@ def test_commands_act_on_a_running_request_or_are_refused_by_name(site, tmp_path
     site.send("d0", control.UnloadLora("shifted"))
     assert "".join(chunk.choices[0].text for chunk in [first, *stream]) == "IBM"
     site.send("d0", control.Drain())
-    assert "no prefix cache" in site.control.send("d0", control.Flush()).message
+    assert "dropped 0 cached pages" in site.control.send("d0", control.Flush()).message
     assert (site.load("d0", "requests")["running"], site.load("d0", "loras")) == (0, {})
     assert site.load("d0", "memory") == {"pages": 4, "free_pages": 4}
 
@@ -203,10 +203,10 @@ def test_each_layer_of_each_chunk_moves_while_the_next_is_computed(fleet, monkey
     receiver.init(range(3), 40)
     store, sizes = model.store, []
 
-    def store_once_the_last_layer_has_landed(cache, layer, pool, rows):
+    def store_once_the_last_layer_has_landed(cache, pool, pages, start, layers):
         until(lambda: receiver.stats.bytes == 256 * sum(sizes), "the layer")
-        sizes.append(len(rows))
-        store(cache, layer, pool, rows)
+        sizes.append(len(cache.tokens) - start)
+        store(cache, pool, pages, start, layers)
 
     monkeypatch.setattr(model, "store", store_once_the_last_layer_has_landed)
     list(prefill.prefill(1, "x" * 40, 1))

@@ -20,7 +20,14 @@ class Job:
     num_tokens: int
     prefix_tokens: int
     aborted: bool = False
+    kind: str = "handoff"
+    claims: int | None = 1
+    keep_s: float = 0.0
     parts: list = field(default_factory=list)
+
+    @property
+    def shared(self):
+        return self.claims != 1 or bool(self.keep_s)
 
     @property
     def cleared(self):
@@ -30,22 +37,25 @@ class Job:
 class Part:
     """One rank's share of a job."""
 
-    def __init__(self, job, process, aborts, on_cleared):
+    def __init__(self, job, process, aborts, on_cleared, claim=0, after_s=0.0):
         self.job, self.process, self.world = job, process, process.world
+        self.request = Request(job.room, kind=job.kind, claim=claim)
+        if self.HANDLE is kvbus.KVSender:
+            self.request = self.request._replace(claims=job.claims, keep_s=job.keep_s)
         self.handle = None
         self.cleared = False
         self.lists = {}
         self._on_cleared = on_cleared
         self._aborts = aborts
         job.parts.append(self)
-        process.later(self.world.moment(0.03), self._open)
+        process.later(after_s + self.world.moment(0.03), self._open)
 
     def __repr__(self):
         return f"job {self.job.number} (room {self.job.room}) on {self.process.name}: {self.handle}"
 
     def _open(self):
         process = self.process
-        self.handle, cell = process.open(self.HANDLE, Request(self.job.room))
+        self.handle, cell = process.open(self.HANDLE, self.request)
         process.parts[cell] = self
         process.post(lambda: setattr(cell, "room", self._open_room(cell)))
         process.later(self.world.moment(0.01), self._start)
@@ -80,7 +90,7 @@ class SenderPart(Part):
     HANDLE = kvbus.KVSender
 
     def _open_room(self, cell):
-        self._room = self.process.node.open(Request(self.job.room), cell)
+        self._room = self.process.nodes["prefill"].open(self.request, cell)
         return self._room
 
     def _init(self):
@@ -114,6 +124,12 @@ class SenderPart(Part):
             self.process.later(self.world.moment(6.0 if slow else 0.01), self._send, end)
 
     def _check_success(self):
+        if self.job.shared:
+            receivers = (part for part in self.job.parts if isinstance(part, ReceiverPart))
+            served = {part.request.claim for part in receivers if part.had_everything}
+            if len(served) < max(self.handle.claims, self.job.claims or 1):
+                raise Violation(f"promise 1: {self} succeeded, but only claims {served} did")
+            return
         for transfer in self._room.transfers.values():
             peer = self.world.processes.get(transfer.peer.peer)
             receiver = peer and peer.by_ticket[transfer.ticket]
@@ -135,7 +151,7 @@ class ReceiverPart(Part):
 
     def _open_room(self, cell):
         job = self.job
-        room = self.process.node.open(Request(job.room), cell, job.route[0], job.named_dp)
+        room = self.process.nodes["decode"].open(self.request, cell, job.route[0], job.named_dp)
         self.process.by_ticket[room.ticket] = self
         return room
 

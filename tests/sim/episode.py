@@ -2,11 +2,13 @@
 
 import itertools
 from collections import Counter
+from typing import get_args
 
 import kvbus
 from kvbus.layout.memory import Memory as RawMemory
 from kvbus.layout.model import heads_of, layers_of
 from kvbus.layout.planner import plan
+from kvbus.messages.wire import Serves
 from kvbus.protocol.pairing import QUIET_AFTER_S
 from kvbus.protocol.ports import Config
 from tests.sim.callers import Job, ReceiverPart, SenderPart
@@ -18,6 +20,7 @@ PEER_TIMEOUT_S = 2.0
 FENCE_TIMEOUT_S = 8.0
 LONG_TIMEOUT_S = 12.0
 STORM_S = 15.0
+KEEP_S = 10.0
 # After a fault, time enough to notice a silent peer, pair again and pass a failure on.
 TELLING_S = 2 * PEER_TIMEOUT_S + 1.0
 CAPACITY = 4096
@@ -27,7 +30,8 @@ class Episode:
     """`mode` is "revocable", "one-sided", or "no timer": one-sided with `fence_timeout=None`.
 
     A gentle episode only loses, repeats and delays messages, so there every room must succeed
-    unless it is aborted.
+    unless it is aborted. In one of three, every rank has role "both" and switches what it serves,
+    and the traffic has returns, migrations and senders with several claims.
     """
 
     def __init__(self, seed, rooms=300, strike=0.001):
@@ -35,7 +39,9 @@ class Episode:
         self.random = self.world.random
         self.mode = ("revocable", "one-sided", "revocable", "no timer")[seed % 4]
         self.gentle = seed % 5 == 0
+        self.both = seed % 3 == 2
         self.outcomes = Counter()
+        self.kinds = Counter()  # of the jobs that succeeded everywhere
         self.jobs = []
         self._rooms = rooms
         self._strike = strike  # the chance that a sender is paused at a write
@@ -57,6 +63,8 @@ class Episode:
             world.after(rng.uniform(0.1, STORM_S), self.submit, 0.25)
         for _ in range(0 if self.gentle else rng.randint(1, 12)):
             world.after(rng.uniform(0.1, STORM_S), self._fault)
+        for _ in range(6 * self.both):
+            world.after(rng.uniform(0.1, STORM_S), self._switch_role)
         if not self.gentle:
             world.on_write, world.slow_compute = self._strike_writer, 0.1
         world.run(STORM_S)
@@ -81,7 +89,8 @@ class Episode:
             self._one_fault()
         world.run(1.0)
         for process in world.processes.values():
-            _expect_drained(process)
+            for node in process.nodes.values():
+                _expect_drained(process, node)
         return self
 
     def _one_fault(self):
@@ -119,7 +128,9 @@ class Episode:
         shape = self._shapes[name]
         sizes = {f"{axis}_size": shape[axis] for axis in ("dp", "pp", "tp")}
         pool = _pool(shape["page_size"], kvbus.Rank(dp=dp, pp=pp, tp=tp, **sizes))
+        role = "prefill" if name[0] == "p" else "decode"
         config = Config(
+            serves=role if self.both else None,
             cluster="sim",
             instance=name,
             pool=pool.spec,
@@ -131,7 +142,7 @@ class Episode:
             dp_follows_room=shape["dp_follows_room"],
             idle_timeout_s=self._idle_timeout_s,
         )
-        role = "prefill" if name[0] == "p" else "decode"
+        role = "both" if self.both else role
         self._seats[seat] = Process(self.world, role, config, pool, self.mode != "revocable")
 
     # ---- Traffic ----
@@ -139,12 +150,16 @@ class Episode:
     def submit(self, abort_share):
         rng = self.random
         prefill, decode = rng.choice(("p0", "p1")), rng.choice(("d0", "d1"))
+        kind = rng.choice(["handoff", "handoff", "return", "migration"]) if self.both else "handoff"
+        if kind != "handoff":  # a decode sends, perhaps to itself
+            prefill, decode = decode, prefill if kind == "return" else rng.choice(("d0", "d1"))
+        shared = self.both and rng.random() < 0.25
         room, decode_dp = rng.getrandbits(64), rng.randrange(self._shapes[decode]["dp"])
-        if self._reusable and rng.random() < 0.4:
+        if self._reusable and not shared and rng.random() < 0.4:
             earlier = self._reusable.pop()
             room = earlier.room
             if self.gentle or rng.random() < 0.5:
-                prefill, _, decode, decode_dp = earlier.route
+                (prefill, _, decode, decode_dp), kind = earlier.route, earlier.kind
         shape = self._shapes[prefill]
         named = rng.random() < 0.3
         free_choice = named or not shape["dp_follows_room"]
@@ -153,19 +168,31 @@ class Episode:
         prefix = rng.randint(0, tokens) if rng.random() < 0.3 else 0
         route = prefill, dp, decode, decode_dp
         job = Job(len(self.jobs) + 1, room, route, dp if named else None, tokens, prefix)
-        job.aborted = rng.random() < abort_share
+        job.aborted, job.kind = rng.random() < abort_share, kind
         self.jobs.append(job)
-        for seat, process in self._seats.items():
-            if seat[:2] in (route[:2], route[2:]):
-                kind = SenderPart if seat[0] == prefill else ReceiverPart
-                kind(job, process, job.aborted and rng.random() < 0.5, self._cleared)
+        if shared:
+            job.claims, job.keep_s = rng.choice([(2, 0.0), (2, KEEP_S), (None, KEEP_S)])
+        self._add_parts(SenderPart, job, route[:2])
+        self._add_parts(ReceiverPart, job, route[2:])
+        if shared:
+            other = rng.choice(("d0", "d1"))
+            group = other, rng.randrange(self._shapes[other]["dp"])
+            self._add_parts(ReceiverPart, job, group, 1, rng.choice([0.0, 0.5]))
         return job
+
+    def _add_parts(self, kind, job, group, *claim):
+        for seat, process in self._seats.items():
+            if seat[:2] == group:
+                kind(
+                    job, process, job.aborted and self.random.random() < 0.5, self._cleared, *claim
+                )
 
     def _cleared(self, job):
         if job.cleared:
             errors = [part.handle.error.code for part in job.parts if part.handle.error]
             self.outcomes[errors[0] if errors else "success"] += 1
-            if not self.gentle or self._shapes[job.route[0]]["dp"] == 1:
+            self.kinds["claim" if job.shared else job.kind] += not errors
+            if not job.shared and (not self.gentle or self._shapes[job.route[0]]["dp"] == 1):
                 self._reusable.append(job)
 
     # ---- Faults ----
@@ -175,6 +202,12 @@ class Episode:
         bound = self.mode == "one-sided" and process.past_lease_check
         longest_s = FENCE_TIMEOUT_S - MAX_FLIGHT_S - 0.5 if bound else 2 * FENCE_TIMEOUT_S
         process.pause(self.random.uniform(at_least_s, longest_s))
+
+    def _switch_role(self):
+        name, role = self.random.choice(list(self._shapes)), self.random.choice(get_args(Serves))
+        for seat, process in self._seats.items():
+            if seat[0] == name:
+                process.serve_as(role)
 
     def _strike_writer(self, process):
         if self.world.chance(self._strike):
@@ -198,7 +231,7 @@ class Episode:
             world.after(seconds, setattr, world, "bus_down", False)
         elif fault == "reset" and world.links:
             rng.choice(list(world.links)).reset()
-        elif self.mode == "no timer" and seat[0][0] == "p":
+        elif self.mode == "no timer" and "prefill" in process.nodes:
             return  # its rooms would rightly be held for ever
         elif fault == "crash":
             process.crash(host_survives=world.chance(0.7))
@@ -210,7 +243,7 @@ class Episode:
     # ---- Checks ----
 
     def settle(self):
-        for _ in range(int(2 * LONG_TIMEOUT_S + FENCE_TIMEOUT_S + 2 * PEER_TIMEOUT_S)):
+        for _ in range(int(KEEP_S + 2 * LONG_TIMEOUT_S + FENCE_TIMEOUT_S + 2 * PEER_TIMEOUT_S)):
             self.world.run(1.0)
             parts = (part for job in self.jobs for part in job.parts)
             if not (left := [part for part in parts if part.process.alive and not part.cleared]):
@@ -243,17 +276,19 @@ def _expect_failures_told(job):
     for receiver in (part for part in job.parts if isinstance(part, ReceiverPart)):
         for seat in plan({seat: specs[part] for seat, part in senders.items()}, specs[receiver]):
             for knows, other in itertools.permutations((receiver, senders[seat])):
+                if job.shared and knows is receiver:  # its other claims go on
+                    continue
                 if knows.handle.error and not (other.handle.error or other.cleared):
                     raise Violation(f"promise 3: {other} waits, though {knows}")
 
 
-def _expect_drained(process):
-    node = process.node
+def _expect_drained(process, node):
     tables = {
         name: getattr(node, name, None)
         for name in (
             "open_rooms",
             "rooms",
+            "shared",
             "fences",
             "fencing_rooms",
             "still_writing",

@@ -56,7 +56,7 @@ class Inlet:
         self.process.later(self.world.moment(), self._report_break)
 
     def process_died(self, process, host_survives):
-        theirs = process.node.incarnation.to_bytes(8, "big") == self.descriptor[:8]
+        theirs = int.from_bytes(self.descriptor[:8], "big") in process.incarnations
         if process is self.process:
             self.close()
         elif theirs and host_survives and not process.one_sided:

@@ -1,13 +1,16 @@
-"""One rank: a real node and real handles, with this file in the place of the actor."""
+"""One rank: real nodes and real handles, with this file in the place of the actor."""
 
+import dataclasses
 import math
 import random
 from collections import deque
+from functools import partial
 
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.manager.room_table import RoomTable
+from kvbus.manager.subscriptions import Subscriptions
 from kvbus.messages import codec
-from kvbus.messages.wire import Offer
+from kvbus.messages.wire import Offer, sides
 from kvbus.protocol.decode import DecodeNode
 from kvbus.protocol.ports import Offers
 from kvbus.protocol.prefill import PrefillNode
@@ -30,12 +33,14 @@ class Process(RoomTable):
         self._mailbox = deque()
         self._alarm_at = math.inf
         self._subjects = {}
-        incarnation = world.random.getrandbits(64)
-        kind = PrefillNode if role == "prefill" else DecodeNode
-        self.node = kind(config, incarnation, self, random.Random(incarnation), self.clock)
+        self.subscriptions = Subscriptions(self)
+        self.nodes = {side: Driver(self, side, config).node for side in sides(role)}
+        self.node = next(iter(self.nodes.values()))
+        self.incarnations = {node.incarnation: node for node in self.nodes.values()}
         super().__init__(self.node.name, pool, self.post)
-        world.processes[incarnation] = self
-        self.post(self.node.start)
+        for node in self.nodes.values():
+            world.processes[node.incarnation] = self
+            self.post(node.start)
 
     @property
     def clock(self):
@@ -58,18 +63,20 @@ class Process(RoomTable):
         if len(self._mailbox) == 1:
             self.later(self.world.moment(0.0003), self._turn)
 
-    def deliver(self, data):
-        if self.alive:
-            self.post(self.node.receive, data)
+    def deliver(self, subject, data):
+        for incarnation in self.subscriptions.of(subject) if self.alive else ():
+            self.post(self.incarnations[incarnation].receive, data)
 
     def _turn(self):
-        timers = self.node.timers
-        timers.now = self.clock
+        nodes = self.nodes.values()
+        for node in nodes:
+            node.timers.now = self.clock
         batch, self._mailbox = self._mailbox, deque()
         for call, args in batch:
             call(*args)
-        self.node.end_turn()
-        if (deadline := timers.next_deadline()) < self._alarm_at:
+        for node in nodes:
+            node.end_turn()
+        if (deadline := min(node.timers.next_deadline() for node in nodes)) < self._alarm_at:
             self._alarm_at = deadline
             self.later(deadline - self.clock + 1e-7, self._ring, deadline)
 
@@ -94,7 +101,8 @@ class Process(RoomTable):
 
     def crash(self, host_survives=True):
         self.alive = False
-        del self.world.processes[self.node.incarnation]
+        for incarnation in self.incarnations:
+            del self.world.processes[incarnation]
         for subject in list(self._subjects):
             self.unsubscribe(subject)
         for link in list(self.world.links):
@@ -102,22 +110,26 @@ class Process(RoomTable):
 
     def close(self, drain_s):
         def stop():
-            self.node.stop(TransferError(ErrorCode.CLOSED, "closed"))
+            for node in self.nodes.values():
+                node.stop(TransferError(ErrorCode.CLOSED, "closed"))
             self.later(0.05, self.crash)
 
-        self.post(self.node.drain)
+        for node in self.nodes.values():
+            self.post(node.drain)
         self.later(drain_s, self.post, stop)
+
+    def serve_as(self, role):
+        for node in self.nodes.values():
+            self.post(node.reconfigure, dataclasses.replace(node.config, serves=role))
 
     # ---- As a room table ----
 
     def _finished(self, status):
         super()._finished(status)
-        self.parts.pop(status).ended()
+        if part := self.parts.pop(status, None):  # a shared sender's claims have none
+            part.ended()
 
-    # ---- As a driver ----
-
-    def publish(self, subject, body):
-        self.world.publish(self, subject, codec.encode_packet(self.node.incarnation, body))
+    # ---- As a bus ----
 
     def subscribe(self, subject):
         self._subjects[subject] = self.world.subscribers[subject][self] = None
@@ -125,15 +137,28 @@ class Process(RoomTable):
     def unsubscribe(self, subject):
         del self._subjects[subject], self.world.subscribers[subject][self]
 
+
+class Driver:
+    def __init__(self, process, side, config):
+        self.process, self.world = process, process.world
+        incarnation = self.world.random.getrandbits(64)
+        self.subscribe = partial(process.subscriptions.add, incarnation)
+        self.unsubscribe = partial(process.subscriptions.remove, incarnation)
+        kind = PrefillNode if side == "prefill" else DecodeNode
+        self.node = kind(config, incarnation, self, random.Random(incarnation), process.clock)
+
+    def publish(self, subject, body):
+        self.world.publish(self.process, subject, codec.encode_packet(self.node.incarnation, body))
+
     def offers(self):
         descriptor = self.node.incarnation.to_bytes(8, "big") + self.world.random.randbytes(8)
         return Offers((Offer("sim", descriptor),), None, {})
 
     def connect(self, handshake, events):
-        return Inlet(self, handshake, events)
+        return Inlet(self.process, handshake, events)
 
     def accept(self, handshake, plan, events):
-        return Outlet(self, handshake, plan, events)
+        return Outlet(self.process, handshake, plan, events)
 
     def show_state(self):
         pass

@@ -54,4 +54,4 @@ class World:
             for _ in range(1 + self.chance(self.duplication)):
                 late = self.chance(self.lateness)
                 delay = self.random.uniform(0, 3.0 if self.chance(0.1) else 0.3) if late else 0
-                self.after(self.moment() + delay, receiver.deliver, data)
+                self.after(self.moment() + delay, receiver.deliver, subject, data)

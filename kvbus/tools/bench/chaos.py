@@ -30,6 +30,8 @@ _TURNS = ("calm", "fault", "fault", "after")
 # since the number of kinds is odd, so does each kind.
 _LENGTHS = ((1.25, 2.0), (0.05, 1.0))
 _ABORT_SHARE = 0.05
+# "samples" is a sender with two claims, and "retry" one that is kept after its first claim fails.
+_KINDS = ("handoff",) * 4 + ("return", "migration", "samples", "retry")
 _ROUND = 60  # in peer timeouts
 
 
@@ -40,8 +42,8 @@ class Load:
     rooms: int
     usual_tokens: int
     most_tokens: int
-    # Prefill holds a whole round, so the sides never wait for each other's pages. Decode holds far
-    # less, so it reuses them.
+    # Prefill holds a whole round. Decode holds far less, so it reuses its pages. No two ranks wait
+    # for each other's, because all open their rooms in one order.
     pool_tokens: dict[str, int]
     peer_timeout_s: float
     pace: float  # stretches the waits before a fault or an abort, so that they meet rooms in flight
@@ -62,11 +64,12 @@ _INTERPRETED = Load(12, 48, 256, {"prefill": 4096, "decode": 256}, 5.0, 10.0)
 
 # Between them these use a shared pool and the ring, or else ipc, and tcp. They convert page sizes.
 _RANKS: dict[str, dict[str, Any]] = {
-    "p0": {"role": "prefill", "page_size": 16, "wrapped": False},
-    "p1": {"role": "prefill", "page_size": 4, "wrapped": True},
-    "d0": {"role": "decode", "page_size": 16, "wrapped": False},
-    "d1": {"role": "decode", "page_size": 8, "wrapped": True},
+    "p0": {"role": "both", "serves": "prefill", "page_size": 16, "wrapped": False},
+    "p1": {"role": "prefill", "serves": "prefill", "page_size": 4, "wrapped": True},
+    "d0": {"role": "both", "serves": "decode", "page_size": 16, "wrapped": False},
+    "d1": {"role": "both", "serves": "decode", "page_size": 8, "wrapped": True},
 }
+_COUNTS = ("outcomes", "transports", "kinds")
 _SURVIVORS = ("p0", "d0")
 _ALLOWED_GROWTH = {"memory_kib": 8 << 10, "threads": 0, "descriptors": 0}
 
@@ -86,13 +89,12 @@ class Soak:
         interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
         on_host = prefill_device == decode_device == HOST
         self._load = _INTERPRETED if interprets and not on_host else _FULL
-        self._carried: Counter[str] = Counter()
+        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._binary = binary
         self._transports = transports
         self._seed = seed
         self._random = random.Random(seed)
         self._children: dict[str, Child] = {}
-        self._outcomes: Counter[str] = Counter()
         self._faults: Counter[str] = Counter()
         self._reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._usage: dict[str, list[dict[str, int]]] = {name: [] for name in _SURVIVORS}
@@ -119,8 +121,7 @@ class Soak:
             "rooms": offered,
             "seconds": time.monotonic() - started,
             "faults": dict(self._faults),
-            "outcomes": dict(self._outcomes.most_common()),
-            "transports": dict(self._carried.most_common()),
+            **{name: dict(self._counts[name].most_common()) for name in _COUNTS},
             "reasons": {when: dict(seen.most_common()) for when, seen in self._reasons.items()},
             "usage": usage,
             "problems": self._problems,
@@ -130,7 +131,7 @@ class Soak:
         timeout_s = self._load.peer_timeout_s
         login_and_host = self._server.url.rpartition(":")[0]
         for name in names:
-            role = _RANKS[name]["role"]
+            role = _RANKS[name]["serves"]
             options = {
                 "nats": f"{login_and_host}:{self._relays[name].port}",
                 "transports": self._transports or (["tcp"] if name == "d1" else None),
@@ -165,10 +166,10 @@ class Soak:
         restarted = fault.rank if fault and fault.kind == "kill" else None
         for name, child in self._children.items():
             outcomes = Counter({} if name == restarted else child.result(round_s))
-            if _RANKS[name]["role"] == "decode":
-                self._outcomes += outcomes
-                self._carried.update(child.call("transports"))
-            if reasons := child.call("reasons"):
+            counts = child.call("counts")
+            for what in _COUNTS:
+                self._counts[what].update(counts[what])
+            if reasons := counts["reasons"]:
                 self._reasons[fault.kind if fault else "no_fault"].update(reasons)
             for outcome, times in outcomes.items():
                 unprovoked = calm and outcome not in ("success", "aborted")
@@ -193,15 +194,34 @@ class Soak:
         rng, jobs = self._random, {name: list[Job]() for name in _RANKS}
         load = self._load
         for number in range(count):
-            pair = rng.choice(("p0", "p1")), rng.choice(("d0", "d1"))
             tokens = rng.randint(1, load.most_tokens if rng.random() < 0.03 else load.usual_tokens)
-            aborter = rng.choice(pair) if rng.random() < _ABORT_SHARE else None
             open_after_s = spread_s * max(0.0, 2 * number / count - 1)
-            job = Job(rng.getrandbits(64), pair[0], tokens, None, open_after_s, timeout_s)
-            for name in pair:
-                after_s = load.pace * rng.expovariate(1 / 0.005) if name == aborter else None
-                jobs[name].append(job._replace(abort_after_s=after_s))
+            job = Job(rng.getrandbits(64), None, tokens, None, open_after_s, timeout_s)
+            for name, part in self._draw_parts(job):
+                jobs[name].append(part)
         return jobs
+
+    def _draw_parts(self, job: Job) -> list[tuple[str, Job]]:
+        """Who sends one room and who receives it, each with its own job."""
+        rng, kind = self._random, self._random.choice(_KINDS)
+        sender, decodes = rng.choice(("p0", "p1")), rng.sample(("d0", "d1"), 2)
+        receivers = decodes[:1]
+        if kind == "return":
+            sender, receivers, job = decodes[0], ["p0"], job._replace(kind="return")
+        elif kind == "migration":
+            sender, job = decodes[1], job._replace(kind="migration")
+        elif kind == "samples":
+            receivers, job = rng.choices(decodes, k=2), job._replace(claims=2)
+        elif kind == "retry":
+            keep_s = job.timeout_s or 2 * self._load.peer_timeout_s
+            receivers, job = decodes, job._replace(keep_s=keep_s)
+        parts = [(sender, job)]
+        parts += [(name, job._replace(source=sender, claim=n)) for n, name in enumerate(receivers)]
+        if kind == "retry" or rng.random() < _ABORT_SHARE:
+            after_s = self._load.pace * rng.expovariate(1 / 0.005)
+            which, after_s = (1, 0.0) if kind == "retry" else (rng.randrange(len(parts)), after_s)
+            parts[which] = parts[which][0], parts[which][1]._replace(abort_after_s=after_s)
+        return parts
 
     def _inject(self, fault: Fault) -> None:
         """All but a hold of the GIL, which only the rank itself can make."""

@@ -7,13 +7,14 @@ import os
 import re
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import kvbus
 from kvbus.config.settings import Settings
 from kvbus.layout.moves import Pages
+from kvbus.messages.wire import Kind, Serves
 from kvbus.services import devices
 from kvbus.tools.bench.pattern import PatternPool
 
@@ -26,14 +27,23 @@ _NUMBER = re.compile(r"(?<![\w.])\d+(\.\d+)*")
 
 
 class Job(NamedTuple):
-    """One room for a soaker to open, when to open it, and when to abort it, if at all."""
+    """One room for a soaker to open, when to open it, and when to abort it, if at all.
+
+    Attributes:
+        source: Whom to receive it from, or None to send it.
+        abort_after_s: At 0, a receiver aborts before it gives its pages.
+    """
 
     room: int
-    prefill: str
+    source: str | None
     num_tokens: int
     abort_after_s: float | None
     open_after_s: float = 0.0  # from the start of the run
     timeout_s: float | None = None  # in place of the manager's
+    kind: Kind = "handoff"
+    claim: int = 0
+    claims: int = 1
+    keep_s: float | None = None
 
 
 class _Active(NamedTuple):
@@ -50,7 +60,8 @@ class Soaker:
 
     def __init__(
         self,
-        role: Literal["prefill", "decode"],
+        role: Serves,
+        serves: Serves,
         name: str,
         page_size: int,
         pool_tokens: int,
@@ -66,18 +77,16 @@ class Soaker:
             layout, kvbus.Rank(), pages, SLOTS, wrapped=wrapped, device=devices.find(device)
         )
         self._pages, self._slots = kvbus.PageAllocator(pages), kvbus.PageAllocator(SLOTS)
-        self._manager = kvbus.KVManager(role, name, self._memory.pool, **options)
+        self._manager = kvbus.KVManager(role, name, self._memory.pool, serves=serves, **options)
         self._active: dict[kvbus.KVSender | kvbus.KVReceiver, _Active] = {}
         self._outcomes: Counter[str] = Counter()
-        self._transports: Counter[str] = Counter()
-        self._reasons: Counter[str] = Counter()
+        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._hung_s = _HUNG * Settings.resolve(options).peer_timeout
 
     def run(self, jobs: list[list[Any]]) -> dict[str, int]:
         """Take each job to its end, and count how they ended."""
         waiting, self._outcomes = deque(Job(*job) for job in jobs), Counter()
-        self._transports.clear()
-        self._reasons.clear()
+        self._counts.clear()
         started = time.monotonic()
         while waiting or self._active:
             due = bool(waiting) and time.monotonic() - started >= waiting[0].open_after_s
@@ -91,7 +100,7 @@ class Soaker:
                 break
             if not admitted:
                 time.sleep(0.001)
-        if self._manager.role == "decode" and not self._active and not self._memory.is_clean():
+        if not self._active and not self._memory.is_clean():
             self._outcomes["corrupt"] += 1
         return dict(self._outcomes)
 
@@ -107,13 +116,13 @@ class Soaker:
         finally:
             holder.join()
 
-    def reasons(self) -> dict[str, int]:
-        """Why the last run's rooms failed, but for those that the soak aborted."""
-        return dict(self._reasons)
+    def counts(self) -> dict[str, Counter[str]]:
+        """Of the last run.
 
-    def transports(self) -> dict[str, int]:
-        """How many rooms of the last run arrived on each."""
-        return dict(self._transports)
+        `reasons` has why rooms failed, but for those that the soak aborted. `outcomes` has how its
+        receivers ended, and `transports` and `kinds` have those that succeeded.
+        """
+        return {name: self._counts[name] for name in ("reasons", "outcomes", "transports", "kinds")}
 
     def usage(self) -> dict[str, int]:
         status = Path("/proc/self/status").read_text()
@@ -135,17 +144,22 @@ class Soaker:
         assert slots is not None
         slot = int(slots[0])
         handle: kvbus.KVSender | kvbus.KVReceiver
-        if self._manager.role == "prefill":
+        if not self._memory.is_clean(pages):  # written after their last room was final
+            self._outcomes["corrupt"] += 1
+        terms: dict[str, Any] = {"timeout": job.timeout_s, "kind": job.kind}
+        if job.source is None:
             self._memory.fill(job.room, pages, slot, job.num_tokens)
-            handle = self._manager.sender(job.room, timeout=job.timeout_s)
+            handle = self._manager.sender(job.room, claims=job.claims, keep=job.keep_s, **terms)
             handle.init(job.num_tokens, aux_index=slot)
             handle.send(pages[: count // 2])
             handle.send(pages[count // 2 :])
         else:
-            if not self._memory.is_clean(pages):  # written after their last room was final
-                self._outcomes["corrupt"] += 1
-            handle = self._manager.receiver(job.prefill, job.room, timeout=job.timeout_s)
-            handle.init(pages, job.num_tokens, aux_index=slot)
+            handle = self._manager.receiver(job.source, job.room, claim=job.claim, **terms)
+            if job.abort_after_s == 0:
+                handle.abort("the soak's choice")
+            if prefix := job.num_tokens // 3 * (job.kind == "return"):  # as if it were cached
+                self._memory.fill(job.room, pages, slot, prefix)
+            handle.init(pages, job.num_tokens, aux_index=slot, prefix_tokens=prefix)
         self._active[handle] = _Active(job, pages, slot, time.monotonic())
         return True
 
@@ -160,13 +174,17 @@ class Soaker:
     def _retire(self, handle: kvbus.KVSender | kvbus.KVReceiver) -> None:
         job, pages, slot, _ = self._active.pop(handle)
         outcome = handle.error.code if handle.error else "success"
-        received = outcome == "success" and self._manager.role == "decode"
-        if received and not self._memory.holds(job.room, pages, slot, job.num_tokens):
+        # A sender's pages must be as they were too, since rooms land beside them.
+        must_hold = job.source is None or outcome == "success"
+        if must_hold and not self._memory.holds(job.room, pages, slot, job.num_tokens):
             outcome = "corrupt"
-        if received:
-            self._transports[str(handle.stats.transport)] += 1
+        if job.source is not None:
+            self._counts["outcomes"][outcome] += 1
+        if job.source is not None and outcome == "success":
+            self._counts["transports"][str(handle.stats.transport)] += 1
+            self._counts["kinds"]["claim" if job.claim else job.kind] += 1
         if handle.error and outcome != "aborted":
-            self._reasons[f"{outcome}: {_NUMBER.sub('N', handle.error.message)}"] += 1
+            self._counts["reasons"][f"{outcome}: {_NUMBER.sub('N', handle.error.message)}"] += 1
         self._outcomes[outcome] += 1
         self._memory.wipe(pages, slot)
         self._pages.free(pages)
