@@ -133,6 +133,12 @@ class ServerAgent:
         for kind in agent_commands.KINDS:
             manager.on_command(kind, partial(self._submit, self._commands.job(kind)))
 
+    def role_changed(self) -> None:
+        """For a switch that came through the engine's own API. `server.info` has the new role."""
+        if self._url is not None:
+            self._take_role()
+            self.announce()
+
     def announce(self) -> None:
         """Tell gateways of a change now, ahead of the next of the regular announcements."""
         if self._url is not None:

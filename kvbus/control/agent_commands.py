@@ -8,7 +8,7 @@ import dataclasses
 import secrets
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -27,6 +27,7 @@ from kvbus.messages.commands import Command, name_of
 Job = Callable[[Any, float], Awaitable[object]]
 
 _RELEASED = "has released its memory"
+_SWITCHING = "is switching its role"
 _ALL_MEMORY = frozenset(get_args(commands.MemoryTag))
 _NOT_THE_AGENTS = (commands.Glance, commands.Why, commands.CancelRoom, commands.SendWeights)
 
@@ -109,16 +110,29 @@ class AgentCommands:
                 self._admission.lift(DAMAGED)
         return said
 
-    async def drain(self, command: commands.Drain, deadline: float) -> None:
+    async def drain(self, command: commands.Drain, deadline: float) -> object:
         moving = self._server.migrating() if command.migrate else contextlib.nullcontext()
         self._admission.hold(DRAINED)
-        async with moving:
+        async with moving as said:
             await self._admission.wait_until_idle(deadline)
+        return said
 
-    async def set_role(self, command: commands.SetRole, deadline: float) -> None:
-        """Its ranks have switched by now."""
+    async def set_role(self, command: commands.SetRole, deadline: float) -> object:
+        said = await self._server.set_role(command, self._idle_for_switch(deadline), deadline)
         self._server.info = dataclasses.replace(self._server.info, role=command.role)
         self._role_changed()
+        return said
+
+    @contextlib.asynccontextmanager
+    async def _idle_for_switch(self, deadline: float) -> AsyncIterator[None]:
+        if self._released:
+            raise UsageError(f"it {_RELEASED}; send resume-memory first")
+        self._admission.hold(_SWITCHING)
+        try:
+            await self._admission.wait_until_idle(deadline)
+            yield
+        finally:
+            self._admission.lift(_SWITCHING)
 
     async def resume(self, command: commands.Resume, deadline: float) -> None:
         self._admission.lift(DRAINED)

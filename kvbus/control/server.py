@@ -14,6 +14,9 @@ from kvbus.messages import commands
 from kvbus.messages.commands import Command, name_of
 from kvbus.messages.wire import Serves
 
+# The feature of a server whose ranks can't change their role, so that `set_role` makes new ones.
+NEW_RANKS = "new-ranks"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerInfo:
@@ -131,9 +134,20 @@ class Server(ABC):
     def migrating(self) -> AbstractAsyncContextManager[object]:
         """During the block, move running requests to other servers. It admits no new ones.
 
-        The agent leaves the block when none is left, or the command's time has run out.
+        The agent leaves the block when none is left, or the command's time has run out. The block
+        may give a message for the operator.
         """
         raise self.lacks("live migration, so drain it without `migrate`")
+
+    async def set_role(
+        self, command: commands.SetRole, idle: AbstractAsyncContextManager[None], deadline: float
+    ) -> object:
+        """The ranks have switched by now, so by default there is nothing to do.
+
+        With the feature "new-ranks" they were not asked. It then replaces them, and `info`, inside
+        `async with idle:`, which waits for running requests and admits none.
+        """
+        return None
 
     async def flush(self, command: commands.Flush, deadline: float) -> object:
         """Drop the prefix cache, or raise if running requests keep any of it."""

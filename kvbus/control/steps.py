@@ -19,6 +19,7 @@ from kvbus.control import results
 from kvbus.control.courier import Courier
 from kvbus.control.pending_command import Address, PendingCommand
 from kvbus.control.results import Result
+from kvbus.control.server import NEW_RANKS
 from kvbus.errors import UsageError, hint
 from kvbus.messages import arguments, commands, fleet
 from kvbus.messages.commands import Command, name_of
@@ -195,6 +196,8 @@ async def _regardless(steps: _Steps, command: Command) -> Outcome:
 
 async def _set_role(steps: _Steps, command: commands.SetRole) -> Outcome:
     """Ranks go first, because they know whether they can, and whether the name is free."""
+    if NEW_RANKS in steps.server.features:
+        return await steps.agent(command)
     ranks = await steps.ranks(command)
     return _fold(await steps.agent(command), ranks) if ranks.ok else ranks
 
