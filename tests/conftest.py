@@ -81,6 +81,7 @@ def across(fleet, two_processes):
     yield start
     for remote in two_processes:
         remote.close()
+        remote.collect_garbage()  # or the next test would see these pools go
 
 
 @pytest.fixture(params=["shm", "tcp"])

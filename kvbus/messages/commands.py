@@ -114,7 +114,7 @@ class Flush(Command, frozen=True):
 
 
 class SlowDown(Command, frozen=True):
-    """Delay each chunk that a sender is given, and each of the engine's steps; 0 ends that."""
+    """Delay each chunk of a hand-off, and each of the engine's steps; 0 ends that."""
 
     seconds: Annotated[float, msgspec.Meta(ge=0, le=3600)]
 

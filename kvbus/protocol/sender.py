@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kvbus.errors import TransferError
 from kvbus.layout.moves import mismatch, pages_for
 from kvbus.layout.spec import AUX, KV, Seat
-from kvbus.messages.wire import Open, Status
+from kvbus.messages.wire import HANDOFF, Open, Status
 from kvbus.protocol.decode_group import DecodeGroup
 from kvbus.protocol.inputs import Chunk
 from kvbus.protocol.peer_transfer import PeerTransfer
@@ -196,7 +196,8 @@ class SenderRoom(Room):
         return any(each.opening.queued and not each.info for each in self.transfers.values())
 
     def _is_slowed(self) -> bool:
-        if not (delay_s := self._node.chunk_delay_s):
+        """Only a hand-off is, so that a slowed decode can still be emptied."""
+        if not (delay_s := self._node.chunk_delay_s) or self.stats.kind != HANDOFF:
             return False
         now = self._node.timers.now
         self._slowed_since = self._slowed_since or now

@@ -52,9 +52,16 @@ class Pair:
         self.prefill, self.decode = prefill, decode
         self._bus = {"nats": nats_url, "cluster": secrets.token_hex(4)}
 
-    def start(self, role, shape, options):
+    def start(self, role, shape, options, *, both=False):
         shapes = [{**shape, "tp": tp} for tp in range(shape.get("tp_size", 1))]
-        getattr(self, role).call("start", role, role, shapes, {**self._bus, **options})
+        ranks = getattr(self, role)
+        ranks.call(
+            "start",
+            "both" if both and ranks.tree == trees.TODAY else role,
+            role,
+            shapes,
+            {**self._bus, **options},
+        )
 
     def open(self, tokens, prefix=0):
         room = next(_rooms)
@@ -120,6 +127,14 @@ def test_every_byte_and_the_aux_arrive(pair, path, source, target, checksum):
         pair.start(role, {**shape, "form": form}, {**options, "checksum": checksum == role})
     (transport,) = options["transports"]
     assert pair.hand_off(transport, 37, chunk_pages=2) > pair.hand_off(transport, 37, prefix=16)
+
+
+@pytest.mark.parametrize("path", ["shm, allocated", "tcp", "direct"])
+def test_a_rank_of_role_both_is_an_ordinary_peer_to_a_released_one(pair, path):
+    form, options = PATHS[path]
+    for role, size in (("prefill", 4), ("decode", 7)):
+        pair.start(role, {"form": form, "page_size": size}, options, both=True)
+    assert pair.hand_off(options["transports"][0], 37)
 
 
 @pytest.mark.parametrize("path", ["shm, allocated", "shm, rings", "tcp"])

@@ -87,6 +87,46 @@ def test_a_real_model_serves_through_the_gateway_and_takes_new_weights(nats):
         assert site.send("p0", control.CheckWeights(original))["version"] == "2"
 
 
+def test_a_real_chat_reuses_its_turns_and_a_moved_answer_is_an_undisturbed_one(nats):
+    with Site(nats.url) as site:
+        site.start("p0", "d0", model=demo.MODEL, pool_tokens=1024)
+        site.add("d1", model=demo.MODEL, pool_tokens=1024, page_size=5)
+        create, messages, before = site.client().chat.completions.create, [], 0
+        options = {"model": demo.MODEL, "temperature": 0, "messages": messages}
+        for country in [
+            "France",
+            "Italy",
+            "Peru",
+            "Japan",
+            "Egypt",
+            "Spain",
+            "Chile",
+            "Kenya",
+            "Cuba",
+            "Iran",
+        ]:
+            messages.append({"role": "user", "content": f"What is the capital of {country}?"})
+            answer = create(**options, max_tokens=6)
+            messages.append({"role": "assistant", "content": answer.choices[0].message.content})
+            assert before - answer.usage.prompt_tokens_details.cached_tokens <= 16
+            before = answer.usage.total_tokens
+            site.send("p0", control.Flush())  # so that all of it has to come from decode
+
+        messages.append({"role": "user", "content": "Tell me about the first of those cities."})
+        stream = create(**options, max_tokens=24, stream=True)
+        text = next(stream).choices[0].delta.content
+        [holder] = [name for name in ("d0", "d1") if site.load(name, "requests")["running"]]
+        site.send(holder, control.Drain(migrate=True))
+        text += "".join(chunk.choices[0].delta.content for chunk in stream)
+        assert site.load(holder, "reuse")["migration sent"]["success"] == 1
+        assert (
+            text
+            == create(**options, max_tokens=24, extra_body={"cache_salt": "anew"})
+            .choices[0]
+            .message.content
+        )
+
+
 def test_a_folder_that_holds_no_model_is_named(tmp_path):
     with pytest.raises(kvbus.KVBusError, match=f"can't load model '{tmp_path}' from that folder"):
         model.load(str(tmp_path))

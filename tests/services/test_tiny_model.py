@@ -121,6 +121,19 @@ def refusal(site, command, name="p0"):
     return result.message
 
 
+def test_samples_that_share_a_prefill_are_those_that_each_would_be_alone(site, tiny):
+    asked = {
+        "model": tiny.path("base"),
+        "prompt": PROMPT * 5,
+        "max_tokens": TOKENS,
+        "temperature": 2,
+    }
+    create = site.client().completions.create
+    shared = [choice.text for choice in create(**asked, n=3, seed=7).choices]
+    assert shared == [create(**asked, seed=seed).choices[0].text for seed in (7, 8, 9)]
+    assert len({text.split()[0] for text in shared}) > 1  # each drew its own first token
+
+
 def test_interleaved_requests_each_get_their_loras_text_through_evictions(site, tiny, ask, threads):
     import safetensors.numpy
 

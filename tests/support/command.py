@@ -38,8 +38,8 @@ class Command(subprocess.Popen):
         until(lambda: not self.family(), "its children to end")
 
 
-def kvbus(*arguments):
-    with Command(*arguments) as command:
+def kvbus(*arguments, env=()):
+    with Command(*arguments, env=env) as command:
         output, errors = command.communicate()
     assert (command.returncode, errors) == (0, ""), errors + output
     return output

@@ -1,6 +1,7 @@
 """Some ranks of one instance, driven by plain calls: in this process, or in a child."""
 
 import contextlib
+import gc
 import os
 import resource
 import threading
@@ -51,6 +52,9 @@ class Host:
         managers, self.managers, self.rooms = self.managers, [], {}
         for manager in managers:
             manager.close(0)
+
+    def collect_garbage(self):
+        gc.collect()
 
     def open(self, room, prefill=None, options=None, dp=0):
         options = options or {}

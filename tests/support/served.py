@@ -83,7 +83,7 @@ class Site(contextlib.ExitStack):
     def serve(self, service, **options):
         env = {f"KVBUS_{name.upper()}": str(value) for name, value in options.items()}
         defaults = {"KVBUS_HTTP_PORT": "0", "KVBUS_MODEL": "synthetic", "OMP_NUM_THREADS": "1"}
-        return Served(self, [service], {**self.env, **defaults, **env})
+        return Served(self, [service], {**defaults, **self.env, **env})
 
     def start(self, *names, gateway=(), **options):
         """Workers with names like "p0" and "d1", and a gateway that knows them all."""

@@ -14,14 +14,14 @@ from kvbus.services.gateway.attempt import Attempt, beside
 from kvbus.services.gateway.backend import Backend
 from kvbus.services.gateway.client import Client
 from kvbus.services.gateway.members import Member
-from kvbus.services.gateway.pool import Pair, Pool, fits
+from kvbus.services.gateway.pool import Pair, Pool, Search, fits
 from kvbus.services.gateway.workers import lines
 from kvbus.services.gateway.workers.completions import Completion
 from kvbus.services.gateway.workers.decoding import Decoding, HandOff, Progress
 from kvbus.services.gateway.workers.sessions import Session
 from kvbus.services.serving import jobs
 
-_OFFER_S = 1.0  # a holder that is slower than this costs only the recompute
+_OFFER_S = 2.0  # a holder that is slower than this counts as lost, and the turn is computed
 
 
 class Workers(Backend):
@@ -51,8 +51,12 @@ class Workers(Backend):
             if not attempt.resumes:
                 attempt.output.room = hand_off.room
                 progress.accept(hand_off)
-            decoding = Decoding(self._pool, self._client, attempt, progress, stack)
-            await decoding.run(hand_off, pair.decode)
+            decode = pair.decode
+            if decode in attempt.search.tried:
+                decode = self._pool.decode_for(hand_off.prefill, attempt.search) or decode
+                decode = decode if _reuses((pair.decode, decode)) else pair.decode
+                attempt.swap(pair.decode, decode)
+            await Decoding(self._pool, self._client, attempt, progress, stack).run(hand_off, decode)
 
     async def _begin(self, attempt: Attempt, pair: Pair) -> Progress:
         call = attempt.call
@@ -105,9 +109,11 @@ class Workers(Backend):
         stack: contextlib.AsyncExitStack,
     ) -> HandOff:
         job = replace(progress.prefill_job(), room=attempt.room, reuse=_reuses(pair), claims=claims)
-        holder = attempt.search.holder
-        if job.reuse and holder and holder.url != pair.prefill.url:
-            job = replace(job, holder=holder.name, held_tokens=await self._offer(holder, job))
+        holder, tried = attempt.search.holder, attempt.search.tried
+        if job.reuse and holder and holder.url != pair.prefill.url and holder not in tried:
+            job = replace(
+                job, holder=holder.name, held_tokens=await self._offer(holder, job, attempt.search)
+            )
         as_it_was = copy.copy(pair.prefill)  # with the weights that compute this request
         sending = await stack.enter_async_context(
             lines.of(self._client, pair.prefill, attempt, job)
@@ -125,15 +131,18 @@ class Workers(Backend):
         sent = await stack.enter_async_context(beside(finish()))
         return HandOff(as_it_was, attempt.room, accepted, sent, itertools.count())
 
-    async def _offer(self, holder: Member, job: jobs.PrefillJob) -> int:
+    async def _offer(self, holder: Member, job: jobs.PrefillJob, search: Search) -> int:
         """Have it open a return of what it holds of the prompt. Gives how many tokens that is."""
-        if jobs.TURNS in holder.features and not (holder.suspect or holder.unreachable):
-            with contextlib.suppress(jobs.Refusal, asyncio.TimeoutError, msgspec.DecodeError):
-                asking = self._client.ask(holder, "POST", "/offer", body=job)
-                _, data = await asyncio.wait_for(asking, _OFFER_S)
-                return msgspec.json.decode(data, type=int)
-        return 0
+        if jobs.TURNS not in holder.features:
+            return 0
+        try:
+            asking = self._client.ask(holder, "POST", "/offer", body=job)
+            status, data = await asyncio.wait_for(asking, _OFFER_S)
+            return msgspec.json.decode(data, type=int) if status == 200 else 0
+        except (jobs.Refusal, asyncio.TimeoutError):
+            search.tried.add(holder)  # so that another decode answers, if there is one
+            return 0
 
 
-def _reuses(pair: Pair) -> bool:
+def _reuses(pair: tuple[Member, Member]) -> bool:
     return all(jobs.TURNS in member.features for member in pair)
