@@ -33,7 +33,7 @@ LIMITS = {
     "CHANNEL_BACKLOG_BYTES": "Bytes of messages waiting for one peer",
     "COMMAND_BYTES": "Bytes in an operator's command, or in a rank's answer",
     "WAITING_COMMANDS": "Commands waiting on a rank",
-    "REMEMBERED_ROOMS": "Ended rooms that a rank remembers for `kvbus why`",
+    "REMEMBERED_ROOMS": "Ended rooms that a rank remembers for `kvbus why`, and for late claims",
     "REPORTING_RANKS": "Ranks in a metrics service",
     "ROOM_ID": "A room id",
 }
@@ -85,7 +85,12 @@ def messages():
 
 def diagrams():
     text = ""
-    for title, transitions in (("A sender", states.SENDER), ("A receiver", states.RECEIVER)):
+    rooms = {
+        "A sender, or one claim": states.SENDER,
+        "A sender of several claims": states.SHARED,
+        "A receiver": states.RECEIVER,
+    }
+    for title, transitions in rooms.items():
         edges = [(a, event, b) for a, row in transitions.items() for event, b in row.items()]
         shown = dict.fromkeys(state for a, _, b in edges for state in (a, b))
         lines = ["stateDiagram-v2", "direction LR", f"[*] --> {states.State.GATHERING.name}"]

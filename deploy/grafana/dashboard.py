@@ -188,6 +188,10 @@ def rooms() -> Iterator[Any]:
     yield graph("Rate on the wire", "Bps", room_quantiles("transfer_rate_bytes_per_second", 0.01))
     states = f"sum by (role, state) ({of_ranks('kvbus_rooms')})"
     yield graph("Open rooms", "none", {"{{role}} {{state}}": states})
+    reused = rank_rate('reused_tokens_total{direction="received"}', "kind")
+    yield graph("Tokens of reused KV, on all ranks", "cps", {"{{kind}}": reused})
+    tries = f"sum by (kind, outcome) (rate(kvbus_gateway_reuses_total{RATE}))"
+    yield graph("Turns, moves, resumes and claims", "cps", {"{{kind}} {{outcome}}": tries})
 
 
 def build() -> str:

@@ -1,5 +1,5 @@
-# A pod is one network namespace, so its two workers use shm. Between pods they use tcp, on port
-# 7100. The gateway finds them over NATS, so they need no Service.
+# A pod is one network namespace, so its two workers use shm. Between pods they use tcp, on ports
+# 7100 and 7200. The gateway finds them over NATS, so they need no Service.
 #
 # An RDMA engine pins its pool, and a pod has no field for `ulimit -l`. Set LimitMEMLOCK=infinity
 # on the node's container runtime, or run as root, the only user whom IPC_LOCK frees of the limit.
@@ -63,7 +63,8 @@ spec:
             - { name: models, mountPath: /models }
         - name: decode
           image: kvbus
-          args: [serve, decode, "--name=$(POD)-decode", --host=auto, --http-port=8200]
+          args:
+            [serve, decode, "--name=$(POD)-decode", --host=auto, --decode-port=7200, --http-port=8200]
           envFrom:
             - configMapRef: { name: kvbus-settings }
           env:

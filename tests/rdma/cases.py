@@ -28,7 +28,7 @@ from kvbus.transport.device.self_check import SelfCheck
 from kvbus.transport.engines.engine import Batch, Region
 from kvbus.transport.engines.outlet import EngineOutlet
 from kvbus.transport.engines.writers import Writers
-from tests.support.fleet import Remote, begin, fails, grid, hand_off, succeeds
+from tests.support.fleet import Remote, begin, both_ways, fails, grid, hand_off, succeeds
 from tests.support.host import PATIENCE_S, Host, until
 
 FABRIC, HOST = os.environ["TEST_FABRIC"], os.environ["TEST_HOST"]
@@ -83,6 +83,9 @@ class HandOff:
         sent, received = hand_off(prefill, decode, 300, chunk_pages=8)
         assert {result["transport"] for result in sent + received} == {self.name}
         assert fabric_bytes() - before >= 300 * 2048, f"the pages did not go over {FABRIC}"
+
+    def test_one_engine_sends_and_receives(self, fleet):
+        assert both_ways(fleet, grid(), options(self.name), (None, fleet.remote())) == {self.name}
 
 
 class DeviceStaging:

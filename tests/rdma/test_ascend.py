@@ -5,6 +5,7 @@ bindings, and the address-list writer, which is kvbus's own code, is checked by 
 """
 
 import contextlib
+import dataclasses
 import threading
 
 import numpy as np
@@ -32,6 +33,11 @@ def layers(count, fragments=2):
 def test_without_an_npu_it_says_so(op_type, sends):
     with pytest.raises(KVBusError, match=r"could not start on NPU 0 .* needs an Ascend NPU"):
         AscendTransport(context(sends=sends, ascend_op_type=op_type))
+
+
+def test_a_rank_of_role_both_is_refused():
+    with pytest.raises(KVBusError, match="can't serve 'both'"):
+        AscendEngine(dataclasses.replace(context(), both_ways=True), LOCAL)
 
 
 def test_an_unknown_op_type_lists_the_real_ones():

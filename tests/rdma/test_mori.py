@@ -28,7 +28,7 @@ from kvbus.transport.engines.mori import MoriEngine, MoriTransport
 from kvbus.transport.engines.mori_verbs import RegistrationTrial
 from tests.rdma import cases
 from tests.rdma.mori_host import MoriHost
-from tests.support.fleet import Remote, begin, fails, grid, hand_off, succeeds
+from tests.support.fleet import Remote, begin, both_ways, fails, grid, hand_off, succeeds
 from tests.support.host import PATIENCE_S, until
 from tests.support.oracle import CANARY
 
@@ -503,6 +503,10 @@ def test_unequal_tp_with_aux_between_processes(fleet, here, there, prefill_tp, d
     assert transports_of(*hand_off(prefill, decode, 300, chunk_pages=8)) == {"mori"}
     assert (packets_sent() - before) * 4096 >= 300 * 2048, "the pages did not go over verbs"
     assert all((bank.aux != CANARY).any() for bank in decode.banks)
+
+
+def test_one_engine_sends_and_receives(fleet, here, there):
+    assert both_ways(fleet, grid(), OPTIONS, (here, there)) == {"mori"}
 
 
 class TestDeviceStaging(cases.DeviceStaging):

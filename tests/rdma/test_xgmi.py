@@ -24,7 +24,7 @@ from kvbus.transport.engines.engine import Batch, Region
 from kvbus.transport.engines.xgmi import XgmiEngine, XgmiTransport
 from tests.rdma.cases import context, watch_writes
 from tests.rdma.xgmi_host import SIZE, End, digest, hip
-from tests.support.fleet import Remote, grid, hand_off
+from tests.support.fleet import Remote, both_ways, grid, hand_off
 from tests.support.host import PATIENCE_S, until
 from tests.support.oracle import Bank, Shape
 
@@ -241,6 +241,11 @@ def test_rooms_go_from_staging_to_staging_and_a_killed_peer_leaves_no_mapping(
         assert hip.testMappings() == prefill_tp
         decode.signal(signal.SIGKILL)
         until(lambda: not hip.testMappings(), "the dead peer's staging to be unmapped")
+
+
+def test_one_staging_sends_and_receives(stack, fleet):
+    on = None, new_process(stack)
+    assert both_ways(fleet, grid(**SHAPE), OPTIONS, on, num_tokens=128) == {"xgmi"}
 
 
 def transport(stack, sends):

@@ -100,6 +100,15 @@ def hand_off(prefill, decode, *args, **kwargs):
     return succeeds(prefill, decode, begin(prefill, decode, *args, **kwargs))
 
 
+def both_ways(fleet, shapes, options, on=(None, None), **room):
+    """A room each way between two instances of role "both". Returns their transports."""
+    a, b = (
+        fleet.start("both", name, shapes, at, **options) for name, at in zip("ab", on, strict=True)
+    )
+    rooms = hand_off(a, b, name="a", **room), hand_off(b, a, name="b", **room)
+    return {result["transport"] for _, received in rooms for result in received}
+
+
 def fails(room, code, words, *hosts):
     for host in hosts:
         for result in host.wait(room):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import kvbus
-from tests.support.fleet import Remote, begin, fails, grid, hand_off, succeeds
+from tests.support.fleet import Remote, begin, both_ways, fails, grid, hand_off, succeeds
 from tests.support.layouts import PAIRS
 from tests.support.oracle import DEVICE
 
@@ -128,3 +128,10 @@ def test_a_room_waits_for_the_engines_kernels_and_the_caller_does_not(fleet):
     assert not computed.query()
     assert (receiver.wait(60), receiver.error) == (kvbus.KVPoll.Success, None)
     assert all(torch.equal(a[here], b[there]) for a, b in zip(sent, received, strict=True))
+
+
+@pytest.mark.parametrize("path", ["ipc", "direct"])
+def test_ranks_of_role_both_send_and_receive_on_their_devices(fleet, two_processes, path):
+    for remote in two_processes:
+        fleet.callback(remote.close)
+    assert both_ways(fleet, on_device(grid()), {"transports": [path]}, two_processes) == {path}
