@@ -28,7 +28,7 @@ class _EmulatedEngine(XgmiEngine):
     def __init__(self, context, regions):
         (self._staging,) = regions
         hip.testAdopt(*self._staging[:2])
-        super().__init__(context, [self._staging._replace(device=f"cuda:{int(not context.sends)}")])
+        super().__init__(context, [self._staging._replace(device=f"cuda:{int(context.receives)}")])
 
     def dial(self, descriptor, regions):
         return super().dial(descriptor, [region._replace(device="cuda:1") for region in regions])
