@@ -63,6 +63,8 @@ class Search:
             return True
         if member.engine != like.engine:
             return member.role == "prefill"
+        if (member.engine, member.role) == ("vllm", "prefill"):  # or decode computes it all
+            return fits(like, member, self.model)
         return RESUME in member.features and fits(like, member, self.model)
 
 
