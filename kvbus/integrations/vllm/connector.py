@@ -31,7 +31,7 @@ from kvbus.integrations.vllm.worker import WorkerSide
 
 
 class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
-    """Hands a prompt's KV cache from a `kv_producer` to a `kv_consumer` over kvbus."""
+    """Hands a prompt's KV cache from a `kv_producer` to a `kv_consumer`. A `kv_both` is either."""
 
     _cache_hit_source = CacheHitSource.P2P
     _scheduler: SchedulerSide
@@ -41,7 +41,7 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        config.role_of(vllm_config)
+        config.serves_of(vllm_config)
         self._stats = Stats()
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
@@ -113,10 +113,13 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        self._scheduler.review_loans(scheduler_output)
         return self._scheduler.take_orders()
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.loads_ended(connector_output.finished_recving or ())
+        if loans := self._scheduler.loans:
+            loans.settle(connector_output.finished_sending or set())
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -130,7 +133,7 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         return params is not None, params
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.has_orders()
+        return self._scheduler.has_orders() or bool(self._scheduler.loans)
 
     # In a worker
 
@@ -145,13 +148,13 @@ class KVBusConnector(KVConnectorBase_V1, SupportsHMA):
         cache = Cache(self._vllm_config, self._kv_cache_config, kv_caches)
         origins = Origins(self._vllm_config)  # once: the folder may change while vLLM sleeps
 
-        def start() -> WorkerSide:
-            side = WorkerSide(self._vllm_config, cache, origins)
+        def start(serves: config.Role) -> WorkerSide:
+            side = WorkerSide(self._vllm_config, cache, origins, serves)
             side.on_room_end = self._stats.add
             refuse_without_agent(side.manager)
             return side
 
-        self._rank = sleep.Rank(start)
+        self._rank = sleep.Rank(start, config.serves_of(self._vllm_config))
         sleep.add_missing_hooks(self._vllm_config, self._rank)
         worker.install(self, self._vllm_config, self._rank, origins)
 

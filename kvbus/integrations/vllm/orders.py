@@ -38,3 +38,5 @@ class Orders(KVConnectorMetadata):
     skipped: dict[PrefillRoom, int] = field(default_factory=dict)
     # Rooms whose request ended before its load. One that ended at once was never `queued`.
     declined: list[PrefillRoom] = field(default_factory=list)
+    # Loans whose blocks are wanted back, by their id in `sends`, and why.
+    recalled: dict[str, str] = field(default_factory=dict)

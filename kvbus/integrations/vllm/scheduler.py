@@ -12,12 +12,13 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
-from kvbus import UsageError
-from kvbus.integrations.vllm import last_token
+from kvbus import UsageError, page_count
+from kvbus.integrations.vllm import features, last_token
 from kvbus.integrations.vllm.config import log, role_of
 from kvbus.integrations.vllm.groups import groups_of, is_plain, loads_fill_any_gap
+from kvbus.integrations.vllm.loans import Loans
 from kvbus.integrations.vllm.orders import Orders, Transfer
-from kvbus.integrations.vllm.ticket import PrefillRoom, Prompt
+from kvbus.integrations.vllm.ticket import HANDOFF, RETURN, PrefillRoom, Prompt
 
 _REMEMBERED_ROOMS = 4096
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -43,18 +44,47 @@ class SchedulerSide:
         self._config, self._plan = config, plan
         groups = groups_of(config, plan)
         self._leaves_last_token = not is_plain(groups)
-        self.loads_fill_any_gap = self._role == "decode" and loads_fill_any_gap(groups)
+        self.loads_fill_any_gap = self._role != "prefill" and loads_fill_any_gap(groups)
+        self.obstacles = features.obstacles(config, groups)
+        self.loans: Loans | None = None
+        self._block_size = groups[0].block_size
         self._name: str = config.kv_transfer_config.engine_id
         self._orders = Orders()
         # By request id. A request leaves `_to_load` for good, so after a failed load or a
         # preemption it is computed here. None stands for parameters that were refused.
         self._to_load: dict[str, PrefillRoom | None] = {}
-        self._loading: set[str] = set()
+        self._loading: dict[str, PrefillRoom] = {}
+        # A hand-off takes the id of the return before it, so that `kvbus why` shows both.
+        self._room_ids: dict[str, int] = {}
         # Prefill's requests whose last token was cut off, as they were before.
         self._shortened: dict[str, Prompt] = {}
         # A room moves from `_queued` to `_used`, which says by which request.
         self._queued: dict[PrefillRoom, _QueuedRoom] = {}
         self._used: OrderedDict[PrefillRoom, str] = OrderedDict()
+
+    def start_lending(self, scheduler: Any, hasher: Any) -> None:
+        """Turns loans on, if this server can have them. vLLM gives a connector neither argument."""
+        if self.obstacles[features.MIGRATION]:
+            return
+        self.loans = Loans(self._name, self._block_size, scheduler, hasher, lambda: self._orders)
+        handle_failures = scheduler._handle_failed_recving
+
+        def recompute_failed_returns(request_ids: set[str]) -> Any:
+            """Whatever `kv_load_failure_policy` says, since a return only saves time."""
+            sources = ((each, self._loading.get(each)) for each in request_ids)
+            returns = {each for each, source in sources if source and source.kind == RETURN}
+            policy = scheduler.recompute_kv_load_failures
+            scheduler.recompute_kv_load_failures = True
+            handle_failures(returns)
+            scheduler.recompute_kv_load_failures = policy
+            return handle_failures(request_ids - returns)
+
+        scheduler._handle_failed_recving = recompute_failed_returns
+
+    def review_loans(self, step: Any) -> None:
+        if self.loans:
+            self.loans.recall_overdue()
+            self.loans.make_way(len(step.num_scheduled_tokens))  # each may need a block next
 
     def admit(self, request: Request) -> None:
         if not isinstance(request.kv_transfer_params, dict):
@@ -62,6 +92,8 @@ class SchedulerSide:
         elif request.kv_transfer_params.get("do_remote_prefill"):
             source = self._to_load[request.request_id] = self._source_of(request)
             if source and source not in self._used:
+                if source.kind == RETURN and source not in self._queued:
+                    self._room_ids[request.request_id] = source.room
                 self._join_queue(source, request)
         elif self._must_stop_short(request):
             self._shortened[request.request_id] = Prompt.of(request)
@@ -69,6 +101,8 @@ class SchedulerSide:
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """None asks vLLM to come back later."""
+        if self.loans:
+            self.loans.make_way(page_count(request.num_tokens, self._block_size))
         if request.request_id not in self._to_load:
             return 0
         source = self._to_load[request.request_id]
@@ -77,7 +111,7 @@ class SchedulerSide:
             return None if self._used.get(source) in self._loading else 0
         if self._leaves_last_token and not last_token.can_leave(request):
             return 0
-        return max(0, self._tokens_in_room(request) - cached_tokens)
+        return max(0, self._tokens_in_room(request, source) - cached_tokens)
 
     def allocated(
         self, request: Request, blocks: tuple[list[int], ...], tokens_to_load: int
@@ -85,7 +119,8 @@ class SchedulerSide:
         request_id = request.request_id
         if request_id not in self._to_load:
             return
-        source, total = self._to_load.pop(request_id), self._tokens_in_room(request)
+        source = self._to_load.pop(request_id)
+        total = self._tokens_in_room(request, source)
         if not tokens_to_load:
             if source and self._leave_queue(source, request_id):
                 self._orders.skipped[source] = total
@@ -94,13 +129,14 @@ class SchedulerSide:
         else:
             prompt = self._queued[source].prompt
             self._use(source, request_id)
-            self._loading.add(request_id)
+            self._loading[request_id] = source
             self._orders.loads.append(
                 Transfer(request_id, source, prompt, blocks, total, total - tokens_to_load)
             )
 
     def loads_ended(self, request_ids: Iterable[str]) -> None:
-        self._loading.difference_update(request_ids)
+        for request_id in request_ids:
+            self._loading.pop(request_id, None)
 
     def finished(self, request: Request, blocks: tuple[list[int], ...]) -> dict[str, Any] | None:
         """Returns the parameters for decode, if the blocks are now held for it."""
@@ -115,13 +151,14 @@ class SchedulerSide:
             self._orders.cancelled.append(request_id)  # vLLM keeps its blocks until the load ends
 
         shortened = self._shortened.pop(request_id, None)
+        room = self._room_ids.pop(request_id, None)
         wanted = (request.kv_transfer_params or {}).get("do_remote_decode")
         if not wanted or request.status not in _COMPLETED:
             return None
-        if self._role != "prefill":
+        if self._role == "decode":
             log.warning("%s has do_remote_decode, but this is a kv_consumer", request_id)
             return None
-        source = PrefillRoom(self._name, secrets.randbits(64))
+        source = PrefillRoom(self._name, secrets.randbits(64) if room is None else room)
         total = request.num_prompt_tokens if shortened else self._tokens_in_room(request)
         if self._leaves_last_token and request.num_computed_tokens != total:
             # Its state has moved on. The room is empty, and fails a decode that wants to load.
@@ -138,23 +175,29 @@ class SchedulerSide:
         return orders
 
     def _must_stop_short(self, request: Request) -> bool:
-        for_decode = self._role == "prefill" and request.kv_transfer_params.get("do_remote_decode")
+        for_decode = self._role != "decode" and request.kv_transfer_params.get("do_remote_decode")
         return bool(for_decode) and self._leaves_last_token and last_token.can_leave(request)
 
-    def _tokens_in_room(self, request: Request) -> int:
+    def _tokens_in_room(self, request: Request, source: PrefillRoom | None = None) -> int:
+        if source and source.num_tokens:  # if the prompt is shorter, the room fails as a mismatch
+            return min(source.num_tokens, int(request.num_prompt_tokens))
         return int(request.num_prompt_tokens) - self._leaves_last_token
 
     def _source_of(self, request: Request) -> PrefillRoom | None:
         try:
-            if self._role != "decode":
+            if self._role == "prefill":
                 raise UsageError("it has do_remote_prefill, but this is a kv_producer")
-            return PrefillRoom.from_params(request.kv_transfer_params)
+            source = PrefillRoom.from_params(request.kv_transfer_params)
+            if source.kind != HANDOFF and self.loans is None:
+                why = self.obstacles[features.MIGRATION] or "without the server's agent"
+                raise UsageError(f"vLLM takes no {source.kind} {why}")
+            return source
         except UsageError as error:
             log.warning("can't load the KV of %s: %s", request.request_id, error)
             return None
 
     def _join_queue(self, source: PrefillRoom, request: Request) -> None:
-        prompt = Prompt.of(request)
+        prompt = Prompt.of(request, source.num_tokens)
         if source not in self._queued:
             self._queued[source] = _QueuedRoom(prompt)
             self._orders.queued[source] = prompt

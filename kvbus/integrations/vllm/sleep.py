@@ -19,6 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from kvbus import KVBusError
+from kvbus.integrations.vllm.config import Role
 from kvbus.integrations.vllm.orders import Orders
 from kvbus.integrations.vllm.worker import WorkerSide
 
@@ -26,9 +27,10 @@ from kvbus.integrations.vllm.worker import WorkerSide
 class Rank:
     """A `WorkerSide` that can sleep. `start` makes one, at first and at each waking."""
 
-    def __init__(self, start: Callable[[], WorkerSide]) -> None:
+    def __init__(self, start: Callable[[Role], WorkerSide], serves: Role) -> None:
         self._start = start
-        self.awake: WorkerSide | None = start()
+        self._serves = serves
+        self.awake: WorkerSide | None = start(serves)
         # A sleeping vLLM still takes requests into its queue, and lets them go again.
         self._deferred: list[Orders] = []
         self._unreported: KVConnectorTransferResults | None = None
@@ -66,11 +68,12 @@ class Rank:
             raise KVBusError(f"vLLM can't unmap its KV cache: a peer may write to rooms {rooms}")
         self._unreported = self._unreported or self.awake.results()
         self.awake, self._weights_version = None, manager.weights_version
+        self._serves = manager.serves
 
     def wake(self) -> None:
         if self.awake:
             return
-        self.awake = self._start()
+        self.awake = self._start(self._serves)
         self.awake.manager.weights_version = self._weights_version
         deferred, self._deferred = self._deferred, []
         for orders in deferred:

@@ -14,21 +14,31 @@ from vllm.v1.request import Request
 from kvbus import UsageError
 from kvbus.integrations import origin
 
+HANDOFF, RETURN, MIGRATION = "handoff", "return", "migration"
+
 
 @dataclass(frozen=True)
 class PrefillRoom:
-    """Where a prompt's KV waits. The proxy carries it from prefill's answer to decode."""
+    """Where a prompt's KV waits. The proxy carries it from prefill's answer to decode.
+
+    For a return or a migration, `prefill` is the server that lends the KV, and the room has only
+    the prompt's first `num_tokens`.
+    """
 
     prefill: str
     room: int
     engine: str = "vllm"
+    kind: str = HANDOFF
+    num_tokens: int | None = None
 
     def to_params(self) -> dict[str, Any]:
+        lent = {"remote_kind": self.kind, "remote_num_tokens": self.num_tokens}
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_engine_id": self.prefill,
             "remote_room": f"{self.room:016x}",  # as a JSON number, some proxies would round it
+            **({} if self.kind == HANDOFF else lent),
         }
 
     @classmethod
@@ -40,7 +50,13 @@ class PrefillRoom:
             raise _malformed("remote_room", "16 hexadecimal digits", room)
         if (engine := params.get("remote_engine") or "vllm") not in ("vllm", "sglang"):
             raise _malformed("remote_engine", "vllm or sglang", engine)
-        return cls(prefill, int(room, 16), engine)
+        if (kind := params.get("remote_kind") or HANDOFF) == HANDOFF:
+            return cls(prefill, int(room, 16), engine)
+        if kind not in (RETURN, MIGRATION):
+            raise _malformed("remote_kind", f"{HANDOFF}, {RETURN} or {MIGRATION}", kind)
+        if type(count := params.get("remote_num_tokens")) is not int or count < 1:
+            raise _malformed("remote_num_tokens", "a positive integer", count)
+        return cls(prefill, int(room, 16), engine, kind, count)
 
 
 class Lora(NamedTuple):
@@ -69,9 +85,11 @@ class Prompt:
     lora: Lora | None
 
     @classmethod
-    def of(cls, request: Request) -> Prompt:
+    def of(cls, request: Request, num_tokens: int | None = None) -> Prompt:
+        """With `num_tokens`, it stands for so many of the prompt's and the answer's tokens."""
         lora = Lora.of(request.lora_request) if request.lora_request else None
-        tokens, salt = array("q", request.prompt_token_ids or ()), request.cache_salt
+        ids = request.prompt_token_ids if num_tokens is None else request.all_token_ids[:num_tokens]
+        tokens, salt = array("q", ids or ()), request.cache_salt
         media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
         others = [ascii((salt, media)).encode()] if salt or media else []
         tag = hashlib.sha256(ascii((lora.name if lora else "", salt, media)).encode())

@@ -17,12 +17,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from kvbus import ErrorCode, KVManager, KVPoll, KVReceiver, KVSender, TransferError, UsageError
 from kvbus.integrations.recent_rooms import RecentRooms
 from kvbus.integrations.vllm.cache import Cache, Place
-from kvbus.integrations.vllm.config import log, manager_options, role_of
+from kvbus.integrations.vllm.config import Role, log, manager_options, role_of
 from kvbus.integrations.vllm.orders import Orders, Transfer
 from kvbus.integrations.vllm.origins import Origins
-from kvbus.integrations.vllm.ticket import PrefillRoom, Prompt
+from kvbus.integrations.vllm.ticket import HANDOFF, PrefillRoom, Prompt
 
 _GIVEN_UP = "the proxy gave its request up"
+# A return or a migration only saves time, so neither side waits long for the other.
+_LENDER_WAITS_S = 10.0
+_BORROWER_WAITS_S = 5.0
 
 
 class _Queued(NamedTuple):
@@ -35,12 +38,13 @@ class _Queued(NamedTuple):
 class WorkerSide:
     """A vLLM worker's `KVManager`. It carries out each step's `Orders`, and reports ended rooms."""
 
-    def __init__(self, config: VllmConfig, cache: Cache, origins: Origins) -> None:
+    def __init__(self, config: VllmConfig, cache: Cache, origins: Origins, serves: Role) -> None:
         self._cache = cache
         self._origins = origins
         # vLLM gives each DP rank an engine id of its own, so each is an instance.
         name = config.kv_transfer_config.engine_id
-        self.manager = KVManager(role_of(config), name, cache.pool, **manager_options(config))
+        options = manager_options(config)
+        self.manager = KVManager(role_of(config), name, cache.pool, serves=serves, **options)
         self.recent = RecentRooms(self.manager)
         # vLLM fails on a report that it does not expect. So a room is in `_request_ids` only from
         # its `Transfer` on, and one that fails in `_queued` stays there until its next order.
@@ -49,7 +53,9 @@ class WorkerSide:
         self._request_ids: dict[KVSender | KVReceiver, str] = {}
         self._receivers: dict[str, KVReceiver] = {}
         self._rejected: set[str] = set()
-        # Sees each room once, as it ends: loads, sends, and those that ended in the queue.
+        self._unsent: set[str] = set()
+        self._lent: set[KVSender | KVReceiver] = set()  # either side of a return or a migration
+        # Sees each hand-off once, as it ends: loads, sends, and those that ended in the queue.
         self.on_room_end: Callable[[KVSender | KVReceiver], None] = lambda handle: None
         log.info("%s serves %s", self.manager, cache.pool)
 
@@ -73,13 +79,20 @@ class WorkerSide:
                 self._send(transfer, kernels_done)
             for transfer in orders.loads:
                 self._load(transfer, kernels_done)
+        for handle, loan_id in self._request_ids.items() if orders.recalled else ():
+            if loan_id in orders.recalled:
+                handle.abort(orders.recalled[loan_id])
 
     def results(self) -> KVConnectorTransferResults:
         rejected, self._rejected = self._rejected, set()
         results = KVConnectorTransferResults(finished_recving={*rejected}, failed_recving=rejected)
+        results.finished_sending, self._unsent = self._unsent, set()
         for handle in self.manager.completed():
-            self.on_room_end(handle)
-            self.recent.ended(handle.room, handle.error)
+            if handle in self._lent:
+                self._lent.remove(handle)
+            else:
+                self.on_room_end(handle)
+                self.recent.ended(handle.room, handle.error)
             handle.clear()
             self._live.discard(handle)
             if (request_id := self._request_ids.pop(handle, None)) is None:
@@ -96,25 +109,33 @@ class WorkerSide:
 
     def cancel(self, room: int) -> None:
         """On prefill. vLLM answers a step before it has its sender opened, so this may be first."""
-        if self.manager.role == "prefill" and self.recent.note(room).state == "open":
+        if self.manager.role != "decode" and self.recent.note(room).state == "open":
             self.recent.ended(room, TransferError(ErrorCode.ABORTED, _GIVEN_UP))
             for sender in self._request_ids:
-                if sender.room == room:
+                if sender.room == room and sender not in self._lent:
                     sender.abort(_GIVEN_UP)
 
     def close(self) -> None:
         self.manager.close()
 
     def _send(self, transfer: Transfer, kernels_done: Any) -> None:
-        prompt = transfer.prompt
-        origin = self._origins.of(prompt)
-        sender = self.manager.sender(transfer.source.room, tag=prompt.tag, origin=origin)
-        self._request_ids[sender] = transfer.request_id
-        note = self.recent.note(transfer.source.room)
-        note.request_id = transfer.request_id
-        if note.state == "failed":
-            sender.abort(note.reason)
+        source, prompt = transfer.source, transfer.prompt
+        labels: dict[str, Any] = {"tag": prompt.tag, "origin": self._origins.of(prompt)}
+        try:
+            sender = self.manager.sender(source.room, **labels, **_terms(source, _LENDER_WAITS_S))
+        except UsageError as error:  # a client may have chosen the id
+            log.warning("can't send the KV of %s: %s", transfer.request_id, error)
+            self._unsent.add(transfer.request_id)
             return
+        self._request_ids[sender] = transfer.request_id
+        if source.kind != HANDOFF:
+            self._lent.add(sender)
+        else:
+            note = self.recent.note(source.room)
+            note.request_id = transfer.request_id
+            if note.state == "failed":
+                sender.abort(note.reason)
+                return
         try:
             place = self._cache.place(transfer.blocks, transfer.num_tokens, 0)
             sender.init(transfer.num_tokens)
@@ -129,17 +150,23 @@ class WorkerSide:
             self._queued[source] = _Queued(receiver, origin)
 
     def _open(self, source: PrefillRoom, **labels: Any) -> KVReceiver | None:
+        labels |= _terms(source, _BORROWER_WAITS_S)
         try:
             receiver = self.manager.receiver(source.prefill, source.room, queued=True, **labels)
         except UsageError as error:  # the parameters came from a client
             log.warning("can't load the KV in room %d: %s", source.room, error)
             return None
         self._live.add(receiver)
-        self.recent.note(source.room)
+        if source.kind == HANDOFF:
+            self.recent.note(source.room)
+        else:
+            self._lent.add(receiver)
         return receiver
 
     def _load(self, transfer: Transfer, kernels_done: Any) -> None:
-        request_id = self.recent.note(transfer.source.room).request_id = transfer.request_id
+        request_id = transfer.request_id
+        if transfer.source.kind == HANDOFF:
+            self.recent.note(transfer.source.room).request_id = request_id
         if transfer.source not in self._queued:
             log.warning("can't load the KV of %s: its room could not be opened", request_id)
             self._rejected.add(request_id)
@@ -170,6 +197,10 @@ class WorkerSide:
         queued = self._queued.pop(source, None)
         if receiver := queued.receiver if queued else self._open(source):
             receiver.abort("its request ended")
+
+
+def _terms(source: PrefillRoom, loan_timeout: float) -> dict[str, Any]:
+    return {} if source.kind == HANDOFF else {"kind": source.kind, "timeout": loan_timeout}
 
 
 def _fill(receiver: KVReceiver, place: Place, num_tokens: int, ready: Any) -> None:

@@ -6,6 +6,8 @@ import pytest
 from tests.engines.servers import running
 from tests.engines.vllm.deployment import NO_WORKER_PROCESS, Vllm, VllmPair, with_kvbus
 
+ROLES = ("kv_producer", "kv_consumer")
+
 
 @pytest.fixture(scope="session")
 def pair(real_servers, nats):
@@ -51,10 +53,10 @@ def engines(nats):
         stack.callback(engine.close)
         return engine
 
-    def start(prefill=None, decode=None, policy="fail", **options):
+    def start(prefill=None, decode=None, policy="fail", roles=ROLES, **options):
         return EnginePair(
-            start_one("kv_producer", prefill, options),
-            start_one("kv_consumer", decode, options, kv_load_failure_policy=policy),
+            start_one(roles[0], prefill, options),
+            start_one(roles[1], decode, options, kv_load_failure_policy=policy),
         )
 
     with contextlib.ExitStack() as stack:

@@ -144,6 +144,10 @@ class Engine:
         self.scheduler = Scheduler(config, self.plan, StructuredOutputManager(config), *sizes)
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
+        side = self.scheduler.connector._scheduler
+        side.start_lending(self.scheduler, self._hasher)  # as the agent does
+        self.loans = side.loans
+        self.features = [name for name, obstacle in side.obstacles.items() if not obstacle]
         self.launch = lambda kernel: kernel()  # a GPU would only queue it
         self.answers = {}  # the last output, by request id
         self.computed_tokens = 0

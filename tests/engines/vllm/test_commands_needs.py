@@ -14,7 +14,7 @@ from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 import kvbus.integrations.vllm as adapter
 from kvbus import UsageError
-from kvbus.integrations.vllm import needs, needs_caches
+from kvbus.integrations.vllm import needs, needs_caches, needs_reuse
 from kvbus.integrations.vllm.agent import needs as agent_needs
 
 FILES = Path(agent_needs.__file__).parent.glob("*.py")
@@ -27,6 +27,7 @@ VLLMS = r"""(?x) (self\._)?(core|scheduler|engine|worker) | EngineCore | Request
 def listed():
     """Every word in the connector's lists and the agent's."""
     lists = *needs.needs_of(needs.NEWEST), *needs_caches.NEEDS, *agent_needs.NEEDS
+    lists += (*needs_reuse.NEEDS,)
     return set(re.findall(r"\w+", " ".join(str(vars(need)).replace("\\n", " ") for need in lists)))
 
 

@@ -11,8 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 
-from kvbus import UsageError
-from kvbus.integrations.vllm import KVBusConnector, config, register
+from kvbus.integrations.vllm import config, register
 from tests.engines.vllm import models
 from tests.engines.vllm.deployment import KVBUS
 from tests.engines.vllm.engine import Shape
@@ -22,12 +21,6 @@ PROMPT = range(100, 170)
 
 def transfer(**options):
     return KVTransferConfig(**KVBUS, kv_role="kv_producer", kv_connector_extra_config=options)
-
-
-def test_kv_both_is_refused():
-    both = SimpleNamespace(kv_transfer_config=KVTransferConfig(**KVBUS, kv_role="kv_both"))
-    with pytest.raises(UsageError, match="kv_role='kv_both'; use kv_producer or kv_consumer"):
-        KVBusConnector(both, None, None)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from vllm.v1.request import Request
 
 import kvbus.integrations.vllm as adapter
 from kvbus import UsageError
-from kvbus.integrations.vllm import needs, needs_caches
+from kvbus.integrations.vllm import needs, needs_caches, needs_reuse
 from tests.engines.servers import ends_of
 
 Base = base.KVConnectorBase_V1
@@ -129,7 +129,7 @@ def listed():
     """Each (module, name) and each member name that a need of either end of the range has."""
     names, members = set(), set()
     by_release = *needs_caches._WITH_MANAGER_CONFIGS, *needs_caches._WITHOUT_THEM
-    for need in (*needs.needs_of(needs.NEWEST), *by_release):
+    for need in (*needs.needs_of(needs.NEWEST), *by_release, *needs_reuse.NEEDS):
         module, _, path = getattr(need, "target", "").partition(":")
         own = getattr(need, "members", "").split()
         names |= {(module, name) for name in ([path.split(".")[0]] if path else own)}

@@ -7,4 +7,6 @@ A command passes through up to three of vLLM's processes, and each has a part he
     worker        worker.py has the model and the kvbus rank.
 
 They talk over vLLM's own utility calls and collective RPC: see calls.py.
+
+On a `kv_both` server, reuse.py also serves the gateway's later turns, migrations and resumes.
 """

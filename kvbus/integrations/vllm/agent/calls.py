@@ -30,7 +30,7 @@ class Report(msgspec.Struct):
 
     Attributes:
         loading: Those of the `waiting` requests whose KV is on its way.
-        ended: Requests that have ended, and whose blocks are held until their rooms do.
+        ended: Requests that have ended, and loans, whose blocks are held until their rooms end.
         released: The tags of the memory that sleeps.
         own_updates: How often vLLM's own API has given it new weights or a new version.
         idle_followers: How many of the other API processes refuse requests, and run none.

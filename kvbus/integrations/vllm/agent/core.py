@@ -5,6 +5,7 @@ It also sees what vLLM's own API does to the weights and the LoRAs, whichever fr
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -18,8 +19,9 @@ from vllm.v1.request import RequestStatus
 from kvbus import KVBusError, UsageError
 from kvbus.integrations.vllm.agent import calls, lora_hashes
 from kvbus.integrations.vllm.agent.version import WRITES, WeightsVersion, end_requests
-from kvbus.integrations.vllm.config import manager_options, role_of
+from kvbus.integrations.vllm.config import manager_options, serves_of
 from kvbus.integrations.vllm.scheduler import SchedulerSide
+from kvbus.integrations.vllm.ticket import HANDOFF, PrefillRoom
 
 
 def install(connector: object, config: VllmConfig, scheduler_side: SchedulerSide) -> None:
@@ -89,15 +91,21 @@ class CoreCommands:
         self._refusal: str | None = None
         self._idle_followers: set[int] = set()
         self.version = WeightsVersion(core, scheduler_side, self.workers)
+        self._obstacles = scheduler_side.obstacles
+        scheduler_side.start_lending(core.scheduler, getattr(core, "request_block_hasher", None))
+        self._loans = scheduler_side.loans
 
     def workers(self, name: str, *args: Any) -> list[Any]:
         executor = self._core.model_executor
         return calls.results(executor.collective_rpc(calls.METHOD, args=(name, args)))
 
     def describe(self) -> dict[str, Any]:
-        config = self._config
-        instance = config.kv_transfer_config.engine_id
-        return {"instance": instance, "role": role_of(config), "options": manager_options(config)}
+        return {
+            "instance": self._config.kv_transfer_config.engine_id,
+            "role": serves_of(self._config),
+            "options": manager_options(self._config),
+            "obstacles": self._obstacles,
+        }
 
     def report(self, refusal: str | None) -> calls.Report:
         """`refusal` is the agent's, to be passed on to the other API processes."""
@@ -114,7 +122,7 @@ class CoreCommands:
                 r.status == RequestStatus.WAITING_FOR_REMOTE_KVS
                 for r in scheduler.requests.values()
             ),
-            ended=len(scheduler.requests) - running - waiting,
+            ended=len(scheduler.requests) - running - waiting + len(self._loans or ()),
             blocks=pool.num_gpu_blocks - 1,  # less vLLM's null block
             free_blocks=pool.get_num_free_blocks(),
             kv_usage=scheduler.get_kv_cache_usage(),
@@ -137,6 +145,30 @@ class CoreCommands:
         if room is not None:
             requests = [r for r in requests if _room_of(r) == f"{room:016x}"]
         return end_requests(self._core, requests, RequestStatus.FINISHED_ABORTED)
+
+    def offer(
+        self, room: int, tokens: list[int], lora: list[Any] | None, salt: str | None
+    ) -> dict[str, Any] | None:
+        """The ticket for a return of what this core has of a prompt."""
+        if self._loans is None:
+            return None
+        source = self._loans.offer(room, tokens, msgspec.convert(lora, LoRARequest | None), salt)
+        return source.to_params() if source else None
+
+    def depart(self, request_ids: list[str], most: int) -> dict[str, dict[str, Any]]:
+        """Ends those of these requests that can move now, and gives each one's ticket."""
+        tickets: dict[str, dict[str, Any]] = {}
+        for request in filter(None, map(self._scheduler.requests.get, request_ids)):
+            if self._loans is None or len(tickets) == most:
+                break
+            if source := self._loans.depart(request, _hand_off_of(request)):
+                tickets[request.request_id] = source.to_params()
+                end_requests(self._core, [request], RequestStatus.FINISHED_ABORTED)
+        return tickets
+
+    def recall(self, room: int, unless_of: str | None = None) -> None:
+        if self._loans and unless_of != self._config.kv_transfer_config.engine_id:
+            self._loans.recall(room)
 
     def flush(self) -> None:
         if not self._core.reset_prefix_cache():
@@ -218,6 +250,14 @@ class CoreCommands:
     def _need_no_own_update(self) -> None:
         if self.version.state == "changing":
             raise UsageError("an update through vLLM's own API has not ended")
+
+
+def _hand_off_of(request: Any) -> int | None:
+    """A request's first migration takes this id, so that `kvbus why` shows both rooms."""
+    with contextlib.suppress(UsageError):
+        source = PrefillRoom.from_params(request.kv_transfer_params or {})
+        return source.room if source.kind == HANDOFF else None
+    return None
 
 
 def _room_of(request: Any) -> object:

@@ -10,16 +10,21 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvbus import BusError
 from kvbus.control import ServerAgent, ServerInfo, Unavailable
 from kvbus.integrations.gate import Gate
 from kvbus.integrations.vllm.agent import room_route
 from kvbus.integrations.vllm.agent.calls import Cores
+from kvbus.integrations.vllm.agent.channel import Channels
 from kvbus.integrations.vllm.agent.server import VllmServer
 from kvbus.integrations.vllm.agent.watch import POLL_S
 from kvbus.integrations.vllm.config import log, share_vllms_log
+from kvbus.integrations.vllm.features import MIGRATION
+
+if TYPE_CHECKING:
+    from kvbus.integrations.vllm.agent.moves import Moves
 
 _JOIN_AGAIN_S = 5.0
 _GENERATING = (
@@ -28,6 +33,8 @@ _GENERATING = (
     *("/inference/v1/generate", "/invocations", "/cohere/v2/chat", "/generative_scoring"),
     "/v1/systemone",
 )
+# Not /v1/responses, whose events hold ids that each server draws at random.
+_MOVABLE = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/inference/v1/generate")
 
 
 def attach(app: Any) -> None:
@@ -45,7 +52,8 @@ def attach(app: Any) -> None:
                 await asyncio.wait([task])
 
     app.router.lifespan_context = with_agent
-    room_route.add(app)
+    room_route.add(app, lambda: front_end.moves)
+    app.add_middleware(Channels, paths=_MOVABLE)
     app.add_middleware(Gate, agent=lambda: front_end.admitting, generating=_GENERATING)
 
 
@@ -54,24 +62,44 @@ class FrontEnd:
 
     def __init__(self) -> None:
         self.admitting: Any = None  # the agent, or a follower in its place
+        self.moves: Moves | None = None
 
     async def run(self, state: Any) -> None:
         share_vllms_log()
         try:
-            if index := state.engine_client.vllm_config.parallel_config._api_process_rank:
-                self.admitting = follower = Follower(Cores(state.engine_client), index)
-                await follower.follow()
-            else:
-                await self._lead(state)
+            parallel = state.engine_client.vllm_config.parallel_config
+            cores = await Cores(state.engine_client).call("describe")
+            obstacles = cores[0]["obstacles"]
+            if parallel._api_process_count > 1:  # a gateway's answer could reach another process
+                obstacles[MIGRATION] = obstacles[MIGRATION] or "with --api-server-count above 1"
+            features = tuple(name for name, obstacle in obstacles.items() if not obstacle)
+            with self._reusing(state, features):
+                if index := parallel._api_process_rank:
+                    self.admitting = follower = Follower(Cores(state.engine_client), index)
+                    await follower.follow()
+                else:
+                    await self._lead(state, cores, features, obstacles[MIGRATION] or self.moves)
         except Exception:
             log.exception("the server goes on without its agent, so fleet commands will fail")
         finally:
             self.admitting = None
 
-    async def _lead(self, state: Any) -> None:
+    def _reusing(
+        self, state: Any, features: tuple[str, ...]
+    ) -> contextlib.AbstractContextManager[None]:
+        if not features:
+            return contextlib.nullcontext()
+        from kvbus.integrations.vllm.agent.reuse import Reuse  # only now are its needs known met
+
+        reuse = Reuse(state, features)
+        self.moves = reuse.moves
+        return reuse.installed()
+
+    async def _lead(
+        self, state: Any, cores: list[dict[str, Any]], features: tuple[str, ...], moves: Any
+    ) -> None:
         while not state.server.started:  # uvicorn listens once the lifespan has begun
             await asyncio.sleep(0.01)
-        cores = await Cores(state.engine_client).call("describe")
         name, url = _name_and_url(state)
         models = state.openai_serving_models
         info = ServerInfo(
@@ -81,9 +109,10 @@ class FrontEnd:
             url=url,
             instances=tuple(core["instance"] for core in cores),
             models=tuple(model.name for model in models.base_model_paths),
+            features=features,
         )
         server = VllmServer(
-            info, state.engine_client, models, lambda: getattr(state, "draining", False)
+            info, state.engine_client, models, lambda: getattr(state, "draining", False), moves
         )
         self.admitting = agent = ServerAgent(server, **cores[0]["options"])
         await server.watch(agent)
@@ -141,7 +170,7 @@ async def _join(agent: ServerAgent) -> None:
             await asyncio.sleep(_JOIN_AGAIN_S)
         else:
             info = agent.server.info
-            log.info("kvbus ctl knows this %s server as %s", info.role, info.name)
+            log.info("kvbus ctl knows this server as %s, of role %s", info.name, info.role)
             return
 
 

@@ -9,7 +9,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -19,6 +19,9 @@ from kvbus.integrations.vllm.agent.calls import Cores
 from kvbus.integrations.vllm.agent.loras import Loras
 from kvbus.integrations.vllm.agent.traces import Traces
 from kvbus.integrations.vllm.agent.watch import Watch
+
+if TYPE_CHECKING:
+    from kvbus.integrations.vllm.agent.moves import Moves
 
 _CONFIGS = ("model_config", "cache_config", "parallel_config", "scheduler_config", "lora_config")
 _SECRETS = ("hf_token",)
@@ -35,15 +38,22 @@ _ASK_AGAIN_S = 0.05
 class VllmServer(control.Server):
     """`engine` is vLLM's `AsyncLLM`, and `models` its `OpenAIServingModels`.
 
-    `is_leaving` says whether it has had a SIGTERM, and is only finishing its requests.
+    `is_leaving` says whether it has had a SIGTERM, and is only finishing its requests. `moves` is
+    why it can't migrate, if it can't.
     """
 
     lora_table: Loras | None
 
     def __init__(
-        self, info: control.ServerInfo, engine: Any, models: Any, is_leaving: Callable[[], bool]
+        self,
+        info: control.ServerInfo,
+        engine: Any,
+        models: Any,
+        is_leaving: Callable[[], bool],
+        moves: Moves | str,
     ) -> None:
         self.info = info
+        self._moves = moves
         self._is_leaving = is_leaving
         self._engine = engine
         self._config = config = engine.vllm_config
@@ -118,6 +128,11 @@ class VllmServer(control.Server):
     async def abort(self, command: control.Abort, deadline: float) -> str:
         count = sum(await self._cores.call("abort", command.room))
         return f"aborted {count} requests" if count else ""
+
+    def migrating(self) -> contextlib.AbstractAsyncContextManager[object]:
+        if isinstance(self._moves, str):
+            raise self.lacks(f"live migration {self._moves}, so drain it without `migrate`")
+        return self._moves.migrating()
 
     async def flush(self, command: control.Flush, deadline: float) -> None:
         await self._cores.call("flush")

@@ -90,6 +90,8 @@ async def _read(
 ) -> Answer:
     route = attempt.call.route
     async with client.post(member, attempt, route.path, body, streams=stream) as reply:
+        # kvbus's agent in vLLM turns a whole answer into a stream if the request moves.
+        stream = stream or reply.headers.get("Content-Type") == "text/event-stream"
         if reply.status != 200 or not stream:
             raise_if_error(member, reply.status, data := await reply.read())
             await _raise_if_aborted(member, data)

@@ -1,4 +1,7 @@
-"""The hand-off from a vLLM prefill, which draws the room, and answers with a ticket for decode."""
+"""The hand-off from a vLLM prefill, which draws the room, and answers with a ticket for decode.
+
+For a later turn, prefill is first given a ticket itself, from the decode that holds the last one.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,11 @@ from kvbus.services.gateway.attempt import Attempt
 from kvbus.services.gateway.calls import Call
 from kvbus.services.gateway.client import Client
 from kvbus.services.gateway.engines import answers
+from kvbus.services.gateway.engines.vllm_decoding import LOANS, Decoding
 from kvbus.services.gateway.members import Member, ServerRefusal, Wait
 from kvbus.services.gateway.pool import Pair, Pool, fits
 from kvbus.services.gateway.routes import COMPLETIONS, VLLM_GENERATE
-from kvbus.services.serving.jobs import Refusal
+from kvbus.services.serving.jobs import RESUME, TURNS, Refusal
 
 log = logging.getLogger("kvbus")
 
@@ -59,10 +63,16 @@ class HandOff:
 
     async def serve(self, attempt: Attempt, pair: Pair) -> None:
         call, prefill, output = attempt.call, pair.prefill, attempt.output
-        output.room = None
+        cannot_resume = prefill.engine != "vllm" or RESUME not in prefill.features
+        if prefill.url == pair.decode.url or (attempt.resumes and cannot_resume):
+            attempt.swap(prefill, None)
+            attempt.tries.metrics.skipped.inc()
+            return await self.serve_alone(attempt, pair.decode)
+        if not attempt.resumes:
+            output.room = None
         as_it_was = copy.copy(prefill)  # with the weights that compute this request
-        async with answers.of(self._client, prefill, attempt, _first(call), stream=False) as answer:
-            ticket = answers.decode(prefill, await anext(answer), _Prefilled).kv_transfer_params
+        decoding = Decoding(self._pool, self._client, attempt)
+        ticket = await self._prefill(attempt, prefill)
         attempt.prefilled(prefill)
         if not ticket:
             attempt.missed_hand_off = True
@@ -70,41 +80,77 @@ class HandOff:
             log.warning("%s kept no KV, so decode computes the prompt", prefill, extra=facts)
         room = str((ticket or {}).get("remote_room"))
         if not re.fullmatch("[0-9a-f]{16}", room):  # another connector's ticket, or none
-            return await self._decode(attempt, as_it_was, pair.decode, ticket)
+            return await self._decode(attempt, decoding, as_it_was, pair.decode, ticket)
 
         def on_loss(refusal: ServerRefusal) -> None:
-            self._spawn(self._fail_unless_loaded(attempt, room, refusal))
+            self._spawn(self._fail_unless_loaded(attempt, decoding, room, refusal))
 
-        output.room = int(room, 16)
+        if not attempt.resumes:
+            output.room = int(room, 16)
         try:
             with prefill.awaited(Wait("kv", on_loss)):
-                await self._decode(attempt, as_it_was, pair.decode, ticket)
+                await self._decode(attempt, decoding, as_it_was, pair.decode, ticket)
         except ServerRefusal as refusal:
             raise await self._with_reason(refusal, room) from None
         finally:
-            if not (output.started or prefill.unreachable):  # or it holds the blocks to a timeout
-                self._spawn(self._ask(prefill, "DELETE", room))
+            if not (decoding.has_begun or prefill.unreachable):  # or it holds them to a timeout
+                self._spawn(self._ask(prefill, "DELETE", _ROOMS + room))
 
-    async def _decode(self, attempt: Attempt, prefill: Member, decode: Member, ticket: Any) -> None:
+    async def serve_alone(self, attempt: Attempt, decode: Member) -> None:
+        """Decode computes the prompt itself."""
+        if not attempt.resumes:
+            attempt.output.room = None
+        await Decoding(self._pool, self._client, attempt).run(decode, None)
+
+    async def _prefill(self, attempt: Attempt, prefill: Member) -> dict[str, Any] | None:
+        """Gives decode's ticket."""
+        holder, progress, lent = _holder_for(attempt, prefill), attempt.tries.progress, None
+        ticket: dict[str, Any] | None = None
+        try:
+            lent = await self._offer(attempt, holder) if holder else None
+            params = (lent or {"do_remote_prefill": False}) | {"do_remote_decode": True}
+            body = _first(attempt.call, params | (progress.wish() if progress else {}))
+            async with answers.of(self._client, prefill, attempt, body, stream=False) as answer:
+                ticket = answers.decode(prefill, await anext(answer), _Prefilled).kv_transfer_params
+        finally:
+            if holder:
+                cached = (ticket or {}).get("remote_prefill_cached_tokens", 0)
+                reused = lent is not None and cached >= lent.get("remote_num_tokens", 0)
+                attempt.tries.metrics.reused("turn", reused)
+                if not (reused or holder.unreachable):  # or it pins the blocks to a timeout
+                    self._spawn(self._ask(holder, "DELETE", f"{LOANS}{attempt.room:016x}"))
+        return ticket
+
+    async def _offer(self, attempt: Attempt, holder: Member) -> dict[str, Any] | None:
+        """Has it open a return of what it holds of the prompt, which only it can tell."""
+        if holder.trouble or holder.suspect:
+            return None
+        call = attempt.call
+        body = _first(call, {"kvbus": {"offer": f"{attempt.room:016x}"}})
+        with contextlib.suppress(Refusal, asyncio.TimeoutError):
+            asking = self._client.ask(holder, "POST", call.route.path, call.headers, body)
+            _, data = await asyncio.wait_for(asking, _ASK_S)
+            return answers.decode(holder, data, _Prefilled).kv_transfer_params
+        return None
+
+    async def _decode(
+        self, attempt: Attempt, decoding: Decoding, prefill: Member, decode: Member, ticket: Any
+    ) -> None:
         """The chosen decode may have been drained or updated meanwhile.
 
         Any other can take the ticket, which saves a second prefill.
         """
-        call, search = attempt.call, replace(attempt.search, full={*attempt.search.full})
-        body = {**call.body, "kv_transfer_params": ticket}
+        search = replace(attempt.search, full={*attempt.search.full})
         usable = not (decode.trouble or decode.suspect) and fits(prefill, decode, search.model)
         other = decode if usable else self._pool.decode_for(prefill, search) or decode
         while True:
             attempt.swap(decode, decode := other)
             try:
-                async with answers.of(
-                    self._client, decode, attempt, body, stream=call.stream
-                ) as it:
-                    return await answers.relay(await anext(it), it, decode, attempt)
+                return await decoding.run(decode, ticket)
             except ServerRefusal as refusal:
                 search.full.add(decode)
                 found = self._pool.decode_for(prefill, search)
-                if refusal.code != "unavailable" or found is None:
+                if refusal.code != "unavailable" or found is None or decoding.has_begun:
                     raise
                 other = found
 
@@ -112,27 +158,29 @@ class HandOff:
         """vLLM's own answer to a failed load says only that there was an error."""
         if refusal.status < 500 or refusal.code != "engine_error":
             return refusal
-        told = await self._ask(refusal.member, "GET", room)
+        told = await self._ask(refusal.member, "GET", _ROOMS + room)
         if told.state != "failed":
             return refusal
         code = "engine_error" if told.code == "aborted" else told.code  # few aborts are final
         return answers.failure(refusal.member, 503, code, told.reason)
 
-    async def _fail_unless_loaded(self, attempt: Attempt, room: str, loss: ServerRefusal) -> None:
+    async def _fail_unless_loaded(
+        self, attempt: Attempt, decoding: Decoding, room: str, loss: ServerRefusal
+    ) -> None:
         """Decode says nothing until its answer is whole, and may no longer need prefill."""
         decode = attempt.servers[-1]
-        while attempt.uses(decode) and not attempt.output.started:
-            state = (await self._ask(decode, "GET", room)).state
+        while attempt.uses(decode) and not decoding.has_begun:
+            state = (await self._ask(decode, "GET", _ROOMS + room)).state
             if state == "open":
                 attempt.give_up(loss)
             if state != "unknown":
                 return
             await asyncio.sleep(_ASK_S)
 
-    async def _ask(self, member: Member, method: str, room: str) -> _Room:
+    async def _ask(self, member: Member, method: str, path: str) -> _Room:
         """A server with an older connector has no such route, and so knows nothing."""
         with contextlib.suppress(Refusal, asyncio.TimeoutError):
-            asking = self._client.ask(member, method, _ROOMS + room)
+            asking = self._client.ask(member, method, path)
             _, data = await asyncio.wait_for(asking, _ASK_S)
             return answers.decode(member, data, _Room)
         return _Room()
@@ -142,7 +190,16 @@ class HandOff:
         task.add_done_callback(self._tasks.discard)
 
 
-def _first(call: Call) -> dict[str, Any]:
+def _holder_for(attempt: Attempt, prefill: Member) -> Member | None:
+    """The decode from which this prefill may pull the prompt's earlier turns."""
+    holder = attempt.search.holder
+    if holder is None or holder.engine != "vllm" or holder.url == prefill.url or attempt.resumes:
+        return None
+    able = TURNS in holder.features and TURNS in prefill.features
+    return holder if able and fits(holder, prefill, attempt.search.model) else None
+
+
+def _first(call: Call, params: dict[str, Any]) -> dict[str, Any]:
     """Prefill's request. Each further sample would hold blocks that no ticket names."""
 
     def one_token(fields: dict[str, Any]) -> dict[str, Any]:
@@ -153,5 +210,4 @@ def _first(call: Call) -> dict[str, Any]:
         body = {**call.body, "sampling_params": sampling, "stream_options": None}
     else:
         body = one_token(call.body)
-    asked = {"do_remote_decode": True, "do_remote_prefill": False}
-    return body | {"stream": False, "kv_transfer_params": asked}
+    return body | {"stream": False, "kv_transfer_params": params}
