@@ -12,6 +12,7 @@ from sglang.srt.disaggregation.utils import KVClassType
 from sglang.srt.environ import envs
 
 import kvbus
+from kvbus import control
 from kvbus.integrations.recent_rooms import RecentRooms
 from kvbus.integrations.sglang import names, options, pools
 from kvbus.integrations.sglang.first_token import FirstTokenRows
@@ -22,6 +23,7 @@ from kvbus.integrations.sglang.rooms import Receiver, Sender
 log = logging.getLogger("kvbus")
 
 _managers: list[Manager] = []
+_SETTABLE = control.Set.__struct_fields__
 
 
 def managers() -> list[Manager]:
@@ -50,11 +52,18 @@ class Manager(BaseKVManager):
     """SGLang's KV manager for one scheduler process, over a kvbus `KVManager`, which is `bus`."""
 
     supports_deferred_decode_kv_release = True
+    supports_role_switch = True
     prefill_info_table = _AnyPrefill()
     deferred_bootstrap = None  # a feature of the `prefill_complete` allocation policy
     # SGLang is not to divide a request's pages among ranks: kvbus's plan says who sends what.
     enable_all_cp_ranks_for_transfer = False
     kv_shard_size = 1
+    _carried: dict[str, Any] | None = None  # the options that outlive a role, once that has ended
+
+    def __new__(cls, *_: Any, **__: Any) -> Manager:
+        """After a role switch it is the same object, which the agent's parts hold."""
+        ended = (manager for manager in _managers if manager._carried is not None)
+        return next(ended, None) or super().__new__(cls)
 
     def __init__(
         self,
@@ -77,7 +86,9 @@ class Manager(BaseKVManager):
         """Join the bus. `queue` made this manager, and has the caches behind `kv_args`."""
         args, role = self.kv_args, self._role
         self.scheduler = queue.scheduler
-        self.origins = Origins(self.scheduler.tp_worker.model_runner)
+        carried, self._carried = self._carried, None
+        if carried is None:
+            self.origins = Origins(self.scheduler.tp_worker.model_runner)
         self.first_token = FirstTokenRows(queue.metadata_buffers)
         caches = pools.Caches(
             queue.token_to_kv_pool, queue.draft_token_to_kv_pool, self.scheduler.req_to_token_pool
@@ -86,7 +97,8 @@ class Manager(BaseKVManager):
         self.device: str = str(caches.target.device)
 
         name, http_port = names.of_instance(role)
-        self.bus = kvbus.KVManager(role, name, pool, **options.manager_options(args))
+        given = options.manager_options(args) | (carried or {})
+        self.bus = kvbus.KVManager(role, name, pool, **given)
         self.names = names.Names(self.bus)
         self.recent = RecentRooms(self.bus)
         try:
@@ -97,8 +109,16 @@ class Manager(BaseKVManager):
         if role == "prefill":
             self.first_token.write_port(http_port)
         self._recomputer = Recomputer(self.bus.settings["waiting_timeout"])
-        _managers.append(self)
+        if carried is None:
+            _managers.append(self)
         log.info("kvbus serves as %s %r", role, name)
+
+    def teardown(self) -> None:
+        """For a role switch. The next role has other first-token buffers, and so another pool."""
+        settings = self.bus.settings
+        self._carried = {name: settings[name] for name in _SETTABLE if name in settings}
+        if unfenced := self.bus.close(0):
+            raise kvbus.KVBusError(f"a peer may still write to the pages of rooms {unfenced}")
 
     def state(self, state_indices: Sequence[Any] | None) -> dict[str, Any]:
         """SGLang's index lists by name. Its Mamba list is a list of one array."""

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.disaggregation.decode import DecodePreallocQueue
+from sglang.srt.disaggregation.decode import DecodePreallocQueue, DecodeTransferQueue
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
@@ -26,6 +26,7 @@ def install() -> None:
     after(PrefillBootstrapQueue, "create_sender", _open_sender)
     after(DecodePreallocQueue, "_create_receiver_and_enqueue", _open_receiver)
     after(DecodePreallocQueue, "_pre_alloc", _note_queued_kernels)
+    after(DecodeTransferQueue, "_commit_transfer_to_req", _keep_cached_tokens)
     after(LoRAManager, "load_lora_adapter", _note_adapter)
     after(LoRAManager, "load_lora_adapter_from_tensors", _note_adapter)
     after(WeightUpdater, "update_weights_from_disk", _note_folder)
@@ -71,6 +72,13 @@ def _open_receiver(entry: Any, queue: Any, req: Any, is_rebootstrap: bool = Fals
 def _note_queued_kernels(_: Any, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
     if receiver := getattr(req, "kvbus_receiver", None):
         receiver.note_queued_kernels()
+
+
+def _keep_cached_tokens(_: None, queue: Any, decode_req: Any) -> None:
+    """Leave it at prefill's count. SGLang would add decode's own hits, which prefill computed."""
+    req = decode_req.req
+    if hasattr(req, "kvbus_receiver"):
+        req.already_computed = max(req.already_computed, len(req.origin_input_ids))
 
 
 def _note_adapter(

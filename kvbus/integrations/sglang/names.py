@@ -24,7 +24,9 @@ def of_instance(role: str) -> tuple[str, int]:
     host = serving.host
     if host in ("", "0.0.0.0", "::"):
         host = os.environ.get("SGLANG_HOST_IP") or socket.gethostname()
-    port = get_disagg().disaggregation_bootstrap_port if role == "prefill" else serving.port
+    disagg = get_disagg()
+    may_prefill = role == "prefill" or disagg.enable_pd_role_switch  # one name for both roles
+    port = disagg.disaggregation_bootstrap_port if may_prefill else serving.port
     instance: tuple[str, int] = NetworkAddress(host, port).to_host_port_str(), serving.port
     if parallel.nnodes > 1:
         instance = parallel.world_group.broadcast_object(instance, src=0)

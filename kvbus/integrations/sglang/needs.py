@@ -32,6 +32,7 @@ _COMMON = "sglang.srt.disaggregation.common.conn"
 _UTILS = "sglang.srt.disaggregation.utils"
 _PREFILL = "sglang.srt.disaggregation.prefill"
 _DECODE = "sglang.srt.disaggregation.decode"
+_ROLES = "sglang.srt.disaggregation.role_switch"
 _SCHEDULER = "sglang.srt.managers.scheduler"
 _PP = "sglang.srt.managers.scheduler_pp_mixin"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
@@ -152,6 +153,7 @@ _INTERFACE: list[Need] = [
     Mentions(_PREFILL, f"{WAIT_EVENT} supports_host_tensor_indices indices_event"),
     Mentions(_DECODE, "decode_prefix_len is_abort_release_safe dp_size"),
     Mentions(_UTILS, "poll_pp_consensus"),
+    Mentions(_ROLES, "supports_role_switch teardown init_disaggregation"),
     *(
         [Mentions(_UTILS, "poll_pp_release failed_by_requested_abort"), Mentions(_PP, WAIT_EVENT)]
         if SINCE_1_0
@@ -159,6 +161,7 @@ _INTERFACE: list[Need] = [
     ),
     *(UsesOnly(module, "sender", SENDER + _UNREACHED) for module in (_PREFILL, _PP)),
     UsesOnly(_SCHEDULER, "kv_sender", SENDER + _UNREACHED),
+    UsesOnly(_ROLES, "km", "supports_role_switch teardown"),
     UsesOnly(_DECODE, "receiver", RECEIVER + _UNREACHED),
     *(
         UsesOnly(module, holder, MANAGER + _UNREACHED)
@@ -174,10 +177,13 @@ _HOOKS: list[Need] = [
     Passes(f"{_PREFILL}:PrefillBootstrapQueue.create_sender", "req num_kv_heads"),
     Mentions(f"{_PREFILL}:PrefillBootstrapQueue", "_init_kv_manager create_sender"),
     Has(f"{_DECODE}:DecodePreallocQueue", _QUEUE),
-    Has(f"{_DECODE}:DecodeRequest", "kv_receiver"),
+    Has(f"{_DECODE}:DecodeRequest", "kv_receiver req"),
     Passes(f"{_DECODE}:DecodePreallocQueue._init_kv_manager", ""),
     Passes(f"{_DECODE}:DecodePreallocQueue._create_receiver_and_enqueue", "req is_rebootstrap"),
     Takes(f"{_DECODE}:DecodePreallocQueue._pre_alloc", 2),
+    Has(f"{_DECODE}:DecodeTransferQueue"),
+    Passes(f"{_DECODE}:DecodeTransferQueue._commit_transfer_to_req", "decode_req"),
+    Mentions(f"{_DECODE}:DecodeTransferQueue", "_commit_transfer_to_req already_computed"),
     Mentions(
         f"{_DECODE}:DecodePreallocQueue", "_init_kv_manager _create_receiver_and_enqueue _pre_alloc"
     ),
@@ -186,7 +192,7 @@ _HOOKS: list[Need] = [
     Has(
         f"{REQUESTS}:Req",
         f"""origin_input_ids lora_id multimodal_inputs input_embeds {SALT} bootstrap_room
-        rid disagg_kv_sender""",
+        rid disagg_kv_sender already_computed""",
     ),
     Mentions(f"{REQUESTS}:Req.build_rebootstrap_payload", "input_ids rid bootstrap_host"),
     Has(MEDIA_IDS, "MM_PAD_SHIFT_VALUE"),
@@ -222,10 +228,10 @@ _SETTINGS: list[Need] = [
     Has(
         f"{_FLAGS}.disagg:Disagg",
         """disaggregation_bootstrap_port disaggregation_decode_host_receive_threshold
-        enable_pd_role_switch language_only""",
+        enable_pd_role_switch language_only disaggregation_decode_enable_radix_cache""",
     ),
     Has(f"{_FLAGS}.serving:Serving", "host port served_model_name"),
-    Has(f"{_FLAGS}.memory:Memory", "enable_hisparse"),
+    Has(f"{_FLAGS}.memory:Memory", "enable_hisparse disable_radix_cache"),
     Has(f"{_FLAGS}.exec_:ExecFeatures", "enable_memory_saver"),
     Has(
         "sglang.srt.environ:envs",

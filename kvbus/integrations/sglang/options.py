@@ -51,7 +51,12 @@ def check_support() -> None:
             f"KV that is sharded over ranks (--{name.replace('_', '-')})": getattr(parallel, name)
             for name in versions.SHARDING
         },
-        "role switching (--enable-pd-role-switch)": disagg.enable_pd_role_switch,
+        # As a decode, it would leak the pages of each prompt that it has seen before, and die.
+        "role switching with a prefix cache for prefill alone (add --disable-radix-cache or "
+        "--disaggregation-decode-enable-radix-cache to --enable-pd-role-switch)": (
+            disagg.enable_pd_role_switch
+            and not (memory.disable_radix_cache or disagg.disaggregation_decode_enable_radix_cache)
+        ),
         "host destinations (--disaggregation-decode-host-receive-threshold)": (
             disagg.disaggregation_decode_host_receive_threshold < 1
         ),

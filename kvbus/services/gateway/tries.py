@@ -68,7 +68,8 @@ class Tries:
         if refusal.status < 500 or not self.left:
             return False
         self.left -= 1
-        self.search.tried.update(servers)
+        # A lost server's partner has done no wrong, and may have the prompt in its cache.
+        self.search.tried.update([refusal.member] if refusal.code == "server_lost" else servers)
         self.metrics.retries.inc()
         facts = {"room": self.output.room, "code": refusal.code, "request_id": self.call.request_id}
         log.warning("trying another pair: %s", refusal, extra=facts)

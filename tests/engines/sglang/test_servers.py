@@ -33,7 +33,10 @@ def test_a_chunked_prompt_gives_the_text_of_plain_transformers(pair):
 
 @pytest.mark.short
 def test_after_a_flush_the_whole_prompt_is_computed_and_sent_again(pair, operator):
-    assert_a_flush_empties(pair, operator, prompts.story(26, 4))
+    assert_a_flush_empties(pair, operator, prompt := prompts.story(26, 4))
+    operator.do(pair.decode, control.Flush())
+    answer, pages = pages_sent(pair, prompt)
+    assert pages == -(-answer["meta_info"]["prompt_tokens"] // PAGE_SIZE)
 
 
 def assert_a_flush_empties(pair, operator, prompt):
@@ -44,6 +47,24 @@ def assert_a_flush_empties(pair, operator, prompt):
     for server in (pair.prefill, pair.decode):
         operator.do(server, control.Flush())
     assert cached() == [0, 0]
+
+
+@pytest.mark.short
+def test_cached_tokens_counts_only_what_prefill_did_not_compute(pair, operator):
+    prompt = prompts.story(27, 4)
+    pair.generate(prompt, 1)
+    assert pair.generate(prompt, 1)["meta_info"]["cached_tokens"] >= PAGE_SIZE
+    operator.do(pair.prefill, control.Flush())
+    answer, pages = pages_sent(pair, prompt)
+    assert pages <= 1  # decode still has the others
+    assert answer["meta_info"]["cached_tokens"] == 0
+
+
+@pytest.mark.short
+def test_a_role_switch_that_sglang_cannot_do_is_refused_by_name(pair, operator):
+    assert "--enable-pd-role-switch" in operator.refusal(pair.decode, control.SetRole("prefill"))
+    assert "never as both" in operator.refusal(pair.prefill, control.SetRole("both"))
+    assert operator.section(pair.decode, "server")["reason"] is None
 
 
 def test_sglangs_own_metrics_survive_the_plugin(pair):
@@ -179,10 +200,10 @@ def test_a_parallel_prefill_feeds_a_plain_decode(pair, single, operator, name, f
 
 
 def test_a_refusal_stops_the_server_and_names_its_cause(site):
-    server = site.decode("refused", "--enable-pd-role-switch")
+    server = site.prefill("refused", "--enable-pd-role-switch")
     server.start()
     try:
         assert server.wait_for_exit() != 0
     finally:
         server.kill()
-    assert "kvbus does not support role switching" in server.log()
+    assert "kvbus does not support role switching with a prefix cache" in server.log()

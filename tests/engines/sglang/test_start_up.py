@@ -107,7 +107,7 @@ def test_kv_that_is_sharded_over_ranks_is_refused_by_name(lab, setting):
     ("role", "side", "name"),
     [
         ("prefill", Side(tp=2, flags="--dcp-size 2"), "sharded by token .--dcp-size"),
-        ("decode", Side(flags="--enable-pd-role-switch"), "role switching"),
+        ("prefill", Side(flags="--enable-pd-role-switch"), "role switching with a prefix cache"),
         ("decode", Side(flags="--disaggregation-decode-host-receive-threshold .5"), "host dest"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

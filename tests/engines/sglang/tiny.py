@@ -34,6 +34,25 @@ class Tiny:
     def prompt(self, seed):
         return self._tokenizer.encode(prompts.story(seed))
 
+    def learn(self, messages, answer):
+        """Train it until it gives this answer to this chat."""
+        text = self._tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True
+        )
+        prompt = self._tokenizer.encode(text)
+        wanted = torch.tensor([*self._tokenizer.encode(answer), self._tokenizer.eos_token_id])
+        tokens = torch.tensor([prompt + wanted[:-1].tolist()])
+        optimizer = torch.optim.Adam(self._model.parameters(), lr=3e-3, fused=True)
+        while True:
+            logits = self._model(tokens, logits_to_keep=len(wanted)).logits[0]
+            losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
+            if losses.max() < 0.5:
+                break
+            optimizer.zero_grad()
+            losses.mean().backward()
+            optimizer.step()
+        self._model.save_pretrained(self.folder)
+
     def agrees_with(self, pair, seed):
         tokens = self.prompt(seed)
         output = self._model.generate(torch.tensor([tokens]), max_new_tokens=8, do_sample=False)

@@ -61,7 +61,7 @@ class FrontEnd:
 
     async def _run(self) -> None:
         try:
-            server = SGLangServer(self._manager)
+            server = SGLangServer(self._manager, lambda: agent.role_changed())
             await server.start()
             self._agent = agent = ServerAgent(server)
             OwnApi(self._manager, server.updates, agent)

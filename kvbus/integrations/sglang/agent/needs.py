@@ -11,6 +11,7 @@ _SCHEDULER = f"{_MANAGERS}.scheduler:Scheduler"
 _PARTS = f"{_MANAGERS}.scheduler_components"
 _RUNNER = "sglang.srt.model_executor.model_runner_components"
 _FLAGS = "sglang.srt.arg_groups.fields"
+_OPENAI = "sglang.srt.entrypoints.openai"
 _LABELS = "weight_version flush_cache"
 
 _FIELDS = {
@@ -44,11 +45,44 @@ _FIELDS = {
     "DumperControlReqInput": "method body",
     "DumperControlReqOutput": "success response error",
     "GenerateReqInput": "bootstrap_room",
-    "TokenizedGenerateReqInput": "extra_key",
+    "TokenizedGenerateReqInput": "extra_key input_ids sampling_params stream require_reasoning",
+    "PdRoleSwitchReqInput": "new_role decode_cuda_graph_memory_gb",
+    "PdRoleSwitchReqOutput": "success message safe_to_restore",
     "BatchTokenizedGenerateReqInput": "batch",
 }
 
+_STREAMS: list[Need] = [
+    *(
+        need
+        for layer in (
+            f"{_OPENAI}.serving_chat:OpenAIServingChat",
+            f"{_OPENAI}.serving_completions:OpenAIServingCompletion",
+        )
+        for need in (
+            Has(layer, "create_error_response"),
+            Passes(f"{layer}.handle_request", "request raw_request"),
+            Mentions(layer, "generate_request meta_info"),
+        )
+    ),
+    Has(_FRONT, "tokenizer incremental_streaming_output max_req_input_len"),
+    Passes(f"{_FRONT}.generate_request", "obj request"),
+    Passes(f"{_FRONT}._tokenize_one_request", "obj"),
+    Mentions(f"{_FRONT}.generate_request", "_tokenize_one_request"),
+    Mentions(
+        _FRONT,
+        """meta_info text output_ids prompt_token_ids id finish_reason prompt_tokens
+        completion_tokens reasoning_tokens cached_tokens""",
+    ),
+    Has("sglang.srt.sampling.sampling_params:SamplingParams", "max_new_tokens min_new_tokens"),
+    Mentions(f"{_PARTS}.output_streamer", "check_match_stop_str_prefix"),
+    Has("sglang.srt.configs.model_config:ModelConfig", "vocab_size think_end_ids"),
+    Has(_SCHEDULER, "model_config"),
+    Has(f"{_FLAGS}.serving:Serving", "reasoning_parser tool_call_parser enable_strict_thinking"),
+]
+
 NEEDS: list[Need] = [
+    *_STREAMS,
+    Passes(f"{_FRONT}.pd_role_switch", "obj request"),
     *(Has(f"{_REQUESTS}:{name}", fields) for name, fields in _FIELDS.items()),
     Has(_MANAGERS, "io_struct"),
     Has(_REQUESTS, "BaseReq hook_custom_types wrap_as_pickle"),

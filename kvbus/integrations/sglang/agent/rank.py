@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from kvbus.integrations.sglang.agent.calls import Answerer, RankCall, add_handle
 from kvbus.integrations.sglang.agent.data_plane import DataPlane
 from kvbus.integrations.sglang.agent.weights_watch import WeightsWatch
 from kvbus.integrations.sglang.backend import Manager, managers
+from kvbus.integrations.sglang.hooks import after
 
 log = logging.getLogger("kvbus")
 
@@ -24,7 +26,8 @@ log = logging.getLogger("kvbus")
 def attach(_: None, scheduler: Any) -> None:
     """Runs once the scheduler has built its dispatcher. It takes a place in front of that."""
     for manager in managers():
-        refuse_without_agent(manager.bus)
+        _need_agent(manager=manager)
+        after(manager, "start", partial(_need_agent, manager=manager))  # after a role switch
         watch = WeightsWatch(manager)
         answerer = Answerer([Rank(manager), watch, DataPlane(manager, watch)])
         handlers = {RankCall: answerer.handle, **watch.handlers()}
@@ -35,6 +38,10 @@ def attach(_: None, scheduler: Any) -> None:
             "that reach the engine fail",
             reason,
         )
+
+
+def _need_agent(*_: Any, manager: Manager) -> None:
+    refuse_without_agent(manager.bus)
 
 
 def why_no_agent() -> str | None:
@@ -58,6 +65,10 @@ class Rank:
     def lora_digests(self) -> dict[str, str]:
         """By SGLang's id. They are what this rank's rooms are compared by."""
         return self._manager.origins.adapters
+
+    def think_end_ids(self) -> list[int]:
+        """The tokens that end an answer's reasoning. Only a scheduler looks them up."""
+        return list(self._scheduler.model_config.think_end_ids or ())
 
     def has_session(self, session_id: str) -> bool:
         return session_id in self._scheduler.session_controller

@@ -6,10 +6,13 @@ end the scheduler. So each method here checks first what SGLang doesn't, and rea
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import os
 import re
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -27,6 +30,8 @@ from kvbus.integrations.sglang.agent.calls import Ranks
 from kvbus.integrations.sglang.agent.loras import Loras
 from kvbus.integrations.sglang.agent.profiler import Profiler
 from kvbus.integrations.sglang.agent.rank import Rank
+from kvbus.integrations.sglang.agent.roles import Roles
+from kvbus.integrations.sglang.agent.streams import Streams
 from kvbus.integrations.sglang.agent.updates import Updates, refuse_replicas
 
 _TROUBLES = {"Starting": "it is starting", "UnHealthy": "it has failed SGLang's health check"}
@@ -34,12 +39,21 @@ _SECTIONS = {"speculative": "spec", "disaggregation": "disagg"}  # SGLang's fiel
 _SECRET = re.compile(r"(^|_)(key|password|secret|env_vars|extra_config|linker_config)$")
 # A scheduler tidies up for a step or two after it has answered its last request.
 _TIDYING_S = 1.0
+_NO_KV_MOVED = (
+    "but SGLang moves no KV: streams that could go elsewhere were computed again there, and the "
+    "other requests ran to their end"
+)
 
 
 class SGLangServer(Server):
-    """`manager` is SGLang's TokenizerManager. `info` is known once `start` has returned."""
+    """`manager` is SGLang's TokenizerManager. `info` is known once `start` has returned.
 
-    def __init__(self, manager: Any) -> None:
+    `role_changed` is called once `info` has another role.
+    """
+
+    def __init__(self, manager: Any, role_changed: Callable[[], None]) -> None:
+        self._role_changed = role_changed
+        self._streams: Streams | None = None
         self._manager = manager
         self._ranks = Ranks(manager)
         self._loras = Loras(manager, self._ranks)
@@ -50,17 +64,23 @@ class SGLangServer(Server):
         name, *_ = await self._ranks.call(Rank.instance_name)
         await self._loras.refresh()
         await self.updates.start()
-        disagg = get_disagg()
-        role = disagg.disaggregation_mode
+        if self._manager.tokenizer is not None:
+            think_end_ids, *_ = await self._ranks.call(Rank.think_end_ids)
+            self._streams = Streams(self._manager, think_end_ids)
+        self._roles = Roles(self._manager, self._take_role)
         self.info = ServerInfo(
             name=name,
-            role=role,
             engine="sglang",
             url=_url(),
             instances=(name,),
             models=(self._manager.served_model_name,),
-            bootstrap_port=disagg.disaggregation_bootstrap_port if role == "prefill" else None,
+            features=("new-ranks", *(["resume"] if self._streams else [])),
+            **_by_role(),
         )
+
+    def _take_role(self) -> None:
+        self.info = dataclasses.replace(self.info, **_by_role())
+        self._role_changed()
 
     def status(self) -> ServerStatus:
         """The front end's count of requests is exact. The schedulers' lags by a few steps."""
@@ -85,7 +105,7 @@ class SGLangServer(Server):
             return "it was paused through SGLang's API"
         if self.updates.weights_lost:
             return "its weights were released, and it needs an update"
-        return _TROUBLES.get(self._manager.server_status.name)
+        return self._roles.trouble or _TROUBLES.get(self._manager.server_status.name)
 
     # ---- The engine's part of what ranks do too ----
 
@@ -129,6 +149,27 @@ class SGLangServer(Server):
             for rid in rids:
                 manager.abort_request(rid)
         return f"aborted {len(rids)} requests"
+
+    def migrating(self) -> AbstractAsyncContextManager[object]:
+        if self._streams is None and self.info.role == "decode":
+            raise UsageError("with --skip-tokenizer-init, SGLang's streams can't be moved")
+        return self._leaving()
+
+    @contextlib.asynccontextmanager
+    async def _leaving(self) -> AsyncIterator[str | None]:
+        with self._streams.leaving() if self._streams else contextlib.nullcontext():
+            yield _NO_KV_MOVED if self.info.role == "decode" else None
+
+    async def set_role(
+        self, command: control.SetRole, idle: AbstractAsyncContextManager[None], deadline: float
+    ) -> str:
+        if command.role == self.info.role:
+            return f"it serves as {command.role} already"
+        self._roles.check(command.role)
+        async with self._leaving(), idle:
+            await self.flush(control.Flush(), deadline)  # which waits for the schedulers to tidy up
+            await self._roles.switch(command.role)
+        return f"it now serves as {command.role}"
 
     async def flush(self, command: control.Flush, deadline: float) -> object:
         # SGLang 0.5.23's `flush_cache` would answer for the first DP rank alone.
@@ -329,6 +370,12 @@ def _number(name: str, value: Any) -> int | float:
         return msgspec.convert(value, int | float, strict=False)
     except msgspec.ValidationError:
         raise UsageError(f"SGLang's {name} must be a number, not {value!r}") from None
+
+
+def _by_role() -> dict[str, Any]:
+    """The fields of `ServerInfo` that a role switch changes."""
+    role, port = get_disagg().disaggregation_mode, get_disagg().disaggregation_bootstrap_port
+    return {"role": role, "bootstrap_port": port if role == "prefill" else None}
 
 
 def _url() -> str:

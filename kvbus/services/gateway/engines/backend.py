@@ -47,6 +47,7 @@ class Engines(Backend):
     """Prefill's engine decides how a pair hands off."""
 
     def __init__(self, pool: Pool, client: Client, local_prefill_tokens: int) -> None:
+        self._pool = pool
         self._client = client
         self._local_tokens = local_prefill_tokens
         self._vllm = vllm.HandOff(pool, client)
@@ -62,7 +63,7 @@ class Engines(Backend):
 
     async def serve(self, attempt: Attempt, pair: Pair) -> None:
         if pair.prefill.engine == "sglang":
-            await sglang.hand_off(self._client, attempt, pair)
+            await sglang.hand_off(self._pool, self._client, attempt, pair)
         else:
             await self._vllm.serve(attempt, pair)
         self._note_loaded(attempt)
