@@ -10,7 +10,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 from msgspec.structs import replace
 
@@ -135,8 +135,22 @@ class _Steps:
 async def _to_ranks(
     courier: Courier, name: str, role: Serves | None, order: Order, deadline: float
 ) -> Outcome:
+    if order.command == name_of(commands.SetRole) and (
+        clash := await _clash(courier, name, deadline)
+    ):
+        return clash
     pending = await courier.send(Address(name, role), replace(order, role=role), deadline)
     return _outcome(pending, instance_name(role, name) if role else None)
+
+
+async def _clash(courier: Courier, name: str, deadline: float) -> Outcome | None:
+    """Each rank checks only its own seat, so beside a smaller namesake some would switch."""
+    pending = await courier.send(Address(name), arguments.order_for(commands.Glance()), deadline)
+    roles = {answer.rank.role for answer in pending.answers.values()}
+    if len(roles) < 2 or not pending.result("").ok:
+        return None
+    reason = "a prefill and a decode share this name, so neither can switch its role"
+    return Outcome([Answer(results.server_id(role, name, 0), False, reason) for role in roles])
 
 
 async def _to_namesakes(
@@ -198,7 +212,12 @@ async def _set_role(steps: _Steps, command: commands.SetRole) -> Outcome:
     """Ranks go first, because they know whether they can, and whether the name is free."""
     if NEW_RANKS in steps.server.features:
         return await steps.agent(command)
-    ranks = await steps.ranks(command)
+    # The order names no role, so that sending it again finishes a switch that was cut short.
+    order = replace(arguments.order_for(command), agents=get_args(Serves))
+    jobs = (
+        _to_ranks(steps.courier, n, None, order, steps.deadline) for n in steps.server.instances
+    )
+    ranks = sum(await asyncio.gather(*jobs), Outcome())
     return _fold(await steps.agent(command), ranks) if ranks.ok else ranks
 
 

@@ -119,4 +119,7 @@ def _deciding(verdicts: dict[str, _Verdict]) -> _Verdict:
     """A failed return or migration costs a request only time, and one good claim serves it."""
     hand_offs = [each for label, each in verdicts.items() if label[:5] in ("", "claim")]
     waiting = [each for each in verdicts.values() if each.state == "waiting"]
-    return min(waiting or hand_offs or verdicts.values(), key=lambda v: v.state == "failed")
+    unmet = [each for label, each in verdicts.items() if label == "between claims: "]
+    return min(
+        waiting or unmet or hand_offs or verdicts.values(), key=lambda v: v.state == "failed"
+    )

@@ -81,10 +81,11 @@ class Actor:
             if isinstance(held, socket.socket):  # the pair by which the loop wakes itself
                 forks.private(held)
         self.mailbox = Mailbox(self._loop, self._turn)
+        self.on_renamed: Callable[[str], None] = lambda name: None
         # Called last, with why it stopped and whether every link thread has.
         self.on_stopped: Callable[[TransferError | None, bool], None] = lambda *_: None
         self.thread = threading.Thread(target=self._run, name="kvbus-actor", daemon=True)
-        self._role = role
+        self._role, self._started_as = role, serves
         self._rank = RankId(serves, instance, pool.spec.position, secrets.randbits(64))
         self._pool = pool
         self._settings = settings
@@ -147,12 +148,14 @@ class Actor:
 
         async def switch() -> None:
             await self._claim(set(sides(serves)) - set(sides(self._rank.role)))
+            self.reporter.leave_role()
             self._rank = structs.replace(self._rank, role=serves)
             self.name = rank_name(serves, self._rank.instance, self._rank.position)
             self._facts = self._facts._replace(id=self._rank, name=self.name)
             for driver in self._drivers.values():
                 driver.name = self.name
             self.dispatcher.rename(self._rank, self.name)
+            self.on_renamed(self.name)
             self.recorder.serve_as(self._rank)
             self._reconfigure()
             await self._subscriptions.bus.flush(PARTING_S)  # so that a roll call finds the seats
@@ -241,8 +244,10 @@ class Actor:
         )
 
     def _config(self) -> Config:
-        serves = self._rank.role if self._role == "both" else None
-        return startup.config(self._rank.instance, self._pool, self._settings, serves)
+        config = startup.config(self._rank.instance, self._pool, self._settings)
+        if self._role == "both":
+            return replace(config, serves=self._rank.role, started_as=self._started_as)
+        return config
 
     def _reconfigure(self) -> None:
         for node in self.nodes.values():

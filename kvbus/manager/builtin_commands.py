@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -99,7 +100,8 @@ class BuiltinCommands:
 
     def why(self, query: commands.Why, terms: Terms) -> list[timeline.RankTimeline]:
         told = self._actor.ask(partial(_timelines, query.room, self._actor.recorder))
-        return [each for of_node in told for each in of_node]
+        # An older client goes by each rank's last, and knows only hand-offs.
+        return sorted(itertools.chain(*told), key=lambda each: each.kind == HANDOFF)
 
     # ---- Commands ----
 
@@ -129,13 +131,12 @@ class BuiltinCommands:
     def drain(self, command: commands.Drain, terms: Terms) -> str:
         self._need_engine(command, terms, "migrate")
         was_drained = _DRAINED in self._actor.snapshot.node.holds
-        self._hold(_DRAINED, was_drained or not command.migrate)  # a migration needs a new room
+        self._hold(_DRAINED, True)
         try:
             self._engine(command, terms)
         except UsageError:  # a refusal, as opposed to a wait that ran out
             self._hold(_DRAINED, was_drained)
             raise
-        self._hold(_DRAINED, True)
         self._wait_for_rooms(terms)
         return "drained"
 
@@ -227,7 +228,7 @@ class BuiltinCommands:
         return health.loads(self._actor.snapshot, *self._actor.recorder.totals())
 
     def _hold(self, reason: str, on: bool) -> None:
-        self._actor.ask(lambda node: node.set_hold(reason, on))
+        self._actor.ask(lambda node: node.set_hold(reason, on, lets_migrate=reason == _DRAINED))
 
     def _wait_for_rooms(self, terms: Terms) -> None:
         while oldest := (snapshot := self._actor.snapshot).node.oldest_room:

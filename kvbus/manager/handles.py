@@ -166,9 +166,11 @@ class _Handle(Generic[R]):
         """Let go of the room id. A live room is aborted, and can be polled until it is final."""
         if not self._cleared:
             self._cleared = True
-            self._table.release(self._status)
-            if self._status.poll not in FINAL:
+            if self._status.poll in FINAL:
+                self._table.forget(self._status)
+            else:  # first, so that the actor ends this use of the id before it opens the next
                 self.abort("its handle was cleared")
+            self._table.release(self._status)
 
     def __del__(self) -> None:
         if not (self._cleared or self._table.forked):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kvbus import forks, limits
@@ -132,6 +133,7 @@ class _LiveRoomTable(RoomTable):
         self._end_error: TransferError | None = None  # set once the actor has stopped
         self._gil = GilYield(actor.selector) if lend_gil else None
         forks.in_child(self, _LiveRoomTable._disown)
+        actor.on_renamed = partial(setattr, self, "name")
         actor.on_stopped = self._end_the_rest
 
     def start(self, status: RoomStatus[R], open_room: Callable[[], R]) -> None:

@@ -93,7 +93,7 @@ class Recorder:
     def _record(self, status: RoomStatus[Any], now: float) -> None:
         room, stats = status.room_id, status.stats
         error = status.error if status.poll is KVPoll.Failed else None
-        if stats.claim is None:  # each of its claims has been recorded
+        if not stats.counted:  # each of its claims has been recorded
             return
         if stats.kind == HANDOFF:
             self._hand_offs["prefill" if stats.sends else "decode"].count(stats, error, now)

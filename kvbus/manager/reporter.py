@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from kvbus.manager.snapshot import Snapshot
 from kvbus.messages import fleet
 from kvbus.messages.bus import Bus
 from kvbus.messages.subjects import Subjects
-from kvbus.messages.wire import sides
+from kvbus.messages.wire import Role, sides
 
 # prometheus_client is imported only when it is used. It reads its multiprocess folder as it is
 # imported, and a host such as SGLang sets that after it has loaded its plugins.
@@ -38,6 +39,7 @@ class Reporter:
         self._timer: asyncio.TimerHandle | None = None
         self._leave: Callable[[], None] = lambda: None
         self._server = None
+        self._earlier: dict[Role, list[fleet.Series]] = {}  # the counters at its last switch
         if (port := snapshot().settings.rank_metrics_port) is not None:
             from prometheus_client import CollectorRegistry, start_http_server
 
@@ -54,11 +56,12 @@ class Reporter:
         """One for each role that the rank serves or has served.
 
         So `role` on a hand-off's series says which way it went, whatever the rank is now. Gauges go
-        with the roles that it serves. Other counters stay with its first, so that none starts anew.
+        with the roles that it serves, and other counters rise under the first of those.
         """
         snapshot, (series, reuses) = self._snapshot(), self._recorder.series()
         rank, interval_s = snapshot.rank, snapshot.settings.metrics_interval
-        series[next(iter(rank.incarnations))] += [*reuses, *health.counters(snapshot)]
+        for side, counters in self._by_role(snapshot, reuses).items():
+            series[side] += counters
         for side in sides(rank.id.role):
             series[side] += health.gauges(snapshot, side)
         ids = {
@@ -67,6 +70,10 @@ class Reporter:
         }
         number = next(self._numbers)
         return [fleet.Report(ids[side], number, interval_s, (*series[side],), last) for side in ids]
+
+    def leave_role(self) -> None:
+        """Call it before the rank takes another."""
+        self._earlier = self._by_role(self._snapshot(), self._recorder.series()[1])
 
     def join(self, registry: CollectorRegistry | None) -> None:
         from prometheus_client import REGISTRY
@@ -93,3 +100,16 @@ class Reporter:
         if self._server:
             self._server.shutdown()
             self._server.server_close()
+
+    def _by_role(
+        self, snapshot: Snapshot, reuses: list[fleet.Series]
+    ) -> dict[Role, list[fleet.Series]]:
+        """Each role keeps what was counted while the rank served it, so that no series falls."""
+        now = sides(snapshot.rank.id.role)[0]
+        others = {side: counters for side, counters in self._earlier.items() if side != now}
+        elsewhere: defaultdict[object, float] = defaultdict(float)
+        for each in itertools.chain(*others.values()):
+            elsewhere[each.metric, each.labels] += each.value
+        totals = (*reuses, *health.counters(snapshot))
+        ours = [replace(s, value=s.value - elsewhere[s.metric, s.labels]) for s in totals]
+        return {**others, now: ours}

@@ -14,7 +14,6 @@ from kvbus.manager.handles import KVReceiver, KVSender
 from kvbus.manager.room_status import RoomStatus
 from kvbus.protocol.inputs import ArgumentChecks
 from kvbus.protocol.room import Request
-from kvbus.protocol.states import FINAL
 
 Handle = TypeVar("Handle", KVSender, KVReceiver)
 _Key = tuple[int, bool, str, int]
@@ -61,7 +60,7 @@ class RoomTable:
         status: RoomStatus[Any] = RoomStatus(request.room, self._finished)
         stats = status.stats
         stats.sends, stats.kind = issubclass(kind, KVSender), request.kind
-        stats.claim = None if request.shared else request.claim
+        stats.claim, stats.counted = None if request.shared else request.claim, not request.shared
         if self._open.setdefault(_key(status), status) is not status:
             room = f"claim {request.claim} of room" if request.claim else "room"
             raise UsageError(
@@ -75,8 +74,6 @@ class RoomTable:
     def release(self, status: RoomStatus[Any]) -> None:
         """Free the room's id."""
         self._open.pop(_key(status), None)
-        if status.poll in FINAL:
-            self.forget(status)
 
     def forget(self, status: RoomStatus[Any]) -> None:
         """Its handle is gone, or will not be asked for."""

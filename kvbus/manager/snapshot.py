@@ -22,7 +22,7 @@ class RankFacts(NamedTuple):
     transports: tuple[str, ...]
     one_sided: bool  # whether any of those lets a peer write straight into the pool
     unusable: Mapping[str, str]  # the paths that could not start, and why
-    incarnations: Mapping[Role, int]  # of its nodes, beginning with that of its first role
+    incarnations: Mapping[Role, int]  # of its nodes
 
 
 class Snapshot(NamedTuple):

@@ -49,7 +49,7 @@ def transport_context(pool: KVPool, settings: Settings, *, sends: bool) -> Trans
     )
 
 
-def config(instance: str, pool: KVPool, settings: Settings, serves: wire.Serves | None) -> Config:
+def config(instance: str, pool: KVPool, settings: Settings) -> Config:
     return Config(
         cluster=settings.cluster,
         instance=instance,
@@ -63,7 +63,6 @@ def config(instance: str, pool: KVPool, settings: Settings, serves: wire.Serves 
         failure_probability=settings.failure_probability,
         checksum=settings.checksum,
         idle_timeout_s=settings.idle_timeout,
-        serves=serves,
     )
 
 

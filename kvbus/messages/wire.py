@@ -84,6 +84,7 @@ class Registration(_Message, frozen=True):
     features: Features = ()
     needs: Features = ()  # if the peer lacks one of these, decode's Plan is a refusal that names it
     serves: Name | None = None  # set by a rank that has both sides, for messages about it
+    started_as: Name | None = None  # its first role, which tells it from a namesake
 
 
 class Plan(_Message, frozen=True):

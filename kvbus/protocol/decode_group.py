@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kvbus.protocol.decode_peer import DecodePeer
     from kvbus.protocol.sender import SenderRoom
 
-GroupKey = tuple[str, int, tuple[int, int, int]]
+GroupKey = tuple[str, bool, int, tuple[int, int, int]]
 
 
 class _Entry(NamedTuple):
@@ -26,7 +26,7 @@ class _Entry(NamedTuple):
 
 def group_key(registration: Registration) -> GroupKey:
     position = registration.pool.position
-    return registration.instance, position.dp, position.grid
+    return registration.instance, registration.started_as == "prefill", position.dp, position.grid
 
 
 class DecodeGroup:

@@ -16,7 +16,7 @@ from kvbus.protocol.instance_view import InstanceView
 from kvbus.protocol.pairing import BEATS_PER_TIMEOUT, Pairing, rank_name
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.ready_poller import ReadyPoller
-from kvbus.protocol.room import Room
+from kvbus.protocol.room import Request, Room
 from kvbus.protocol.states import FINAL, POLL, State
 from kvbus.protocol.summary import FencingRoom, NodeSummary, PairingSummary
 from kvbus.protocol.timers import Timers
@@ -68,6 +68,7 @@ class Node(ABC):
         self.stopped = False
         self.chunk_delay_s = 0.0
         self._holds: frozenset[str] = frozenset()  # why an operator wants no new rooms for now
+        self._lets_migrate: set[str] = set()  # reasons for which requests may still leave
         self._ended: OrderedDict[int, EndedPairing] = OrderedDict()  # by id, oldest first
         self._announcements = _ANNOUNCEMENTS
         self._absence_s, self._absent_until = 0.0, now  # the last gap in this rank's own echoes
@@ -142,8 +143,9 @@ class Node(ABC):
         """Take no new rooms, and let a successor have the name."""
         self.draining = True
 
-    def set_hold(self, reason: str, held: bool) -> None:
+    def set_hold(self, reason: str, held: bool, *, lets_migrate: bool = False) -> None:
         """Refuse the caller's new rooms for this reason. Unlike a drain, a hold can be lifted."""
+        self._lets_migrate |= {reason} if lets_migrate else set()
         self._holds = self._holds | {reason} if held else self._holds - {reason}
 
     def slow_down(self, chunk_delay_s: float) -> None:
@@ -246,6 +248,10 @@ class Node(ABC):
 
     # ---- For pairings and rooms ----
 
+    def why_not_open(self, request: Request) -> TransferError | None:
+        leaves = self.ROLE == "prefill" and request.kind == "migration"
+        return self.refusal or (None if leaves and self._holds <= self._lets_migrate else self.hold)
+
     def count(self, counter: str, times: int = 1) -> None:
         self.counters[counter] += times
 
@@ -293,6 +299,7 @@ class Node(ABC):
             offers.unusable,
             config.features,
             serves=config.serves,
+            started_as=config.started_as,
         )
 
     def view(self, name: str) -> InstanceView | None:
@@ -342,6 +349,14 @@ class Node(ABC):
             self.driver.subscribe(self.subjects.find(name))
             self._announce([name], "started")
             self._assert_name(name)
+
+    def _owns(self, name: str) -> bool:
+        return True
+
+    def _stop_listening(self, name: str) -> None:
+        self._announce([name], "stopped")
+        del self._names[name]
+        self.driver.unsubscribe(self.subjects.find(name))
 
     def _announce(self, names: Iterable[str], phase: Phase) -> None:
         for name in names if self._speaks() else ():
@@ -421,7 +436,7 @@ class Node(ABC):
             pairing.wake()
 
     def _presence(self, name: str, phase: Phase) -> wire.Presence:
-        if self.draining and phase != "stopped":
+        if (self.draining or not self._owns(name)) and phase != "stopped":
             phase = "draining"
         config, pool = self.config, self.config.pool
         return wire.Presence(

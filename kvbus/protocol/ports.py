@@ -37,6 +37,7 @@ class Config:
     idle_timeout_s: float = 300.0
     features: tuple[str, ...] = FEATURES
     serves: Serves | None = None  # set if the rank has a node for each side
+    started_as: Serves | None = None  # what it served at first
 
 
 @dataclass(frozen=True, kw_only=True)

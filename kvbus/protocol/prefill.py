@@ -8,16 +8,18 @@ kind, or of another claim's number, are passed over.
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Container
 from random import Random
-from typing import get_args
+from typing import NamedTuple
 
 from kvbus import limits
 from kvbus.errors import ErrorCode, TransferError
 from kvbus.layout.moves import mismatch
 from kvbus.messages import wire
+from kvbus.messages.wire import HANDOFF
 from kvbus.protocol.decode_group import DecodeGroup, GroupKey, group_key
 from kvbus.protocol.decode_peer import DecodePeer
-from kvbus.protocol.instance_view import HOLDER, prefix_for
+from kvbus.protocol.instance_view import HOLDER
 from kvbus.protocol.node import Node
 from kvbus.protocol.ports import Config, Driver
 from kvbus.protocol.room import Request, Room, Watcher
@@ -29,8 +31,21 @@ from kvbus.protocol.states import PairingState
 SEEKER_S = 2.0
 
 
+class _Unshared(NamedTuple):
+    """A shared sender that has ended: what to tell a late claim, and those that were not late."""
+
+    error: TransferError
+    served: Container[int | None]
+    at: float
+
+
 class PrefillNode(Node):
-    """The node of a prefill rank. It only answers: decode ranks start all pairings."""
+    """The node of a rank that sends. It only answers: receiving ranks start all pairings.
+
+    It *owns* the names of the roles that its rank serves. It also answers to the other role's if it
+    had that role before, or has opened a sender of it, since receivers must find those senders. But
+    it does so as a draining rank would, and stops when it hears of a rank that owns the name.
+    """
 
     ROLE = "prefill"
 
@@ -40,44 +55,41 @@ class PrefillNode(Node):
         super().__init__(config, incarnation, driver, random, now)
         self.rooms: dict[int, list[SenderRoom]] = {}
         self.shared: dict[tuple[int, str], SharedSender] = {}  # by id and kind
-        # The latest of those that have ended, and what to tell a claim that comes too late.
-        self._unshared: OrderedDict[tuple[int, str], TransferError] = OrderedDict()
+        self._unshared: OrderedDict[tuple[int, str], _Unshared] = OrderedDict()  # oldest first
         self._aliases: dict[str, None] = {}  # its instance's name too
-        self._prefixes: dict[str, None] = {}  # under which it answers to each of those
         self.groups: dict[GroupKey, DecodeGroup] = {}
         self.still_writing: set[int] = set()  # epochs of ended pairings with a write still out
-        # Who asked where a room is: room -> (incarnation, name, ticket) -> when.
-        self._seekers: dict[int, dict[tuple[int, str, int], float]] = {}
+        # Who asked where a room is: (room, from a decode) -> (incarnation, name, ticket) -> when.
+        self._seekers: dict[tuple[int, bool], dict[tuple[int, str, int], float]] = {}
 
     def answer_to(self, name: str) -> None:
         self._aliases[name] = None
-        for prefix in self._prefixes:
-            self._listen_to(prefix + name)
+        for each in (*self._aliases, HOLDER + self.config.instance):
+            if self._owns(each):
+                self._listen_to(each)
 
     def reconfigure(self, config: Config) -> None:
         super().reconfigure(config)
-        for role in wire.sides(config.serves or self.ROLE):
-            self._answer_under("" if role == "prefill" else HOLDER)
+        self.answer_to(config.instance)
 
     def open(self, request: Request, watcher: Watcher) -> SenderRoom | SharedSender:
-        self._answer_under(prefix_for(request.kind))
+        self._be_found_for(request.kind)
         self._unshared.pop(key := (request.room, request.kind), None)
-        unclaimed = [use for use in self._uses(*key) if use.request is None]
-        first = next((use for use in unclaimed if not use.stats.claim), None)
-        first = first or self._new_room(*key, 0)
-        further = [use for use in unclaimed if use.stats.claim]
-        unasked = not first.transfers
-        room: SenderRoom | SharedSender = first
+        waiting = [use for use in self._uses(*key) if use.request is None]
+        unasked = not any(use.transfers for use in waiting)
+        room: SenderRoom | SharedSender
         if request.shared:
             room = self.shared[key] = SharedSender(self, request)
-            room.start(watcher, [first, *further])
+            room.start(watcher, waiting or [self._new_room(*key, 0)])
         else:
+            first = next((use for use in waiting if not use.stats.claim), None)
+            room = first = first or self._new_room(*key, 0)
             first.claim(request, watcher)
-            for use in further:
+            for use in [use for use in waiting if use.stats.claim]:
                 use.fail(self._one_claim(use.id))
         if self.draining and unasked:  # refused: let its receivers come and hear why
             self._tell_peers(wire.Leaving((room.id,)))
-        for seeker, name, ticket in self._seekers.pop(request.room, ()):
+        for seeker, name, ticket in self._seekers.pop((room.id, request.kind != HANDOFF), ()):
             self._tell_location(seeker, name, [ticket])
         return room
 
@@ -92,16 +104,14 @@ class PrefillNode(Node):
                 return
             room = self._new_room(*key, opening.claim)
             if shared:
-                shared.serve(room)
+                shared.add(room)
         room.join(peer, group, opening)
-        if shared:
-            shared.review()
-            if self.draining and shared.live:  # the peer has struck the room off its list
-                peer.send(wire.Leaving((room.id,)))
+        if shared and shared.live and self.draining:  # the peer has struck the room off its list
+            peer.send(wire.Leaving((room.id,)))
 
-    def end_sharing(self, request: Request, error: TransferError) -> None:
+    def end_sharing(self, request: Request, error: TransferError, served: set[int | None]) -> None:
         del self.shared[key := (request.room, request.kind)]
-        self._unshared[key] = error
+        self._unshared[key] = _Unshared(error, served, self.timers.now)
         if len(self._unshared) > limits.REMEMBERED_ROOMS:
             self._unshared.popitem(last=False)
 
@@ -117,12 +127,12 @@ class PrefillNode(Node):
 
     def cancel(self, room_id: int, error: TransferError, *, early: bool) -> bool:
         """Fail a room unless a receiver has opened it. With `early`, also if no sender has yet."""
-        if shared := self.shared.get((room_id, wire.HANDOFF)):
-            if unclaimed := not shared.is_claimed:
+        if shared := self.shared.get((room_id, HANDOFF)):
+            if unclaimed := not (shared.is_claimed or shared.stats.claims):
                 shared.fail(error)
             return unclaimed
-        uses = self._uses(room_id, wire.HANDOFF)
-        uses = uses or ([self._new_room(room_id, wire.HANDOFF, 0)] if early else [])
+        uses = self._uses(room_id, HANDOFF)
+        uses = uses or ([self._new_room(room_id, HANDOFF, 0)] if early else [])
         unasked = [use for use in uses if use.live and not use.transfers]
         for use in unasked:
             use.fail(error)
@@ -163,8 +173,8 @@ class PrefillNode(Node):
         self._stop_keeping()
         self._tell_peers(self.leaving())
 
-    def set_hold(self, reason: str, held: bool) -> None:
-        super().set_hold(reason, held)
+    def set_hold(self, reason: str, held: bool, *, lets_migrate: bool = False) -> None:
+        super().set_hold(reason, held, lets_migrate=lets_migrate)
         if held:
             self._stop_keeping()
 
@@ -184,11 +194,25 @@ class PrefillNode(Node):
             if shared.request and shared.request.claims is None:
                 shared.release()
 
-    def _answer_under(self, prefix: str) -> None:
-        if prefix not in self._prefixes:
-            self._prefixes[prefix] = None
-            for name in self._aliases:
-                self._listen_to(prefix + name)
+    def _owns(self, name: str) -> bool:
+        role = "decode" if name.startswith(HOLDER) else "prefill"
+        return role in wire.sides(self.config.serves or self.ROLE)
+
+    def _be_found_for(self, kind: str) -> None:
+        for name in self._aliases if kind == HANDOFF else [HOLDER + self.config.instance]:
+            if name not in self._names:
+                self._listen_to(name)
+                self.driver.publish(self.subjects.find(name), wire.Lookup(name))  # for its owner
+
+    def _on_presence(self, sender: int, presence: wire.Presence) -> None:
+        ours, theirs, name = self.config.pool.position, presence.position, presence.name
+        sibling = presence.instance == self.config.instance and theirs.grid == ours.grid
+        owner = presence.role == self.ROLE and presence.phase in ("started", "serving")
+        if owner and name in self._names and not self._owns(name):
+            if theirs == ours or not sibling:  # which may only be slower to switch its role
+                self._stop_listening(name)
+        else:
+            super()._on_presence(sender, presence)
 
     def _uses(self, room_id: int, kind: str) -> list[SenderRoom]:
         return [use for use in self.rooms.get(room_id, ()) if use.stats.kind == kind]
@@ -204,8 +228,8 @@ class PrefillNode(Node):
         if shared := self.shared.get(key):
             reason = f"{self.name} no longer keeps room {opening.room}"
             return TransferError(ErrorCode.CLOSED, reason) if shared.is_closed else None
-        if opening.claim and key in self._unshared:
-            return self._unshared[key]
+        if (ended := self._unshared.get(key)) and opening.claim not in ended.served:
+            return ended.error
         if opening.claim and any(use.request for use in uses):
             return self._one_claim(opening.room)
         alike = [use for use in uses if use.stats.claim == opening.claim]
@@ -214,14 +238,18 @@ class PrefillNode(Node):
     def _one_claim(self, room_id: int) -> TransferError:
         return mismatch(f"{self.name} opened room {room_id} for one claim; see `claims` and `keep`")
 
-    def _has_sender(self, room_id: int) -> bool:
-        """One that has ended counts, so that a late claim is sent here to hear of that."""
-        keys = [(room_id, kind) for kind in get_args(wire.Kind)]
-        was_shared = any(key in self.shared or key in self._unshared for key in keys)
-        return was_shared or any(use.request for use in self.rooms.get(room_id, ()))
+    def _has_sender(self, room_id: int, from_decode: bool) -> bool:
+        kinds = ("return", "migration") if from_decode else (HANDOFF,)
+        return any(
+            (room_id, kind) in self.shared or any(use.request for use in self._uses(room_id, kind))
+            for kind in kinds
+        )
 
     def _pulse(self) -> None:
         super()._pulse()
+        expired = self.timers.now - self.config.bootstrap_timeout_s
+        while self._unshared and next(iter(self._unshared.values())).at < expired:
+            self._unshared.popitem(last=False)
         # A decode rank with nothing to get from this one sends it no Open. So if its pairing has
         # ended unnoticed while quiet, only this tells it that a room needs its plan.
         for group in self.groups.values():
@@ -263,12 +291,13 @@ class PrefillNode(Node):
         if not isinstance(body, wire.Locate):
             return
         # Every rank answers, because only the asker's own senders are sure to still have the room.
-        here = []
+        here, from_decode = [], body.name.startswith(HOLDER)
         for ticket, room in body.rooms:
-            if self._has_sender(room):
+            if self._has_sender(room, from_decode):
                 here.append(ticket)
             elif len(self._seekers) < limits.OPEN_ROOMS:
-                self._seekers.setdefault(room, {})[sender, body.name, ticket] = self.timers.now
+                seekers = self._seekers.setdefault((room, from_decode), {})
+                seekers[sender, body.name, ticket] = self.timers.now
                 self.timers.ensure(self._forget_seekers, SEEKER_S)
         if here:
             self._tell_location(sender, body.name, here)

@@ -43,6 +43,7 @@ class RoomStats:
     sends: bool = False
     kind: str = HANDOFF
     claim: int | None = 0  # None for a shared sender, whose claims have figures of their own
+    counted: bool = True  # false for a shared sender, unless its failure is no claim's
     claims: int = 0  # a shared sender's: how many have succeeded
     transport: str | None = None
     aux_path: str | None = None
@@ -151,7 +152,7 @@ class Room(ABC):
         self._publish()
         if self.live:
             self._node.timers.set(self._check_deadline, self._patience_s())
-        if not self._is_claim and (refusal := self._node.refusal or self._node.hold):
+        if not self._is_claim and (refusal := self._node.why_not_open(request)):
             self.fail(refusal)
 
     def _step(self, event: Event) -> None:

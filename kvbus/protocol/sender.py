@@ -127,9 +127,16 @@ class SenderRoom(Room):
         self._leave_group()
         self._node.release_failure(self.forget)
 
+    def withdraw(self) -> None:
+        """End a claim that no receiver has joined, as if it had never been opened."""
+        self.live, self._watcher = False, None
+        self._node.timers.cancel(self._check_deadline)
+        self.forget()
+
     def waits_for(self) -> str:
         if self.request is None:
-            return "prefill's scheduler did not open a sender"
+            handoff, kind = self.stats.kind == HANDOFF, f"no sender of kind {self.stats.kind!r}"
+            return "prefill's scheduler did not open a sender" if handoff else f"{kind} was opened"
         if self.state is State.GATHERING:
             return self._who_is_missing()
         if self._declared is None:
@@ -270,7 +277,8 @@ class SenderRoom(Room):
     def _who_is_missing(self) -> str:
         group = self.group
         if group is None:
-            return "no decode rank opened it"
+            handoff, kind = self.stats.kind == HANDOFF, f"receiver of kind {self.stats.kind!r}"
+            return f"no {'decode rank' if handoff else kind} opened it"
         seats, did = group.unpaired, "did not pair"
         if not seats:
             seats = [seat for seat in group.receivers or () if seat not in self.transfers]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kvbus.errors import ErrorCode, TransferError
@@ -22,8 +23,8 @@ class SharedSender(Room):
     counted, fenced and failed like any room, and its failure harms no other. This room is final
     only when every claim is, so its pages are free then.
 
-    Claim 0 exists from the start. It stands for the wait for a first receiver, and keeps a failure
-    for one that comes late.
+    If no receiver has come yet, claim 0 is opened for it. That stands for the wait for a first one,
+    and keeps a failure for one that comes late. It is withdrawn if another claim comes first.
     """
 
     TABLE = SHARED
@@ -38,6 +39,7 @@ class SharedSender(Room):
         self._declared: tuple[int | None, Lists] | None = None
         self._chunks: list[Chunk] = []
         self._ended = 0
+        self._served: set[int | None] = set()  # the numbers of those
         self._last_error: TransferError | None = None
 
     @property
@@ -57,7 +59,7 @@ class SharedSender(Room):
     # ---- From the caller ----
 
     def start(self, watcher: Watcher, waiting: list[SenderRoom]) -> None:
-        """`waiting` has claim 0, and the claims that came before the sender."""
+        """`waiting` has the claims that came before the sender, or else an empty claim 0."""
         self._caller = watcher
         self._watch(self._terms, watcher)
         for claim in waiting:
@@ -65,7 +67,7 @@ class SharedSender(Room):
                 self.fail(claim.error)
         self.claims = dict.fromkeys(waiting)  # all at once, so that none ends it before the others
         for claim in waiting:
-            self.serve(claim)
+            self._serve(claim)
 
     def init(self, num_tokens: int | None, aux: Lists) -> None:
         self._declared = num_tokens, aux
@@ -80,19 +82,16 @@ class SharedSender(Room):
 
     def release(self) -> None:
         self._released = True
-        self.review()
+        self._review()
 
     # ---- From claims ----
 
-    def serve(self, claim: SenderRoom) -> None:
+    def add(self, claim: SenderRoom) -> None:
+        for empty in [each for each in self.claims if not each.transfers]:
+            del self.claims[empty]
+            empty.withdraw()
         self.claims[claim] = None
-        claim.claim(self._terms, _ClaimWatcher(self, claim), shared=True)
-        if self.error:
-            claim.fail(self.error)
-        if self._declared:
-            claim.init(*self._declared)
-        for chunk in list(self._chunks):
-            claim.send(chunk)
+        self._serve(claim)
 
     def claim_changed(self, claim: SenderRoom, poll: KVPoll) -> None:
         if poll in FINAL:
@@ -103,12 +102,12 @@ class SharedSender(Room):
                 self._step(Event.GATHERED)
             if poll is KVPoll.Transferring and self.state is not State.MOVING:
                 self._step(Event.INPUT)
-        self.review()
+        self._review()
 
-    def review(self) -> None:
+    def _review(self) -> None:
         """End, or start to wait for another claim, once the last open one has ended."""
         timers, terms = self._node.timers, self._terms
-        if not self.live or not self._ended or self.is_claimed:
+        if not self.live or self.claims:
             timers.cancel(self._finish)
             return
         enough = self.stats.claims if terms.keep_s else self._ended
@@ -129,11 +128,21 @@ class SharedSender(Room):
 
     def _is_queued(self) -> bool:
         """Each claim has its own timeouts, and so has keeping."""
-        return self.is_claimed or not self._ended or bool(self._terms.keep_s)
+        return bool(self.claims or self._terms.keep_s)
+
+    def _serve(self, claim: SenderRoom) -> None:
+        claim.claim(self._terms, _ClaimWatcher(self, claim), shared=True)
+        if self.error:
+            claim.fail(self.error)
+        if self._declared:
+            claim.init(*self._declared)
+        for chunk in list(self._chunks):
+            claim.send(chunk)
 
     def _count(self, claim: SenderRoom) -> None:
         self.claims.pop(claim, None)
         self._ended += 1
+        self._served.add(claim.stats.claim)
         self.progress()
         self._caller.claim_ended(claim.stats, claim.error)
         if claim.error:
@@ -152,8 +161,6 @@ class SharedSender(Room):
         if self.stats.claims >= wanted:
             self._step(Event.COMPLETE)
             reason = f"{name} no longer keeps room {self.id}"
-            for claim in list(self.claims):  # claim 0, if only others came
-                claim.fail(TransferError(ErrorCode.ABORTED, reason))
             self._close(TransferError(ErrorCode.CLOSED, reason))
             return
         code = ErrorCode.ABORTED if self._released else ErrorCode.WAITING_TIMEOUT
@@ -161,12 +168,15 @@ class SharedSender(Room):
         self.fail(self._last_error or TransferError(code, reason))
 
     def _failed(self, error: TransferError) -> None:
+        unmet = self._ended and self.stats.claims < (self._terms.claims or 1)
+        if unmet and not (self.claims or self._last_error):
+            self._caller.claim_ended(replace(self.stats, counted=True), error)
         self._close(error)
 
     def _close(self, error: TransferError) -> None:
         self._chunks = []
         self._node.timers.cancel(self._finish)
-        self._node.end_sharing(self._terms, error)
+        self._node.end_sharing(self._terms, error, self._served)
         for claim in list(self.claims):
             claim.fail(error)
 

@@ -42,9 +42,13 @@ class DynamicCacheCopier:
     def store(self, cache: Any, pages: Any, *, start: int = 0, layers: range | None = None) -> None:
         """Copy the cache's tokens from `start` on into the pool: these layers, or all."""
         size, count = self._pool.layout.page_size, self._pool.layout.layers
+        if layers is None and len(cache.layers) != count:
+            raise UsageError(f"the cache has {len(cache.layers)} layers, and the pool {count}")
         for number in range(count) if layers is None else layers:
             layer = cache.layers[number]
-            batch, _, end, _ = layer.keys.shape
+            batch, heads, end, head_dim = layer.keys.shape
+            if (heads, head_dim) != (ours := tuple(self._paged[0].shape[2:])):
+                raise UsageError(f"(heads, head_dim) is {heads, head_dim} in the cache, not {ours}")
             if batch != 1 or layer.get_seq_length() != end:
                 raise UsageError("the cache must hold one sequence, whole: no batch and no window")
             tokens = as_indices("tokens", range(limits.integer("start", start, 0, end), end))

@@ -95,6 +95,7 @@ class PageCache:
         With `session`, they take the place of what that session had.
         """
         keys, listed = list(self._keys(tokens, scope)), as_indices("pages", pages).tolist()
+        check_distinct("page", np.array(listed))
         if len(listed) < len(keys):
             raise UsageError(f"{len(tokens)} tokens fill more than the {len(listed)} pages given")
         with self._lock:
@@ -111,6 +112,8 @@ class PageCache:
                 self._pins.update(keys)
                 self._unpin(session)
                 self._sessions[session] = keys
+                if len(self._sessions) > self._total:  # so many can't each have a page of its own
+                    self._unpin(next(iter(self._sessions)))
 
     def free(self, pages: Any) -> None:
         """End one use of each page. If any is not in use, this raises and frees none."""
@@ -192,11 +195,22 @@ class PageCache:
             self._leased[key] = time.monotonic() + self._lease_s
 
     def _unpin(self, session: str) -> None:
-        for key in reversed(self._sessions.pop(session, ())):
-            self._pins[key] -= 1
-            if not self._pins[key]:
-                del self._pins[key]
-                self._lease(key)
+        keys = self._sessions.pop(session, [])
+        while keys:
+            self._unpin_last(keys)
+
+    def _unpin_last(self, keys: list[bytes]) -> None:
+        key = keys.pop()
+        self._pins[key] -= 1
+        if not self._pins[key]:
+            del self._pins[key]
+            self._lease(key)
+
+    def _shorten_a_session(self) -> None:
+        """The least recent whose last page no request uses, or else any."""
+        sessions = (keys for keys in self._sessions.values() if keys)
+        idle = next((keys for keys in sessions if self._page_of[keys[-1]] not in self._users), None)
+        self._unpin_last(idle or next(filter(None, self._sessions.values())))
 
     def _evict(self, key: bytes) -> None:
         del self._key_of[page := self._page_of.pop(key)]
@@ -213,4 +227,4 @@ class PageCache:
             if self._leased:
                 self._evict(next(iter(self._leased)))
             else:
-                self._unpin(next(iter(self._sessions)))
+                self._shorten_a_session()

@@ -58,26 +58,43 @@ def test_it_pairs_with_one_way_ranks_and_with_itself(fleet):
     assert (pool.kv[0] == 5).all()
 
 
-def test_both_directions_share_one_staging_and_neither_starves_the_other(fleet):
-    """So many links receive that they could hold every slot, while their ranks also send."""
-    options = {"transports": ["direct"], "staging_bytes": 1 << 20}
-    shapes = grid(page_size=1, pages=4096)
-    hosts = {name: fleet.start("both", name, shapes, **options) for name in "ab"}
-    stagings = {
-        node.driver._shared.transports._open["direct"]._state.staging
-        for node in hosts["a"].managers[0]._actor.nodes.values()
-    }
-    assert len(stagings) == 1
-    handles = []
-    for name, other in ("ab", "ba"):
-        manager = hosts[name].managers[0]
-        for link in range(20):  # each alias has a link of its own
-            manager.add_alias(f"{name}{link}")
-            handles += [manager.sender(link), manager.receiver(f"{other}{link}", link)]
-            handles[-2].init(100)
-            handles[-2].send(range(0, 200, 2))
-            handles[-1].init(range(200 + link, 2200, 20), 100)
-    assert {handle.wait(PATIENCE_S) for handle in handles} == {kvbus.KVPoll.Success}
+def test_both_directions_share_one_staging_and_receivers_leave_some_to_send_with(fleet):
+    options = {"transports": ["direct"], "aux_over_shm": False}
+    one, other = (fleet.start("both", name, **options) for name in "ab")
+    nodes = other.managers[0]._actor.nodes
+    transports = (node.driver._shared.transports._open["direct"] for node in nodes.values())
+    [staging] = {transport._state.staging for transport in transports}
+    hand_off(one, other, name="a")
+    [pairing] = nodes["decode"].pairings.values()
+    spared = pairing.link._inlets[0]._held._spared
+    while staging.acquire(1, 0, spared):  # as if stuck peers had been granted all that they can be
+        pass
+    hand_off(other, one, name="b")
+
+
+@pytest.mark.parametrize("how", ["switched", "never served"])
+def test_a_name_goes_to_the_rank_that_serves_its_role(fleet, operator, how):
+    serves = "prefill" if how == "switched" else "decode"
+    former = fleet.start("both", "x", serves=serves, aliases=["front"])
+    assert operator.send("x", control.SetRole("decode")).ok
+    hand_off(former, fleet.start("decode", "d0"), name="x")
+    prefill = fleet.start("prefill", "x", aliases=["front"])
+    sending = former.managers[0]._actor.nodes["prefill"]
+    until(lambda: list(sending._names) == ["%decode:x"], "it to let go of the names")
+    for number in range(1, 5):
+        hand_off(prefill, fleet.start("decode", f"d{number}"), name=["x", "front"][number % 2])
+    assert (former.health().ready, prefill.health().ready) == (True, True)
+    former.open(1)
+    former.abort(1)
+    assert former.outcomes(1)[0]["error"].startswith("decode 'x' aborted")
+
+
+def test_a_drained_rank_may_still_send_a_migration(fleet, operator):
+    d0, d1 = (fleet.start("both", name, serves="decode") for name in ("d0", "d1"))
+    assert operator.send("d0", control.Drain()).ok
+    move(d0, d1, "d0", "migration")
+    d0.open(1, None, {"kind": "return"})
+    fails(1, "closed", ["drained by an operator"], d0)
 
 
 def test_a_prefill_and_a_decode_that_both_send_may_share_a_name(fleet):
@@ -145,18 +162,23 @@ def test_set_role_moves_its_one_row_and_its_gauges_but_not_its_counts(fleet, sit
     assert [sample.labels["role"] for sample in samples.find("kvbus_rank_up")] == ["decode"]
     assert [samples("kvbus_transfers_total", role=r) for r in ("prefill", "decode")] == [1, 0]
 
+    move(both, fleet.start("both", "b1"), "b0", "return")
     site.send("b0", control.SetRole("both"))
+    assert [scrape(both)("kvbus_reuses_total", role=r) for r in ("prefill", "decode")] == [0, 1]
     until(lambda: roles() == ["both"] * 2)
     assert [scrape(both)("kvbus_rank_ready", role=r) for r in ("prefill", "decode")] == [1, 1]
     drained = site.control.send_all(control.Drain(), PATIENCE_S, role="decode")
-    assert {reply.instance for reply in drained.replies if reply.ok} == {"b0", "d0"}
+    assert {reply.instance for reply in drained.replies if reply.ok} == {"b0", "b1", "d0"}
 
 
 def test_set_role_and_migrate_are_refused_where_they_can_not_work(fleet, operator):
-    one_way, both = fleet.start("prefill", "x"), fleet.start("both", "x", serves="decode")
-    refused = operator.send("x", control.SetRole("prefill"))
-    assert "decode 'x': prefill 'x' is already running" in refused.message
-    assert both.managers[0].serves == "decode"
-    assert "only role both can switch" in operator.send("x", control.SetRole("decode")).message
+    one_way, both = (
+        fleet.start("prefill", "x"),
+        fleet.start("both", "x", grid(tp=2), serves="decode"),
+    )
+    assert "share this name" in operator.send("x", control.SetRole("prefill")).message
+    assert [manager.serves for manager in both.managers] == ["decode"] * 2
+    fleet.start("prefill", "y")
+    assert "only role both can switch" in operator.send("y", control.SetRole("decode")).message
     assert "`migrate` is for an engine" in operator.send("x", control.Drain(migrate=True)).message
     assert (one_way.health().ready, both.health().ready) == (True, True)

@@ -125,12 +125,47 @@ def test_an_abort_reaches_open_claims_and_late_ones(fleet, prefill):
     until(lambda: not any(m._actor.viewer.rooms for m in prefill.managers), "empty tables")
 
 
-def test_claims_that_never_come_time_out(fleet):
+def test_claims_need_not_begin_at_0_and_their_id_may_be_used_again(fleet, prefill, operator):
+    decode = fleet.start("decode", "d0")
+    for receiver_first in (False, True):
+        if receiver_first:
+            claim(decode, 1)
+            decode.reach(ROOM, "Transferring")
+        senders = offer(prefill, claims=2)
+        for number in (1, 2):
+            if number == 2 or not receiver_first:
+                claim(decode, number)
+            arrives(decode)
+        assert ends(senders) == {(KVPoll.Success, 2)}
+        prefill.clear(ROOM)
+    traffic = operator.send("p0", control.Loads(("traffic",))).replies[0].value["traffic"]
+    assert (traffic["success"], traffic["aborted"], traffic["failed"]) == (4, 0, 0)
+
+
+def test_an_id_is_freed_only_after_its_abort_is_on_the_way(fleet, monkeypatch):
+    manager = fleet.start("prefill", "p0").managers[0]
+    release, reopened = manager._table.release, []
+
+    def release_and_reopen(status):  # as another thread could
+        release(status)
+        monkeypatch.undo()
+        reopened.append(manager.sender(ROOM, claims=2))
+
+    sender = manager.sender(ROOM, claims=2)
+    monkeypatch.setattr(manager._table, "release", release_and_reopen)
+    sender.clear()
+    reopened[0].abort()
+    assert manager._actor.ask(lambda node: node.shared) == [{}]
+    assert manager.health().alive
+
+
+def test_claims_that_never_come_time_out(fleet, operator):
     prefill, decode = fleet.pair()
     claim(decode, 0)
     decode.reach(ROOM, "Transferring")
     offer(prefill, claims=2, timeout=1)
     fails(ROOM, "waiting_timeout", ["only 1 of its 2 claims came"], prefill)
+    assert operator.why(ROOM, 0.3).code == "waiting_timeout"
     prefill.open(6, None, {"keep": 0.01, "timeout": 0.01})
     fails(6, "bootstrap_timeout", ["no decode rank opened it"], prefill)
 

@@ -99,7 +99,7 @@ def test_it_finds_a_failure_that_dies_with_its_pairing(monkeypatch):
 
 def test_it_finds_a_claim_that_outlives_its_senders_pages(monkeypatch):
     def close(self, error):
-        self._node.end_sharing(self._terms, error)
+        self._node.end_sharing(self._terms, error, set())
 
     monkeypatch.setattr(SharedSender, "_close", close)
     finds("promise 1", range(2, 60, 3))

@@ -43,7 +43,18 @@ def test_held_pages_yield_oldest_first_and_from_their_end_and_sessions_last():
     cache.take(range(100, 112))
     assert (cached(cache, [1, 2, 3, 4]), cache.session_tokens("s")) == (4, 4)
     assert cache.take(range(100, 106)) is None
-    assert (len(cache.take(range(100, 104)).pages), cache.session_tokens("s")) == (2, 0)
+    assert (len(cache.take([100, 101]).pages), cache.session_tokens("s")) == (1, 2)
+
+
+def test_a_sessions_own_next_turn_takes_from_an_idle_one_and_sessions_are_bounded():
+    cache = kvbus.PageCache(8, 2)
+    put(cache, A[:8], session="a")
+    put(cache, B[:8], session="b")
+    assert cache.take(A).cached_tokens == 8
+    assert [cache.session_tokens(name) for name in "ab"] == [8, 6]
+    for number in range(100):
+        put(cache, B[:2], session=str(number))
+    assert sum(bool(cache.session_tokens(str(number))) for number in range(100)) == 8
 
 
 def test_a_lease_and_a_bound_end_what_is_held_but_a_session_has_no_lease():
@@ -63,6 +74,7 @@ def test_mistakes_raise_and_change_nothing():
     for words, call in {
         "is not in use": lambda: cache.free([*pages, 7]),
         "cached with other tokens": lambda: cache.keep(B, pages),
+        "twice": lambda: cache.keep(A[:4], [pages[0]] * 2),
         "fill more than": lambda: cache.keep(A, pages[:2]),
         "scope must be a tuple": lambda: cache.find(A, (time,)),
         "tokens must be": lambda: cache.find("text"),

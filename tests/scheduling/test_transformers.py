@@ -1,5 +1,6 @@
 """The helpers for engines built on transformers, against its own models' caches."""
 
+import dataclasses
 import json
 
 import pytest
@@ -53,10 +54,13 @@ def test_a_cache_comes_back_from_a_pool_that_was_laid_out_from_the_config(family
         copier.load(again, pages, 11)
     with pytest.raises(kvbus.UsageError, match="12 tokens fill 3 pages, but 2 were given"):
         copier.store(cache, pages[:2])
+    wider = kvbus.KVPool.allocate(dataclasses.replace(layout, kv_heads=8), pages=5)
+    with pytest.raises(kvbus.UsageError, match="in the cache, not"):
+        kvbus.DynamicCacheCopier(wider).store(cache, pages)
 
 
 def test_a_config_may_be_a_folder_nested_or_of_mla(tmp_path):
-    sizes = {**_SMALL, "num_key_value_heads": None}
+    sizes = {**_SMALL, "num_key_value_heads": 4, "head_dim": 8}
     (tmp_path / "config.json").write_text(json.dumps({"text_config": sizes, "dtype": "bfloat16"}))
     assert kvbus.KVLayout.from_config(tmp_path, page_size=8) == kvbus.KVLayout.attention(
         layers=2, kv_heads=4, head_dim=8, dtype="bfloat16", page_size=8
@@ -71,6 +75,8 @@ def test_a_config_may_be_a_folder_nested_or_of_mla(tmp_path):
     ("config", "words"),
     [
         ({**_SMALL, "linear_num_key_heads": 16}, "`linear_num_key_heads` has no plain KV cache"),
+        ({**_SMALL, "layer_types": ["full_attention", "conv"]}, "`conv` has no plain"),
+        ({"text_config": _SMALL}, "lacks its heads' sizes"),
         ({**_SMALL, "v_head_dim": 4}, "K and V differ"),
         ({"hidden_size": 8}, "has no num_hidden_layers"),
         ("org/model", "can't read a model's config at org/model"),

@@ -1,5 +1,7 @@
 """Running requests that change their decode, and workers that change their role."""
 
+import signal
+
 import openai
 import pytest
 
@@ -8,19 +10,20 @@ from tests.support.command import kvbus as run
 from tests.support.completions import GO, HOLD, complete
 from tests.support.host import PATIENCE_S, until
 
-PROMPT = "".join(f"{n} é€ " for n in range(12))  # a character may span several tokens
-STOPS = ["9 é€ 10 é€ 12", "11 é€"]  # the first begins to match, so text is held back
+PROMPT = "".join(f"{n} é€ " for n in range(40))  # a character may span several tokens
+STOPS = ["1 é€ 2 é€ 3 é€ 5", "39 é€"]  # the first begins to match, so text is held back
 ANSWER = PROMPT[: PROMPT.index(STOPS[1])]
 
 
 class Stream:
     """An answer that has begun on d0, which then waits."""
 
-    def __init__(self, site, characters=1):
-        site.send("d0", control.SlowDown(0.01))
+    def __init__(self, site, characters=1, **options):
+        # Slow enough that it is held long before its end, even on a busy machine.
+        site.send("d0", control.SlowDown(0.02))
         usage = {"include_usage": True}
         self._chunks = complete(
-            site.client(), PROMPT, stream=True, stop=STOPS, stream_options=usage
+            site.client(), PROMPT, stream=True, stop=STOPS, stream_options=usage, **options
         )
         self.seen = []
         while len(self.text) < characters:
@@ -73,8 +76,9 @@ def test_a_drain_moves_streams_and_whole_answers_and_nothing_is_computed_twice(p
 
 
 @pytest.mark.long
-def test_sigterm_moves_them_too(pair):
-    stream = Stream(pair)
+def test_sigterm_moves_them_too_even_from_the_only_worker_of_their_session(pair):
+    pair.send("d0", control.OpenSession("s"))
+    stream = Stream(pair, extra_body={"session_params": {"id": "s"}})
     pair.add("d1")
     pair.workers["d0"].process.terminate()
     stream.check_the_rest()
@@ -91,7 +95,7 @@ def test_a_request_that_can_not_move_goes_on_where_it_was(pair):
 
     pair.add("d1", pool_tokens=16)
     pair.add("d2", failure_probability=1)
-    pair.send("d0", control.SlowDown(0.01))
+    pair.send("d0", control.SlowDown(0.005))
     pair.send("d0", control.Drain(migrate=True))
     stream.check_the_rest()
     assert pair.load("d2", "reuse")["migration received"]["failed"] > 0
@@ -99,11 +103,64 @@ def test_a_request_that_can_not_move_goes_on_where_it_was(pair):
 
 
 def test_a_killed_decodes_streams_are_resumed_from_their_tokens(pair):
-    stream = Stream(pair, ANSWER.index("9 é€ 10"))
+    stream = Stream(pair, ANSWER.index("1 é€"))
     pair.add("d1")
     pair.workers["d0"].process.kill()
     stream.check_the_rest()
     assert reuses(pair, "resume") == 1
+
+
+@pytest.mark.long
+def test_a_resumed_request_is_still_aborted_by_its_id(pair):
+    stream = Stream(pair)
+    pair.add("d1")
+    pair.send("d1", HOLD)
+    pair.workers["d0"].process.kill()
+    until(lambda: reuses(pair, "resume"))
+    pair.send("d1", control.Abort(int(stream.seen[0].id.removeprefix("cmpl-"))))
+    with pytest.raises(openai.APIError, match="an operator aborted"):
+        stream.check_the_rest()
+
+
+@pytest.mark.long
+def test_an_answer_that_has_outgrown_the_pools_starts_again(site, threads):
+    site.start("p0", "d0", pool_tokens=208)
+    site.send("d0", control.SlowDown(0.02))
+    whole = threads.submit(complete, site.client(), "w" * 200)
+    until(lambda: steps(site, "d0") > 16)
+    site.send("d0", HOLD)
+    site.add("d1", pool_tokens=208)
+    site.workers["d0"].process.kill()
+    assert whole.result() == "w" * 200
+
+
+@pytest.mark.long
+def test_a_source_that_dies_beside_a_frozen_target_is_noticed_at_once(site):
+    site.start(
+        "p0", "d0", gateway={"worker_timeout": 10 * PATIENCE_S}, peer_timeout=10 * PATIENCE_S
+    )
+    stream = Stream(site)
+    site.add("d1")
+    site.workers["d1"].process.send_signal(signal.SIGSTOP)
+    site.control.submit("d0", control.Drain(migrate=True))
+    site.open_room("d0")
+    site.add("d2")
+    site.workers["d0"].process.kill()
+    stream.check_the_rest()
+
+
+@pytest.mark.long
+def test_a_decode_that_was_full_at_first_may_take_the_request_later(site):
+    site.start("p0", "d1", max_requests=1)
+    site.send("d1", HOLD)
+    with complete(site.client(), PROMPT, stream=True):
+        site.add("d0")
+        site.wait_until_idle("p0")
+        stream = Stream(site)
+        assert site.gateway.scrape()("kvbus_gateway_server_attempts_total", outcome="full") == 1
+    site.send("d1", GO)
+    site.send("d0", control.Drain(migrate=True))
+    stream.check_the_rest()
 
 
 @pytest.mark.long

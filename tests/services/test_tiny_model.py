@@ -134,6 +134,25 @@ def test_samples_that_share_a_prefill_are_those_that_each_would_be_alone(site, t
     assert len({text.split()[0] for text in shared}) > 1  # each drew its own first token
 
 
+def test_a_sampled_answer_is_the_same_after_a_move_and_a_resume(nats, tiny):
+    with Site(nats.url) as site:
+        site.start("p0", "d0", model=tiny.path("base"), pool_tokens=512)
+        asked = {"model": tiny.path("base"), "prompt": PROMPT, "max_tokens": 40, "temperature": 2}
+        create = site.client().completions.create
+        undisturbed = create(**asked, seed=3).choices[0].text
+        site.send("d0", control.SlowDown(3600))
+        stream = create(**asked, seed=3, stream=True)
+        site.add("d1", model=tiny.path("base"), pool_tokens=512, page_size=3)
+        site.send("d1", control.SlowDown(3600))
+        site.send("d0", control.Drain(migrate=True))
+        text = "".join(next(stream).choices[0].text for _ in range(2))
+        site.send("d0", control.SlowDown(0))
+        site.send("d0", control.Resume())
+        site.workers["d1"].process.kill()
+        assert text + "".join(chunk.choices[0].text for chunk in stream) == undisturbed
+        assert undisturbed != create(**asked, seed=4).choices[0].text
+
+
 def test_interleaved_requests_each_get_their_loras_text_through_evictions(site, tiny, ask, threads):
     import safetensors.numpy
 

@@ -3,6 +3,7 @@
 import signal
 
 import numpy as np
+import openai
 import pytest
 
 from kvbus import control
@@ -41,7 +42,7 @@ class Text:
         self.text += f"<{len(self.text):>50}>"
         asked = {"model": "synthetic", "prompt": self.text, "max_tokens": 40, **options}
         answer = self.client.completions.create(**asked)
-        assert options or answer.choices[0].text == self.text[:40]
+        assert answer.choices[0].text == self.text[:40]
         self.text += answer.choices[0].text
         self.usage, before, self.before = answer.usage, self.before, answer.usage.total_tokens
         return before - self.usage.prompt_tokens_details.cached_tokens
@@ -110,8 +111,8 @@ def test_another_salt_lora_or_weights_version_never_matches(site):
 
 
 @long
-def test_held_pages_are_bounded_and_yield_and_a_session_pins_its_holder(site):
-    site.start("p0", "d0", "d1", pool_tokens=512, cache_tokens=256, cache_lease=0.05)
+def test_held_pages_expire_and_yield_and_a_session_pins_its_holder(site):
+    site.start("p0", "d0", "d1", pool_tokens=512, cache_lease=0.05)
     site.send("d1", control.OpenSession("s"))
     client, session = site.client(), {"extra_body": {"session_params": {"id": "s"}}}
 
@@ -126,8 +127,36 @@ def test_held_pages_are_bounded_and_yield_and_a_session_pins_its_holder(site):
 
     site.send("d0", control.Drain())
     assert complete(client, "w" * 512) == "w" * 512  # it needs every page
-    assert site.load("d1", "cache")["held_pages"] <= 256 // PAGE
     assert turn() == (208, 0)
+
+
+@long
+def test_an_offer_that_prefill_refuses_is_withdrawn_and_held_pages_are_bounded(site, threads):
+    site.start("d0", "p0", cache_tokens=64, max_requests=1, peer_timeout=10 * PATIENCE_S)
+    (talk := Text(site)).turn()
+    assert site.load("d0", "cache")["held_pages"] == 64 // PAGE
+    site.send("p0", HOLD)
+    other = threads.submit(complete, site.client())
+    site.open_room("p0")
+    with pytest.raises(openai.RateLimitError):
+        talk.turn()
+    until(lambda: site.load("d0", "reuse").get("return sent", {}).get("aborted"), "a withdrawal")
+    site.send("p0", GO)
+    assert other.result() == "hello"
+
+
+@long
+def test_samples_survive_a_decode_that_fails_its_rooms(site):
+    site.start("p0", "d0")
+    site.add("d1", failure_probability=1)
+    for number in range(6):
+        prompt = f"{number} " * 20
+        answer = site.client().completions.create(
+            model="synthetic", prompt=prompt, n=3, max_tokens=99
+        )
+        assert [choice.text for choice in answer.choices] == [prompt] * 3
+    assert computed(site, "p0") == 6 * 40
+    assert site.load("d1", "traffic")["failed"] > 0
 
 
 def test_samples_share_one_prefill(site):

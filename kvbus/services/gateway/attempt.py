@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Coroutine
 from typing import Any, TypeVar
 
 from kvbus.services.gateway.members import Member, ServerRefusal
+from kvbus.services.gateway.output import WatchedOutput
 from kvbus.services.gateway.pool import Pool
 from kvbus.services.gateway.tries import Tries
 from kvbus.services.serving.jobs import TURNS, Refusal
@@ -29,7 +30,7 @@ class Attempt:
 
     def __init__(self, tries: Tries, pool: Pool, *, is_first: bool) -> None:
         self.tries = tries
-        self.call, self.search, self.output = tries.call, tries.search, tries.output
+        self.call, self.search, self.output = tries.call, tries.search, WatchedOutput(tries.output)
         self.is_first = is_first
         self.resumes = tries.progress is not None
         # Some engines keep it in a signed integer, and SGLang counts up from it for a batch.
@@ -63,6 +64,7 @@ class Attempt:
     def answering(self, decode: Member, progress: object = None) -> None:
         """Decode's first token has come. With `progress`, another could go on from there."""
         self._has_token = True
+        self.search.full.clear()  # by the time that it moves, they may have a place
         if self.resumes:
             self.tries.metrics.reused("resume", True)
         if progress is not None:
@@ -101,9 +103,13 @@ class Attempt:
         try:
             either: list[asyncio.Future[Any]] = [task, self._failure]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not task.done():
+            # A resumed answer goes on after all that was given to a write, even a slow one.
+            while self.tries.progress is not None and not self.output.idle.is_set():
+                await self.output.idle.wait()
+            if task.done():
+                task.result()
+            elif not self.output.finished:
                 raise self._failure.result()
-            task.result()
         finally:
             for member in self.servers:
                 self.release(member)
@@ -151,17 +157,24 @@ class Attempt:
 
 
 @contextlib.asynccontextmanager
+async def running(job: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]]:
+    """Run a job during the block, and no longer."""
+    task = asyncio.ensure_future(job)
+    try:
+        yield task
+    finally:
+        await _end(task)
+
+
+@contextlib.asynccontextmanager
 async def beside(job: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]]:
     """Run prefill's half of a request during the block.
 
     After a block that ends well it gets a moment to finish, since a hang-up would abort its room.
     """
-    task = asyncio.ensure_future(job)
-    try:
+    async with running(job) as task:
         yield task
         await asyncio.wait([task], timeout=1.0)
-    finally:
-        await _end(task)
 
 
 async def unless_failed(other: asyncio.Future[Any], wanted: Awaitable[T]) -> T:

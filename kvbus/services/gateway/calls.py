@@ -45,9 +45,13 @@ class _Key(str):
 
 @dataclass
 class Samples:
-    """The calls for one prompt's samples that run together. A backend may have them share work."""
+    """The calls for one prompt's samples that run together. A backend may have them share work.
+
+    `stack` is left when all of them have ended.
+    """
 
     count: int
+    stack: contextlib.AsyncExitStack
     shared: asyncio.Future[Any] | None = None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -54,6 +55,10 @@ class Dispatcher:
             try:
                 return await self._run(attempt, servers)
             except ServerRefusal as error:
+                if refusal and attempt.resumes and error.status == 400:  # it has outgrown a pool
+                    if tries.start_over():
+                        continue
+                    break
                 refusal = error
                 if not tries.allow_another(error, attempt.servers):
                     raise
@@ -80,6 +85,10 @@ class Dispatcher:
             return found
         if tries.start_over():
             return await self._find(tries)
+        if tries.progress is not None and search.full and tries.left:  # its stream would be lost
+            tries.left -= 1
+            search.full.clear()
+            await asyncio.sleep(_PAIR_WAIT_S)
         if not (search.full or pool.why_never(search.model, search.route)):
             await until(lambda: pool.pick(search), time.monotonic() + _PAIR_WAIT_S)
         return pool.pick(search)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import msgspec
@@ -28,12 +28,53 @@ class Output(Protocol):
     """Where the answer to one call goes. Until it has `started`, another pair can be tried."""
 
     room: int | None
-    finished: bool  # it has all of a good answer
+
+    @property
+    def finished(self) -> bool:
+        """It has all of a good answer."""
 
     @property
     def started(self) -> bool: ...
     async def stream(self, events: bytes) -> None: ...
     async def whole(self, body: bytes) -> None: ...
+
+
+class WatchedOutput:
+    """An `Output` that shows when it is in a write, which must not be cut short."""
+
+    def __init__(self, output: Output) -> None:
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._output = output
+
+    @property
+    def room(self) -> int | None:
+        return self._output.room
+
+    @room.setter
+    def room(self, room: int | None) -> None:
+        self._output.room = room
+
+    @property
+    def started(self) -> bool:
+        return self._output.started
+
+    @property
+    def finished(self) -> bool:
+        return self._output.finished
+
+    async def stream(self, events: bytes) -> None:
+        await self._write(self._output.stream, events)
+
+    async def whole(self, body: bytes) -> None:
+        await self._write(self._output.whole, body)
+
+    async def _write(self, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
+        self.idle.clear()
+        try:
+            await write(data)
+        finally:
+            self.idle.set()
 
 
 class Response:

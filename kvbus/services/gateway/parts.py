@@ -6,6 +6,7 @@ Each part has its own pair and its own retries. Their choices are renumbered int
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
@@ -77,11 +78,12 @@ async def serve(
 
     async def take_groups() -> None:
         for group in waiting:
-            samples = Samples(len(group)) if len(group) > 1 else None
-            await _all(
-                serve_one(replace(part.call, samples=samples), _PartOutput(part, merged))
-                for part in group
-            )
+            async with contextlib.AsyncExitStack() as stack:
+                samples = Samples(len(group), stack) if len(group) > 1 else None
+                await _all(
+                    serve_one(replace(part.call, samples=samples), _PartOutput(part, merged))
+                    for part in group
+                )
 
     await _all(take_groups() for _ in groups[: at_once // len(groups[0])])
     await (merged.end_stream() if parts[0].call.stream else merged.end_whole())

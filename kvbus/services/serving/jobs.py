@@ -59,6 +59,7 @@ class PrefillJob(msgspec.Struct, frozen=True):
         holder: The decode that has opened a return of the prompt's first `held_tokens`.
         claims: How many samples share the room.
         answered: How many of the prompt's last tokens are the answer so far, when it is resumed.
+        first_room: The room that it had before that, by which operators know it.
     """
 
     room: Id
@@ -73,6 +74,7 @@ class PrefillJob(msgspec.Struct, frozen=True):
     holder: str = ""
     held_tokens: Count = 0
     claims: Positive = 1
+    first_room: Id | None = None
     answered: Count = 0
 
 
@@ -102,6 +104,7 @@ class DecodeJob(msgspec.Struct, frozen=True):
     claim: Count = 0
     first_token: bool = True
     migration: Id | None = None
+    first_room: Id | None = None
 
 
 class TokenizeJob(msgspec.Struct, frozen=True):
@@ -125,8 +128,8 @@ class SessionJob(msgspec.Struct, frozen=True):
     tokens: list[int] | None = None
 
 
-class StayJob(msgspec.Struct, frozen=True):
-    """Tells a decode that no other takes the request that is `Moving` in this room."""
+class Withdrawal(msgspec.Struct, frozen=True):
+    """Tells a decode that nobody takes the return or the migration that it offers in this room."""
 
     room: Id
 
@@ -140,6 +143,7 @@ class Accepted(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     tail: list[int] = []
     prompt: list[int] = []  # for a job with `reuse`
     cached_tokens: int = 0
+    pulled: bool = False  # the holder's return arrived
 
 
 class Sent(msgspec.Struct, frozen=True, tag=True):

@@ -30,6 +30,7 @@ class WorkerRank:
         pause: Why it takes no new requests.
         migrates: Running requests are to move to other decodes.
         origin: Once it has been updated, a digest of its weights.
+        offers: Its open returns, each with what ends it and frees its pages.
         sessions: Each open session's tokens, which gateways read and write.
     """
 
@@ -53,6 +54,7 @@ class WorkerRank:
         options = settings.manager_options()
         self.manager = kvbus.KVManager("both", name, self.pool, serves=role, **options)
         self.requests: dict[object, Request] = {}
+        self.offers: dict[kvbus.KVSender, contextlib.ExitStack] = {}
         self.sessions: dict[str, list[int]] = {}
         self.pause: str | None = None
         self.migrations = 0  # reasons to migrate: an operator's drain, and SIGTERM
@@ -67,7 +69,8 @@ class WorkerRank:
         return self.migrations > 0
 
     def new_request(self, job: PrefillJob | DecodeJob, lora: Lora | None) -> Request:
-        return Request(job.room, lora, job.salt, self.manager.weights_version, self.origin)
+        version = self.manager.weights_version
+        return Request(job.room, job.first_room, lora, job.salt, version, self.origin)
 
     def new_cache(self, request: Request, prompt_tokens: int, *, reuse: bool) -> None:
         lora = str(request.lora.id) if request.lora else None
@@ -98,10 +101,13 @@ class WorkerRank:
         if num_tokens > (held := self.pool.pages * self.settings.page_size):
             reason = f"the prompt has {num_tokens} tokens, and the pool holds {held}"
             raise Refusal(400, "context_length_exceeded", reason)
-        has_slot = self.slots.available >= slots
-        taken = self.pages.take(known, request.scope, num_tokens=num_tokens) if has_slot else None
-        if taken is None:
+        if self.slots.available < slots:
             raise self._overloaded("its pool is full")
+        while (taken := self.pages.take(known, request.scope, num_tokens=num_tokens)) is None:
+            unasked = (each for each in self.offers if each.poll() is kvbus.KVPoll.Bootstrapping)
+            if (offer := next(unasked, None)) is None:
+                raise self._overloaded("its pool is full")
+            self.offers[offer].close()  # held pages yield, even these
         slot = self.slots.allocate() if slots else None
 
         def free() -> None:

@@ -28,6 +28,7 @@ class Request:
     """A request that a worker is running.
 
     Attributes:
+        first_room: The one that it had before it was resumed.
         version, origin: The weights that it began with.
         cache: Its KV, in the model's own form.
         hand_off: The room that it can't go on without. Its other `handles` may fail.
@@ -35,6 +36,7 @@ class Request:
     """
 
     room: int
+    first_room: int | None
     lora: Lora | None
     salt: str | None
     version: str | None

@@ -81,7 +81,8 @@ class WorkerServer(control.Server):
 
     async def abort(self, command: control.Abort, deadline: float) -> str:
         """kvbus has failed the open rooms. Requests that are past their hand-off end here."""
-        requests = [r for r in self._worker.requests.values() if command.room in (None, r.room)]
+        running = self._worker.requests.values()
+        requests = [r for r in running if command.all or command.room in (r.room, r.first_room)]
         why = f": {command.reason}" if command.reason else ""
         for request in requests:
             request.stop(f"an operator aborted room {request.room}{why}")

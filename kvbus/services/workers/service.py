@@ -52,7 +52,7 @@ class WorkerService(Service):
         self.app.router.add_post("/detokenize", self._detokenize)
         self.app.router.add_post("/session", self._session)
         self.app.router.add_post("/offer", self._offer)
-        self.app.router.add_post("/stay", self._stay)
+        self.app.router.add_post("/withdraw", self._withdraw)
 
     async def start(self) -> None:
         self._worker = await asyncio.to_thread(Worker, self._role, self._name, self._settings)
@@ -169,8 +169,8 @@ class WorkerService(Service):
             0 if job.lora and not lora else await self._worker.offer(job, lora)
         )
 
-    async def _stay(self, request: web.Request) -> web.Response:
-        self._worker.stay(msgspec.json.decode(await request.read(), type=jobs.StayJob).room)
+    async def _withdraw(self, request: web.Request) -> web.Response:
+        self._worker.withdraw(msgspec.json.decode(await request.read(), type=jobs.Withdrawal).room)
         return web.Response()
 
 

@@ -40,9 +40,9 @@ class Worker(WorkerRank):
             tokens, max_tokens = await self.compute(request, prompts.read, self.model, job)
             known = tokens if job.reuse else []
             self.new_cache(request, len(tokens) - job.answered, reuse=job.reuse)
-            with contextlib.ExitStack() as pulled:
-                if 0 < job.held_tokens < len(known):
-                    await self._pull(request, job, tokens[: job.held_tokens], pulled)
+            with contextlib.ExitStack() as pulling:
+                earlier = known[:-1][: job.held_tokens]
+                pulled = bool(earlier) and await self._pull(request, job, earlier, pulling)
                 # The last token is always computed, for its logits.
                 pages, cached, slot = stack.enter_context(
                     self.pages_for(request, known[:-1], len(tokens))
@@ -56,7 +56,7 @@ class Worker(WorkerRank):
             tail = (
                 [] if job.messages else tail_of(self.model, tokens)
             )  # a chat's answer starts anew
-            yield Accepted(len(tokens), max_tokens, added, tail, known, cached)
+            yield Accepted(len(tokens), max_tokens, added, tail, known, cached, pulled)
 
             size = self.settings.page_size
             if cached:
@@ -124,18 +124,19 @@ class Worker(WorkerRank):
             sender = request.opened(self.manager.sender(job.room, kind="return", **labels))
             sender.init(held)
             sender.send(pages, ready=self.device.event())
-            in_background(asyncio.ensure_future(sender), stack.pop_all().close)
+            stack.callback(self.offers.pop, sender)
+            self.offers[sender] = offer = stack.pop_all()
+            in_background(asyncio.ensure_future(sender), offer.close)
         return held
 
-    def stay(self, room: int) -> None:
-        """No other decode takes the request that is migrating in this room."""
-        for request in self.requests.values():
-            if request.migration and request.migration.room == room:
-                request.migration.abort("no other decode took its request")
+    def withdraw(self, room: int) -> None:
+        for sender in (*self.offers, *(request.migration for request in self.requests.values())):
+            if sender and sender.room == room:
+                sender.abort("nobody takes it")
 
     async def _pull(
         self, request: Request, job: PrefillJob, tokens: list[int], stack: contextlib.ExitStack
-    ) -> None:
+    ) -> bool:
         """Fetch an earlier turn's KV into the page cache, for as long as `stack` is open."""
         with self.pages_for(request, tokens, len(tokens), 0) as (pages, cached, _):
             labels = request.labels(tokens, self.settings.peer_timeout)
@@ -145,6 +146,7 @@ class Worker(WorkerRank):
             if await succeeds(receiver):
                 self.pages.keep(tokens, pages, request.scope)
                 stack.callback(self.pages.free, self.pages.find(tokens, request.scope).pages)
+            return receiver.error is None
 
     async def _receive(self, request: Request, job: DecodeJob) -> int | None:
         """Load the room, and return the first token. Without one, the last is left to a step."""

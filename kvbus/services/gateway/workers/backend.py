@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from kvbus.services.gateway.attempt import Attempt, beside
 from kvbus.services.gateway.backend import Backend
 from kvbus.services.gateway.client import Client
-from kvbus.services.gateway.members import Member
+from kvbus.services.gateway.members import Member, ServerRefusal
 from kvbus.services.gateway.pool import Pair, Pool, Search, fits
 from kvbus.services.gateway.workers import lines
 from kvbus.services.gateway.workers.completions import Completion
@@ -30,6 +30,7 @@ class Workers(Backend):
     def __init__(self, pool: Pool, client: Client) -> None:
         self._pool = pool
         self._client = client
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def probe(self, member: Member) -> str | None:
         status, reason = await self._client.ask(member, "GET", "/readyz")
@@ -45,18 +46,19 @@ class Workers(Backend):
 
     async def serve(self, attempt: Attempt, pair: Pair) -> None:
         progress: Progress = attempt.tries.progress or await self._begin(attempt, pair)
-        pair = Pair(pair.prefill, self._decode_of(progress.session, attempt, pair))
+        pair = Pair(pair.prefill, decode := self._decode_of(progress.session, attempt, pair))
         async with contextlib.AsyncExitStack() as stack:
             hand_off = await self._share(attempt, pair, progress, stack)
             if not attempt.resumes:
                 attempt.output.room = hand_off.room
                 progress.accept(hand_off)
-            decode = pair.decode
-            if decode in attempt.search.tried:
-                decode = self._pool.decode_for(hand_off.prefill, attempt.search) or decode
-                decode = decode if _reuses((pair.decode, decode)) else pair.decode
-                attempt.swap(pair.decode, decode)
-            await Decoding(self._pool, self._client, attempt, progress, stack).run(hand_off, decode)
+            decoding = Decoding(self._pool, self._client, attempt, progress, stack)
+            suits = jobs.TURNS in decode.features and fits(
+                hand_off.prefill, decode, attempt.search.model
+            )
+            if hand_off.accepted.prompt and (decode in attempt.search.tried or not suits):
+                attempt.swap(decode, decode := decoding.another(hand_off.prefill) or decode)
+            await decoding.run(hand_off, decode)
 
     async def _begin(self, attempt: Attempt, pair: Pair) -> Progress:
         call = attempt.call
@@ -85,20 +87,18 @@ class Workers(Backend):
     ) -> HandOff:
         """The first of a prompt's samples has it computed, and the others claim the same room."""
         samples = attempt.call.samples if attempt.is_first else None
-        if samples is None or not _reuses(pair):
-            return await self._prefill(attempt, pair, progress, 1, stack)
-        if samples.shared is None:
+        if samples and samples.shared is None and _reuses(pair):
             samples.shared, own = asyncio.Future(), None
             try:
-                own = await self._prefill(attempt, pair, progress, samples.count, stack)
+                own = await self._prefill(attempt, pair, progress, samples.count, samples.stack)
                 return own
             finally:
                 samples.shared.set_result(own)
-        first: HandOff | None = await asyncio.shield(samples.shared)
-        if first is None or not fits(first.prefill, pair.decode, attempt.search.model):
-            return await self._prefill(attempt, pair, progress, 1, stack)
-        attempt.swap(pair.prefill, None)
-        return first._replace(owned=False)
+        if samples and samples.shared and (first := await asyncio.shield(samples.shared)):
+            attempt.swap(pair.prefill, None)
+            shared: HandOff = first._replace(owned=False)
+            return shared
+        return await self._prefill(attempt, pair, progress, 1, stack)
 
     async def _prefill(
         self,
@@ -109,24 +109,39 @@ class Workers(Backend):
         stack: contextlib.AsyncExitStack,
     ) -> HandOff:
         job = replace(progress.prefill_job(), room=attempt.room, reuse=_reuses(pair), claims=claims)
-        holder, tried = attempt.search.holder, attempt.search.tried
-        if job.reuse and holder and holder.url != pair.prefill.url and holder not in tried:
-            job = replace(
-                job, holder=holder.name, held_tokens=await self._offer(holder, job, attempt.search)
-            )
-        as_it_was = copy.copy(pair.prefill)  # with the weights that compute this request
-        sending = await stack.enter_async_context(
-            lines.of(self._client, pair.prefill, attempt, job)
-        )
-        accepted = await anext(sending)
+        holder, prefill = attempt.search.holder, pair.prefill
+        if (
+            job.reuse
+            and holder
+            and holder.url != prefill.url
+            and holder not in attempt.search.tried
+        ):
+            held_tokens = await self._offer(holder, job, attempt.search)
+            job = replace(job, holder=holder.name, held_tokens=held_tokens)
+        as_it_was = copy.copy(prefill)  # with the weights that compute this request
+        sending = await stack.enter_async_context(lines.of(self._client, prefill, attempt, job))
+        try:
+            accepted = await anext(sending)
+        except BaseException:
+            if holder and job.held_tokens:
+                self._tasks.add(
+                    task := asyncio.ensure_future(lines.withdraw(self._client, holder, job.room))
+                )
+                task.add_done_callback(self._tasks.discard)
+            raise
         assert isinstance(accepted, jobs.Accepted)
         if job.holder:
-            attempt.tries.metrics.reused("turn", bool(job.held_tokens and accepted.cached_tokens))
+            attempt.tries.metrics.reused("turn", accepted.pulled)
 
         async def finish() -> None:
-            async for _ in sending:
-                pass
-            attempt.prefilled(pair.prefill)
+            try:
+                await attempt.unless_lost(prefill, anext(sending))
+            except ServerRefusal as refusal:
+                # Of several claims, each hears its own outcome from its decode.
+                if claims == 1 or refusal.code == "server_lost":
+                    raise
+            await anext(sending, None)
+            attempt.prefilled(prefill)
 
         sent = await stack.enter_async_context(beside(finish()))
         return HandOff(as_it_was, attempt.room, accepted, sent, itertools.count())
@@ -144,5 +159,5 @@ class Workers(Backend):
             return 0
 
 
-def _reuses(pair: tuple[Member, Member]) -> bool:
+def _reuses(pair: Pair) -> bool:
     return all(jobs.TURNS in member.features for member in pair)

@@ -7,11 +7,11 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from dataclasses import replace as changed
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from kvbus.services.gateway.attempt import Attempt, beside, unless_failed
+from kvbus.services.gateway.attempt import Attempt, beside, running, unless_failed
 from kvbus.services.gateway.client import Client
 from kvbus.services.gateway.members import Member, ServerRefusal
 from kvbus.services.gateway.pool import Pool
@@ -52,6 +52,7 @@ class Progress:
 
     def accept(self, hand_off: HandOff) -> None:
         self.accepted = accepted = hand_off.accepted
+        self.job = replace(self.job, first_room=hand_off.room)
         self.completion.accept(hand_off.room, accepted)
         self.session.tokens += accepted.tokens
 
@@ -74,6 +75,7 @@ class Progress:
             session=self.completion.session,
             tokens=self.accepted.prompt + self.answer,
             answered=len(self.answer),
+            first_room=self.job.first_room,
         )
 
 
@@ -126,27 +128,23 @@ class Decoding:
             await (attempt.output.stream if attempt.call.stream else attempt.output.whole)(data)
 
     async def _claim(self, hand_off: HandOff, decode: Member) -> _Stream:
-        """If decode refuses or is lost, another claims the room, which saves a second prefill."""
-        attempt, tries = self._attempt, self._attempt.tries
-        job = self._progress.decode_job(
-            hand_off.room, hand_off.prefill, hand_off.accepted.num_tokens
-        )
+        """If decode refuses or fails, another claims the room, which saves a second prefill."""
+        attempt, tries, tokens = self._attempt, self._attempt.tries, hand_off.accepted.num_tokens
+        job = self._progress.decode_job(hand_off.room, hand_off.prefill, tokens)
         job = replace(job, claim=next(hand_off.claims), first_token=hand_off.owned)
         while True:
             try:
                 stream = await unless_failed(hand_off.sent, self._begin(decode, job))
-            except ServerRefusal as refusal:
-                if not hand_off.owned and (refusal.member is not decode or refusal.status >= 500):
-                    raise _not_final(refusal) from None
-                lost = refusal.code in ("server_lost", "stalled")
-                movable = refusal.member is decode and (lost or refusal.never_began)
-                kept = job.tokens and not hand_off.sent.done()
-                other = self._another(hand_off.prefill, decode) if movable and kept else None
+            except ServerRefusal as error:
+                refusal = attempt.at_fault(error)
+                kept = job.tokens and not hand_off.sent.done() and refusal.code != "closed"
+                movable = kept and refusal.member is decode
+                other = self.another(hand_off.prefill, decode) if movable else None
                 if other is None or not tries.allow_another(refusal, [decode]):
                     raise
                 tries.count_failure(refusal)
                 attempt.swap(decode, decode := other)
-                job = replace(job, claim=next(hand_off.claims)) if lost else job
+                job = job if refusal.never_began else replace(job, claim=next(hand_off.claims))
             else:
                 if job.claim:
                     tries.metrics.reused("claim", True)
@@ -154,28 +152,43 @@ class Decoding:
 
     async def _move(self, old: _Stream, room: int) -> _Stream:
         """The stream to go on with: another decode's, or the old one if none takes the request."""
-        attempt, refused = self._attempt, {old.decode}
-        tokens = len(self._progress.accepted.prompt) + len(self._progress.answer) - 1
-        job = self._progress.decode_job(old.job.room, old.decode, tokens)
+        attempt = self._attempt
+        async with contextlib.AsyncExitStack() as stack:
+            # The old decode may go on by itself, or be lost, while the new one is silent.
+            stays = await stack.enter_async_context(running(_unless_moved(old.rest)))
+            taken = await stack.enter_async_context(running(self._successor(old, room)))
+            await asyncio.wait([stays, taken], return_when=asyncio.FIRST_COMPLETED)
+            if (taken.done() or not stays.result()) and (new := await taken):
+                attempt.moved(old.decode, new.decode)
+                tasks = await self._stack.enter_async_context(stack.pop_all())
+                await self._stack.enter_async_context(beside(_part(stays, tasks, old)))
+                return new
+            attempt.tries.metrics.reused("migration", False)
+            if not stays.done():
+                await lines.withdraw(self._client, old.decode, room)
+            if line := await stays:
+                return old._replace(line=line)
+        raise ServerRefusal(old.decode, 503, jobs.MOVED, f"the decode after {old.decode} failed")
+
+    async def _successor(self, old: _Stream, room: int) -> _Stream | None:
+        attempt, progress, refused = self._attempt, self._progress, {old.decode}
+        tokens = len(progress.accepted.prompt) + len(progress.answer) - 1
+        job = progress.decode_job(old.job.room, old.decode, tokens)
         job = replace(job, claim=old.job.claim, first_token=False, migration=room)
-        while decode := self._another(old.decode, *refused):
+        while decode := self.another(old.decode, *refused):
+            refused.add(decode)
             attempt.take(decode)
             try:
-                new = await self._begin(decode, job)
-            except ServerRefusal as refusal:
+                return await self._begin(decode, job)
+            except BaseException as error:
                 attempt.swap(decode, None)
-                refused.add(decode)
-                if not refusal.never_began and refusal.status >= 500:
+                attempt.search.tried.add(decode)  # so that the next try begins with another
+                if not isinstance(error, ServerRefusal):
+                    raise
+                attempt.tries.count_failure(error)
+                if error.status >= 500 and not error.never_began:  # it has used the room up
                     break
-            else:
-                attempt.moved(old.decode, decode)
-                await self._stack.enter_async_context(beside(_part(old.rest)))
-                return new
-        attempt.tries.metrics.reused("migration", False)
-        with contextlib.suppress(jobs.Refusal, asyncio.TimeoutError):  # or its room times out
-            stay = self._client.ask(old.decode, "POST", "/stay", body=jobs.StayJob(room))
-            await asyncio.wait_for(stay, _PARTING_S)
-        return old._replace(line=await anext(old.rest))
+        return None
 
     async def _begin(self, decode: Member, job: jobs.DecodeJob) -> _Stream:
         rest = await self._stack.enter_async_context(
@@ -183,7 +196,7 @@ class Decoding:
         )
         return _Stream(decode, job, await self._attempt.unless_lost(decode, anext(rest)), rest)
 
-    def _another(self, source: Member, *refused: Member) -> Member | None:
+    def another(self, source: Member, *refused: Member) -> Member | None:
         search = self._attempt.search
         unable = {m for m in self._pool.of_role("decode") if jobs.MIGRATION not in m.features}
         return self._pool.decode_for(
@@ -191,15 +204,16 @@ class Decoding:
         )
 
 
-async def _part(old: lines.Lines) -> None:
+async def _unless_moved(old: lines.Lines) -> jobs.Line | None:
+    try:
+        return await anext(old)
+    except ServerRefusal as refusal:
+        if refusal.code != jobs.MOVED:
+            raise
+        return None
+
+
+async def _part(stays: asyncio.Task[Any], tasks: contextlib.AsyncExitStack, old: _Stream) -> None:
     """Give the old decode a moment to hear that its room has succeeded, and then hang up."""
-    async with contextlib.aclosing(old):
-        with contextlib.suppress(jobs.Refusal, asyncio.TimeoutError):
-            await asyncio.wait_for(anext(old, None), _PARTING_S)
-
-
-def _not_final(refusal: ServerRefusal) -> ServerRefusal:
-    """A sample's room is aborted when the first sample's attempt fails. It can have its own."""
-    if refusal.code != "aborted" or "an operator aborted" in str(refusal):
-        return refusal
-    return ServerRefusal(refusal.member, refusal.status, "interrupted", str(refusal))
+    async with contextlib.aclosing(old.rest), tasks:
+        await asyncio.wait([stays], timeout=_PARTING_S)

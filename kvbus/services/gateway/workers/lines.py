@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 
@@ -16,12 +17,21 @@ from kvbus.services.serving.service import BODY_BYTES
 
 Lines = AsyncGenerator[jobs.Line]
 
+_ASK_S = 1.0
 _lines: msgspec.json.Decoder[jobs.Line] = msgspec.json.Decoder(jobs.Line)
 
 
 def of(client: Client, member: Member, attempt: Attempt, job: object) -> contextlib.aclosing[Lines]:
     """They end with the job's last line, or raise."""
     return contextlib.aclosing(_read(client, member, attempt, job))
+
+
+async def withdraw(client: Client, member: Member, room: int) -> None:
+    """Nobody will take its return or migration. If it does not hear that, the room times out."""
+    with contextlib.suppress(jobs.Refusal, asyncio.TimeoutError):
+        await asyncio.wait_for(
+            client.ask(member, "POST", "/withdraw", body=jobs.Withdrawal(room)), _ASK_S
+        )
 
 
 async def need_ok(member: Member, reply: Reply) -> None:

@@ -8,6 +8,7 @@ client sees the turn's end. So any pair can serve any turn.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import msgspec
 
 from kvbus.services.gateway.attempt import Attempt
 from kvbus.services.gateway.client import Client
-from kvbus.services.gateway.members import Member
+from kvbus.services.gateway.members import Member, ServerRefusal
 from kvbus.services.serving.jobs import HELD_HEADER, Refusal, SessionJob
 
 
@@ -52,9 +53,13 @@ class Session:
         return list(self.tokens)
 
     async def write(self, answer: list[int], client: Client, attempt: Attempt) -> None:
-        """A turn that never reaches its last token leaves no trace."""
+        """A turn that never reaches its last token leaves no trace.
+
+        One that has moved may outlive its session's workers, and is an answer all the same.
+        """
         if self._id is not None:
-            await self._ask_all(SessionJob(self._id, self.tokens + answer), client, attempt)
+            with contextlib.suppress(ServerRefusal):
+                await self._ask_all(SessionJob(self._id, self.tokens + answer), client, attempt)
 
     async def _ask_all(self, job: SessionJob, client: Client, attempt: Attempt) -> list[_Kept]:
         async def ask(member: Member) -> _Kept | None:
