@@ -76,7 +76,7 @@ async def on_instance(
     if not taken:
         agents = tuple(each.role for each in silent)
         jobs.append(_to_ranks(courier, name, role, replace(order, agents=agents), deadline))
-    elif role is None:
+    elif role is None and kind is not commands.SetRole:  # whose new seat would pass for a namesake
         jobs.append(_to_namesakes(courier, name, taken, order, deadline))
     unheard = [agent_name(each.role, each.name) for each in silent if kind]
     return sum(await asyncio.gather(*jobs), Outcome(silent=unheard))

@@ -15,7 +15,7 @@ from kvbus.errors import UsageError, describe
 # Words in the fields that give a model more than one K and V, or one latent, of equal size a layer.
 _OTHER_CACHES = re.compile(
     "mamba|ssm_|state_size|linear_(attn|num|conv)|conv_|lru_|cca_|layer_group_size"
-    "|kv_shared|index_head_dim|global_head_dim|is_encoder_decoder|cross_attention"
+    "|kv_shared|index_head_dim|global_head_dim|is_encoder_decoder|cross_attention|per_layer_config"
 )
 _LAYER_LISTS = ("layer_types", "block_types", "layers_block_type")
 _PLAIN_LAYERS = ("attention", "full_attention", "sliding_attention", "chunked_attention")

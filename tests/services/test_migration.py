@@ -189,7 +189,8 @@ def test_workers_swap_roles_under_a_running_request(pair):
     flushed = pair.control.send_all(control.Flush(), PATIENCE_S, role="decode")
     assert (flushed.ok, [reply.instance for reply in flushed.replies]) == (True, ["p0"])
 
-    pair.send("p0", control.SetRole("both"))
+    for role in ["both", "prefill", "decode"] * 3 + ["both"]:
+        pair.send("p0", control.SetRole(role))
     pair.workers["d0"].process.terminate()
     pair.workers["d0"].process.wait(PATIENCE_S)
     assert complete(client) == "hello"

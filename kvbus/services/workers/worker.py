@@ -178,7 +178,7 @@ class Worker(WorkerRank):
         with contextlib.ExitStack() as stack:
             if (pages := await self._store(request, known, stack)) is None:
                 return
-            labels = request.labels(known, 2 * self.settings.peer_timeout)
+            labels = request.labels(known, self.settings.peer_timeout)
             sender = self.manager.sender(room, kind="migration", **labels)
             request.migration = request.opened(sender)
             sender.init(len(known))

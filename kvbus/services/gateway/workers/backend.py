@@ -53,11 +53,8 @@ class Workers(Backend):
                 attempt.output.room = hand_off.room
                 progress.accept(hand_off)
             decoding = Decoding(self._pool, self._client, attempt, progress, stack)
-            suits = jobs.TURNS in decode.features and fits(
-                hand_off.prefill, decode, attempt.search.model
-            )
-            if hand_off.accepted.prompt and (decode in attempt.search.tried or not suits):
-                attempt.swap(decode, decode := decoding.another(hand_off.prefill) or decode)
+            if hand_off.accepted.prompt:
+                decode = decoding.choose(hand_off, decode)
             await decoding.run(hand_off, decode)
 
     async def _begin(self, attempt: Attempt, pair: Pair) -> Progress:
@@ -98,6 +95,8 @@ class Workers(Backend):
             attempt.swap(pair.prefill, None)
             shared: HandOff = first._replace(owned=False)
             return shared
+        if samples:
+            samples.count -= 1  # so that a later one's room does not wait for this
         return await self._prefill(attempt, pair, progress, 1, stack)
 
     async def _prefill(

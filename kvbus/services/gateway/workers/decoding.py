@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from kvbus.services.gateway.attempt import Attempt, beside, running, unless_failed
 from kvbus.services.gateway.client import Client
 from kvbus.services.gateway.members import Member, ServerRefusal
-from kvbus.services.gateway.pool import Pool
+from kvbus.services.gateway.pool import Pool, fits
 from kvbus.services.gateway.workers import lines
 from kvbus.services.gateway.workers.completions import Completion
 from kvbus.services.gateway.workers.sessions import Session
@@ -105,6 +105,19 @@ class Decoding:
         self._progress = progress
         self._stack = stack
 
+    def choose(self, hand_off: HandOff, decode: Member) -> Member:
+        """`decode` was picked before its offer failed, or for another prefill than the shared."""
+        search = self._attempt.search
+        suits = jobs.TURNS in decode.features and fits(hand_off.prefill, decode, search.model)
+        if suits and decode not in search.tried:
+            return decode
+        other = self._another(hand_off.prefill)
+        if other is None and not (suits or hand_off.owned):
+            reason = f"{decode} can't claim another sample's room"
+            raise ServerRefusal(decode, 503, "unavailable", reason)
+        self._attempt.swap(decode, other := other or decode)
+        return other
+
     async def run(self, hand_off: HandOff, decode: Member) -> None:
         attempt, progress = self._attempt, self._progress
         stream = await self._claim(hand_off, decode)
@@ -139,7 +152,7 @@ class Decoding:
                 refusal = attempt.at_fault(error)
                 kept = job.tokens and not hand_off.sent.done() and refusal.code != "closed"
                 movable = kept and refusal.member is decode
-                other = self.another(hand_off.prefill, decode) if movable else None
+                other = self._another(hand_off.prefill, decode) if movable else None
                 if other is None or not tries.allow_another(refusal, [decode]):
                     raise
                 tries.count_failure(refusal)
@@ -175,7 +188,7 @@ class Decoding:
         tokens = len(progress.accepted.prompt) + len(progress.answer) - 1
         job = progress.decode_job(old.job.room, old.decode, tokens)
         job = replace(job, claim=old.job.claim, first_token=False, migration=room)
-        while decode := self.another(old.decode, *refused):
+        while decode := self._another(old.decode, *refused):
             refused.add(decode)
             attempt.take(decode)
             try:
@@ -196,7 +209,7 @@ class Decoding:
         )
         return _Stream(decode, job, await self._attempt.unless_lost(decode, anext(rest)), rest)
 
-    def another(self, source: Member, *refused: Member) -> Member | None:
+    def _another(self, source: Member, *refused: Member) -> Member | None:
         search = self._attempt.search
         unable = {m for m in self._pool.of_role("decode") if jobs.MIGRATION not in m.features}
         return self._pool.decode_for(
