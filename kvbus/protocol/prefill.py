@@ -35,6 +35,7 @@ class _Unshared(NamedTuple):
     """A shared sender that has ended: what to tell a late claim, and those that were not late."""
 
     error: TransferError
+    failed: bool
     served: Container[int | None]
     at: float
 
@@ -110,8 +111,8 @@ class PrefillNode(Node):
             peer.send(wire.Leaving((room.id,)))
 
     def end_sharing(self, request: Request, error: TransferError, served: set[int | None]) -> None:
-        del self.shared[key := (request.room, request.kind)]
-        self._unshared[key] = _Unshared(error, served, self.timers.now)
+        failed = self.shared.pop(key := (request.room, request.kind)).error is not None
+        self._unshared[key] = _Unshared(error, failed, served, self.timers.now)
         if len(self._unshared) > limits.REMEMBERED_ROOMS:
             self._unshared.popitem(last=False)
 
@@ -239,11 +240,13 @@ class PrefillNode(Node):
         return mismatch(f"{self.name} opened room {room_id} for one claim; see `claims` and `keep`")
 
     def _has_sender(self, room_id: int, from_decode: bool) -> bool:
-        kinds = ("return", "migration") if from_decode else (HANDOFF,)
-        return any(
-            (room_id, kind) in self.shared or any(use.request for use in self._uses(room_id, kind))
-            for kind in kinds
-        )
+        """One that has failed counts, so that its receivers come here and hear why."""
+        for kind in ("return", "migration") if from_decode else (HANDOFF,):
+            ended = self._unshared.get(key := (room_id, kind))
+            shared = key in self.shared or (ended and ended.failed)
+            if shared or any(use.request for use in self._uses(*key)):
+                return True
+        return False
 
     def _pulse(self) -> None:
         super()._pulse()

@@ -47,6 +47,8 @@ class Attempt:
 
     def take(self, member: Member) -> None:
         """It counts as busy until it is released, or the attempt ends."""
+        if member in self._busy:
+            return
         self.servers.append(member)
         self._busy.add(member)
         member.add_request()
