@@ -118,22 +118,13 @@ class _Relay:
         decode = calls.pair.decode
         async with calls.steps() as stream:
             async for steps in stream:
-                await self._pass_on(steps)
+                if events := self._progress.add(steps):
+                    await self._attempt.output.stream(events)
                 if steps.leaving and calls.prefilled.done() and (moved := await self._move(decode)):
                     return moved
         if not self._attempt.output.finished:
             raise answers.failure(decode, 502, "engine_error", "its stream ended early")
         return None
-
-    async def _pass_on(self, steps: Steps) -> None:
-        """The loss of decode cancels this. Events and their marks must still go together."""
-        if events := self._progress.add(steps):
-            writing = asyncio.ensure_future(self._attempt.output.stream(events))
-            try:
-                await asyncio.shield(writing)
-            except asyncio.CancelledError:
-                await asyncio.gather(writing, return_exceptions=True)
-                raise
 
     async def _move(self, old: Member) -> _Calls | None:
         """The old decode runs on until another has answered, so a failure costs only the pause."""
