@@ -56,15 +56,17 @@ class Loans:
     def __len__(self) -> int:
         return len(self._open)
 
+    def held(self, tokens: list[int], lora: Any, salt: str | None) -> int:
+        """How many of a prompt's tokens the prefix cache has."""
+        return self._look_up(tokens, lora, salt)[2]
+
     def offer(
         self, room: int, tokens: list[int], lora: Any, salt: str | None
     ) -> PrefillRoom | None:
         """Opens a return of as much of this prompt as the prefix cache has."""
         if _id_of(RETURN, room) in self._open:
             raise UsageError(f"a return is open in room {room} already")
-        labels = {"lora_request": lora, "cache_salt": salt, "block_hasher": self._hasher}
-        request = Request("kvbus-offer", tokens, SamplingParams(max_tokens=1), None, **labels)
-        cached, num_tokens, *_ = self._manager.get_computed_blocks(request)
+        request, cached, num_tokens = self._look_up(tokens, lora, salt)
         lent = sum(len(loan.blocks) for loan in self._returns())
         allowed = int(self._pool.num_gpu_blocks * _MOST_FOR_RETURNS) - lent
         num_tokens = min(num_tokens, allowed * self._block_size)
@@ -113,6 +115,12 @@ class Loans:
             self._pool.free_blocks(
                 reversed(self._open.pop(loan_id).blocks)
             )  # tail is evicted first
+
+    def _look_up(self, tokens: list[int], lora: Any, salt: str | None) -> tuple[Request, Any, int]:
+        labels = {"lora_request": lora, "cache_salt": salt, "block_hasher": self._hasher}
+        request = Request("kvbus-offer", tokens, SamplingParams(max_tokens=1), None, **labels)
+        blocks, num_tokens, *_ = self._manager.get_computed_blocks(request)
+        return request, blocks, num_tokens
 
     def _lend(
         self, kind: str, room: int, request: Request, held: Any, num_tokens: int

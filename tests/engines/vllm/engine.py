@@ -15,6 +15,7 @@ from vllm.distributed.utils import get_pp_indices
 from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -49,6 +50,7 @@ class Shape:
     prefix_caching: bool = True
     draft: str | None = None  # the name of a draft's one layer, which is of the model "gqa"
     draft_tokens: int = 0
+    runs_ahead: bool = False  # as on a GPU, it schedules a step while the last is in flight
 
     @property
     def has_state(self):
@@ -141,7 +143,10 @@ class Engine:
             plan.hash_block_size, plan.cache_hit_alignment_tokens = sizes[1], alignment
         for worker, plan in zip(self.workers, plans, strict=True):
             worker.start(plan)
-        self.scheduler = Scheduler(config, self.plan, StructuredOutputManager(config), *sizes)
+        config.scheduler_config.async_scheduling = self._runs_ahead = shape.runs_ahead
+        self._in_flight = None
+        kind = AsyncScheduler if shape.runs_ahead else Scheduler
+        self.scheduler = kind(config, self.plan, StructuredOutputManager(config), *sizes)
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
         side = self.scheduler.connector._scheduler
@@ -169,18 +174,26 @@ class Engine:
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # one is the null block
 
     def step(self):
-        if not self.scheduler.has_requests():  # as in vLLM, an idle engine does not step
-            return
-        batch = self.scheduler.schedule()
-        self.computed_tokens += batch.total_num_scheduled_tokens
-        outputs = [self._execute(worker, batch) for worker in self.workers]
-        by_client = self.scheduler.update_from_output(batch, self._aggregator.aggregate(outputs))
-        for client in by_client.values():
-            self.answers |= {output.request_id: output for output in client.outputs}
+        # As in vLLM, an idle engine does not step.
+        batch = self.scheduler.schedule() if self.scheduler.has_requests() else None
+        self._read_outputs()
+        if batch:
+            self.computed_tokens += batch.total_num_scheduled_tokens
+            self._in_flight = batch, [self._execute(worker, batch) for worker in self.workers]
+        if not self._runs_ahead:
+            self._read_outputs()
 
     def close(self):
         for worker in self.workers:
             worker.connector.shutdown()
+
+    def _read_outputs(self):
+        if not self._in_flight:
+            return
+        (batch, outputs), self._in_flight = self._in_flight, None
+        by_client = self.scheduler.update_from_output(batch, self._aggregator.aggregate(outputs))
+        for client in by_client.values():
+            self.answers |= {output.request_id: output for output in client.outputs}
 
     def _execute(self, worker, batch):
         if batch.new_block_ids_to_zero:  # each of vLLM's model runners does this first

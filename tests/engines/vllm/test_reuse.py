@@ -24,6 +24,7 @@ SHAPES = {
     "to more ranks and larger blocks": (Shape(tp=4, block_size=32), Shape()),
     "from more ranks and larger blocks": (Shape(pp=2), Shape(tp=2, block_size=32)),
     "MLA": (replace(MLA, tp=2), MLA),
+    "with a step in flight": (Shape(runs_ahead=True), Shape(runs_ahead=True)),
 }
 
 

@@ -100,8 +100,25 @@ def test_turns_with_loras_and_a_server_of_two_dp_ranks(real_servers, nats, model
                 assert answer.cached_tokens == cached
             turn(fleet, plain, tokens, model="one")
         wait_until_no_blocks_are_held(plain, dp)
+        assert "the KV transfer of" not in dp.log()  # no rank opened a return in vain
         refusal = fleet.client.send(name_of(dp), MIGRATE).message
         assert "no live migration with --api-server-count above 1" in refusal
+
+
+def test_a_model_with_windows_is_resumed_and_not_moved(real_servers, nats, tmp_path):
+    tiny.build("Gemma3").save_pretrained(tmp_path)
+    flags = (*tiny.FLAGS, *SMALL_CACHE, "--no-disable-hybrid-kv-cache-manager")
+    stays, lost = (both(f"windows-{n}", nats, *flags, model=tmp_path) for n in range(2))
+    with fleet_of(nats, stays, lost) as fleet:
+        fleet.serve([stays], [lost])
+        refusal = fleet.client.send(name_of(lost), MIGRATE).message
+        assert "no live migration for a model whose cache has recurrent state, windows" in refusal
+        body = {**LONG, **STREAM, "prompt": tiny.prompt("windows", 150), "return_token_ids": True}
+        [answer] = fleet.start_slowly(lost, [(COMPLETE, body)])
+        fleet.serve_too(stays)
+        lost.kill()
+        assert_as_undisturbed(answer, alone(stays, COMPLETE, body))
+        assert fleet.reuses("resume") == 1
 
 
 class TestTinyModel:

@@ -23,6 +23,8 @@ from kvbus.integrations.vllm.config import manager_options, serves_of
 from kvbus.integrations.vllm.scheduler import SchedulerSide
 from kvbus.integrations.vllm.ticket import HANDOFF, PrefillRoom
 
+_Prompt = tuple[list[int], LoRARequest | None, str | None]  # the last is its `cache_salt`
+
 
 def install(connector: object, config: VllmConfig, scheduler_side: SchedulerSide) -> None:
     """`config` is the connector's, which inside a MultiConnector is not the core's."""
@@ -146,13 +148,16 @@ class CoreCommands:
             requests = [r for r in requests if _room_of(r) == f"{room:016x}"]
         return end_requests(self._core, requests, RequestStatus.FINISHED_ABORTED)
 
-    def offer(
-        self, room: int, tokens: list[int], lora: list[Any] | None, salt: str | None
-    ) -> dict[str, Any] | None:
-        """The ticket for a return of what this core has of a prompt."""
-        if self._loans is None:
+    def held(self, prompt: list[Any]) -> tuple[int, str]:
+        """How many of a prompt's tokens this core has cached, and its name."""
+        count = 0 if self._loans is None else self._loans.held(*msgspec.convert(prompt, _Prompt))
+        return count, self._config.kv_transfer_config.engine_id
+
+    def offer(self, room: int, prompt: list[Any], only: str | None) -> dict[str, Any] | None:
+        """The ticket for a return of those tokens, unless `only` names another core."""
+        if self._loans is None or only not in (None, self._config.kv_transfer_config.engine_id):
             return None
-        source = self._loans.offer(room, tokens, msgspec.convert(lora, LoRARequest | None), salt)
+        source = self._loans.offer(room, *msgspec.convert(prompt, _Prompt))
         return source.to_params() if source else None
 
     def depart(self, request_ids: list[str], most: int) -> dict[str, dict[str, Any]]:
@@ -166,8 +171,8 @@ class CoreCommands:
                 end_requests(self._core, [request], RequestStatus.FINISHED_ABORTED)
         return tickets
 
-    def recall(self, room: int, unless_of: str | None = None) -> None:
-        if self._loans and unless_of != self._config.kv_transfer_config.engine_id:
+    def recall(self, room: int) -> None:
+        if self._loans:
             self._loans.recall(room)
 
     def flush(self) -> None:

@@ -74,7 +74,7 @@ class Reuse:
         wish, transfer = wishes.take(transfer)
         generate = functools.partial(self._generate, request_id=request_id, **options)
         if wish.offer:
-            yield await self._offer(prompt, request_id, options.get("lora_request"), wish)
+            yield await self._offer(prompt, request_id, options.get("lora_request"), wish.offer)
             return
         way, why = channel.current.get(), wishes.why_unmovable(prompt, params)
         if not why and (way is None or way.taken):
@@ -95,23 +95,21 @@ class Reuse:
                 async for output in outputs:
                     yield output
 
-    async def _offer(self, prompt: Any, request_id: str, lora: Any, wish: wishes.Wish) -> Any:
+    async def _offer(self, prompt: Any, request_id: str, lora: Any, room: str) -> Any:
         """An empty answer, whose `kv_transfer_params` are the return's if there is one."""
-        assert wish.offer
-        room, tickets, tokens = int(wish.offer, 16), [], [0]
+        tokens, ticket = [0], None
         if wishes.is_text(prompt):
-            tokens = [*map(int, prompt["prompt_token_ids"]), *wish.answer]
+            tokens = [*map(int, prompt["prompt_token_ids"])]
+            asked, best = (tokens, lora, prompt.get("cache_salt")), None
             try:
-                offers = await self._cores.call(
-                    "offer", room, tokens, lora, prompt.get("cache_salt")
-                )
+                if self._engine.vllm_config.parallel_config.data_parallel_size > 1:
+                    _, best = max(await self._cores.call("held", asked))
+                tickets = await self._cores.call("offer", int(room, 16), asked, best)
             except KVBusError as error:
                 raise wishes.refusal(str(error)) from None
-            tickets = sorted(filter(None, offers), key=lambda each: -each["remote_num_tokens"])
-        if len(tickets) > 1:  # several DP ranks have a part of it
-            await self._cores.call("recall", room, tickets[0]["remote_engine_id"])
+            ticket = next(filter(None, tickets), None)
         nothing = CompletionOutput(0, "", [], None, [], finish_reason="length")
-        facts = {"num_cached_tokens": 0, "kv_transfer_params": tickets[0] if tickets else None}
+        facts = {"num_cached_tokens": 0, "kv_transfer_params": ticket}
         return RequestOutput(request_id, None, tokens, None, [nothing], True, **facts)
 
     def _add_or_adopt(self, request: Any, *args: Any, **kwargs: Any) -> None:
