@@ -62,7 +62,8 @@ class Engines(Backend):
         return not limit or prompt.tokens_after(decode.loaded.match(prompt)) > limit
 
     async def serve(self, attempt: Attempt, pair: Pair) -> None:
-        if pair.prefill.engine == "sglang":
+        resumes_on_vllm = attempt.resumes and pair.decode.engine == "vllm"
+        if pair.prefill.engine == "sglang" and not resumes_on_vllm:
             await sglang.hand_off(self._pool, self._client, attempt, pair)
         else:
             await self._vllm.serve(attempt, pair)
@@ -70,10 +71,13 @@ class Engines(Backend):
 
     async def pass_on(self, attempt: Attempt, member: Member) -> None:
         call = attempt.call
+        if call.route.generates:  # only vLLM's decode does that alone
+            await self._vllm.serve_alone(attempt, member)
+            self._note_loaded(attempt)
+            return
         attempt.output.room = None
-        async with answers.of(self._client, member, attempt, call.body, stream=call.stream) as rest:
+        async with answers.of(self._client, member, attempt, call.body, stream=False) as rest:
             await answers.relay(await anext(rest), rest, member, attempt)
-        self._note_loaded(attempt)
 
     async def probe(self, member: Member) -> str | None:
         try:
@@ -88,7 +92,7 @@ class Engines(Backend):
         return None
 
     def _note_loaded(self, attempt: Attempt) -> None:
-        if self._local_tokens and attempt.call.route.generates:
+        if self._local_tokens:
             attempt.servers[-1].loaded.add(attempt.search.prompt)
 
     async def _learn(self, member: Member, models: list[_Model]) -> None:
