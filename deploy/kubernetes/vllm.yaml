@@ -30,7 +30,9 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --shutdown-timeout=100 # for running requests, after SIGTERM
-            - '--kv-transfer-config={"kv_connector": "KVBusConnector", "kv_role": "kv_producer"}'
+            - >-
+              --kv-transfer-config={"kv_connector": "KVBusConnector", "kv_role": "kv_both",
+              "kv_connector_extra_config": {"serves": "prefill"}}
           envFrom:
             - configMapRef: { name: kvbus-settings }
           env:
@@ -96,8 +98,11 @@ spec:
             - $(MODEL)
             - --host=0.0.0.0
             - --port=8000
-            - --shutdown-timeout=100 # for running requests, after SIGTERM
-            - '--kv-transfer-config={"kv_connector": "KVBusConnector", "kv_role": "kv_consumer"}'
+            - --shutdown-timeout=100 # for the requests that can't move to another decode
+            - --enable-prompt-tokens-details # so that clients see `cached_tokens`
+            - >-
+              --kv-transfer-config={"kv_connector": "KVBusConnector", "kv_role": "kv_both",
+              "kv_connector_extra_config": {"serves": "decode"}}
           envFrom:
             - configMapRef: { name: kvbus-settings }
           env:
