@@ -24,7 +24,7 @@ _PASSED_ON = {
     *("x-cloud-trace-context", "x-session-id", "anthropic-version", "anthropic-beta"),
 }
 # The fields of a hand-off, which only the gateway may set.
-_OURS = {"kv_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
+_OURS = {"kv_transfer_params", "kvbus_marks", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
 _NOTHING = (msgspec.Raw(b"null"), msgspec.Raw(b"false"))
 _MOST_FIELDS = 256
 _LONGEST_ID = 256

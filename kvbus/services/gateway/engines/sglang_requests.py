@@ -48,7 +48,7 @@ def _refuse_samples(call: Call) -> None:
 def _body(call: Call, prefill: Member, room: int) -> Body:
     given = call.get("rid", Name | list[Name])
     body: Body = {
-        **{name: value for name, value in call.body.items() if name != sglang_marks.FIELD},
+        **call.body,
         # SGLang reads no header for a request's id, and refuses one that is running already.
         "rid": f"{room:016x}-{given if isinstance(given, str) else call.request_id}",
         "bootstrap_host": prefill.host,
