@@ -78,13 +78,9 @@ class Decoding:
         data: bytes | None = leg.first
         while data is not None:
             if events := reader.read(data):
-                try:
-                    await write(events)
-                except asyncio.CancelledError:  # nobody knows now what the client has
-                    attempt.tries.progress = None
-                    raise
                 if progress.shown and attempt.tries.progress is None:
                     attempt.tries.make_resumable(progress, leg.decode)
+                await write(events)
             if (facts := reader.facts) and facts.ticket:
                 if moved := await self._move(leg.decode, facts, stack):
                     return moved
