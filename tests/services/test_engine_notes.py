@@ -27,7 +27,7 @@ def reader(progress, stream=True):
 
 
 def shown(progress):
-    return json.loads(msgspec.json.encode(progress.wish()))["kvbus"]["shown"]
+    return json.loads(msgspec.json.encode(progress.wish(None)))["kvbus"]["shown"]
 
 
 LOOKALIKE = NOTE.decode() + '[9]\n\n"created":5'

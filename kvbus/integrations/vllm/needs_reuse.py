@@ -19,6 +19,9 @@ _ENGINE = "vllm.v1.engine.async_llm"
 _IN_A_CORE: list[Need] = [
     Has("vllm.v1.engine.core:EngineCore", "request_block_hasher"),
     Has("vllm.config:CacheConfig", "enable_prefix_caching"),
+    Has("vllm.config:VllmConfig", "aux_output_config watermark_config"),
+    Has("vllm.config.aux_output:AuxOutputConfig", "enable_return_routed_experts"),
+    Has("vllm.config:ModelConfig", "return_sampling_mask"),
     Has(_SCHEDULER, "kv_cache_manager recompute_kv_load_failures"),
     Takes(f"{_SCHEDULER}._handle_failed_recving", 2),
     Mentions(f"{_SCHEDULER}._handle_failed_recving", "recompute_kv_load_failures"),
@@ -41,10 +44,10 @@ _IN_A_CORE: list[Need] = [
 ]
 
 _IN_THE_API_SERVER: list[Need] = [
-    Defines(f"{_ENGINE}:AsyncLLM", "generate shutdown"),
+    Defines(f"{_ENGINE}:AsyncLLM", "generate shutdown check_admission"),
     Calls(_ENGINE, ("output_processor", "add_request")),
     Calls("vllm.entrypoints.launchers.launcher", ("run_in_executor", "shutdown")),
-    Has("vllm.exceptions", "VLLMValidationError"),
+    Has("vllm.exceptions", "VLLMValidationError GenerationError"),
     Has("vllm.inputs.engine:TokensInput", "type prompt_token_ids cache_salt"),
     Has("vllm.sampling_params:RequestOutputKind", "CUMULATIVE DELTA"),
     Has(
@@ -54,10 +57,13 @@ _IN_THE_API_SERVER: list[Need] = [
     Has("vllm.v1.engine:EngineCoreRequest", "request_id prompt_token_ids sampling_params"),
     Has(f"{_OUTPUTS}:OutputProcessor", "add_request request_states"),
     Has(f"{_OUTPUTS}:RequestState", "detokenizer output_kind stream_interval sent_tokens_offset"),
+    Has(f"{_OUTPUTS}:RequestState", "remote_prefill_cached_tokens"),
     Takes(f"{_OUTPUTS}:RequestState.make_request_output", 5),
     Takes("vllm.v1.engine.detokenizer:IncrementalDetokenizer.update", 3),
     Takes("vllm.outputs:RequestOutput.__init__", 7, "num_cached_tokens kv_transfer_params"),
-    Has("vllm.outputs:RequestOutput", "outputs finished num_cached_tokens"),
+    Has(
+        "vllm.outputs:RequestOutput", "outputs finished num_cached_tokens num_cache_creation_tokens"
+    ),
     Takes("vllm.outputs:CompletionOutput.__init__", 6, "finish_reason"),
     Has("vllm.outputs:CompletionOutput", "token_ids"),
 ]

@@ -1,5 +1,6 @@
 """vLLM's real scheduler, allocator and connector hooks, with stand-ins for a model's layers."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -248,3 +249,19 @@ class EnginePair:
         before = self.decode.computed_tokens
         [reason] = self.finish(self.decode.add(tokens, self.ticket(tokens)))
         return reason, self.decode.computed_tokens - before
+
+
+@contextlib.contextmanager
+def queue_stopped(engine):
+    """New requests wait, as they do when every place in the batch is taken."""
+    places, engine.scheduler.max_num_active_reqs = engine.scheduler.max_num_active_reqs, 0
+    yield
+    engine.scheduler.max_num_active_reqs = places
+
+
+def managers(engine):
+    return [rank.connector._worker.manager for rank in engine.workers]
+
+
+def open_rooms(engine):
+    return sum(manager.health().open_rooms for manager in managers(engine))

@@ -6,16 +6,17 @@ from types import SimpleNamespace
 import pytest
 from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
+from vllm.v1.attention.backends.mla.flashmla import FlashMLABackend
 from vllm.v1.core.block_pool import BlockPool
 
 from kvbus import UsageError, control
-from kvbus.integrations.vllm import KVBusConnector, loans, needs_reuse
+from kvbus.integrations.vllm import KVBusConnector, features, loans, needs_reuse
+from kvbus.integrations.vllm.groups import groups_of
 from tests.engines.vllm.deployment import KVBUS
-from tests.engines.vllm.engine import Shape
-from tests.engines.vllm.test_families_classes import GDN
-from tests.engines.vllm.test_layouts import MLA
-from tests.engines.vllm.test_scheduling import managers, open_rooms, queue_stopped
+from tests.engines.vllm.engine import Shape, managers, open_rooms, queue_stopped
 
+GDN = Shape(layers="GGFGF", blocks=100)
+MLA = Shape(model="mla", backend=FlashMLABackend, block_size=64)
 BOTH = ("kv_both", "kv_both")
 FIRST_TURN = list(range(100, 170))
 NEXT_TURN = [*FIRST_TURN, *[7] * 20, *range(30)]  # every answer is sevens
@@ -210,7 +211,7 @@ def test_a_bad_ticket_fails_only_its_request(engines, log, roles, fields, reason
 
 
 @pytest.mark.parametrize(
-    ("shape", "features"),
+    ("shape", "names"),
     [
         (Shape(), ["turns", "migration", "resume"]),
         (Shape(layers="WFWFF", hybrid_manager=False), ["turns", "migration", "resume"]),
@@ -220,10 +221,28 @@ def test_a_bad_ticket_fails_only_its_request(engines, log, roles, fields, reason
     ],
     ids=["plain", "windows that keep all", "no prefix cache", "windows", "state"],
 )
-def test_it_has_only_the_features_that_its_cache_allows(engines, shape, features):
+def test_it_has_only_the_features_that_its_cache_allows(engines, shape, names):
     pair = engines(shape, shape, roles=("kv_producer", "kv_both"))
-    assert (pair.prefill.features, pair.decode.features) == ([], features)
-    assert (pair.decode.loans is not None) == ("migration" in features)
+    assert (pair.prefill.features, pair.decode.features) == ([], names)
+    assert (pair.decode.loans is not None) == ("migration" in names)
+
+
+@pytest.mark.parametrize(
+    ("part", "setting", "left"),
+    [
+        ("aux_output_config", "enable_return_routed_experts", []),
+        ("model_config", "return_sampling_mask", []),
+        (None, "watermark_config", []),
+        ("kv_transfer_config", "enable_kv_checksum", ["resume"]),
+    ],
+)
+def test_a_setting_that_a_move_would_break_turns_it_off(engines, monkeypatch, part, setting, left):
+    engine = engines(roles=BOTH).decode
+    config, groups = engine.config, groups_of(engine.config, engine.plan)
+    monkeypatch.setattr(getattr(config, part) if part else config, setting, True, raising=False)
+    obstacles = features.obstacles(config, groups)
+    assert [name for name, obstacle in obstacles.items() if not obstacle] == left
+    assert setting in obstacles["migration"].replace("-", "_")
 
 
 def test_a_name_that_has_gone_costs_only_the_features(engines, monkeypatch, log):

@@ -81,11 +81,39 @@ def turn(fleet, reference, tokens, **fields):
     return [*tokens, *answer.content["token_ids"], *tiny.prompt(len(tokens), 21)], answer
 
 
+def save_lora(model, folder):
+    config = peft.LoraConfig(r=8, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(LlamaForCausalLM.from_pretrained(model), config).save_pretrained(folder)
+
+
+def test_a_request_moves_with_its_lora_unless_that_was_replaced(
+    real_servers, nats, model, tmp_path
+):
+    save_lora(model, tmp_path)
+    loras = ("--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"one={tmp_path}")
+    env = {**NO_WORKER_PROCESS, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    a, b = (both(f"lora-{n}", nats, *SMALL_CACHE, *loras, model=model, env=env) for n in "ab")
+    body = {**LONG, "model": "one", "prompt": tiny.prompt("replaced", 200), "max_tokens": 100}
+    again = {"lora_name": "one", "lora_path": str(tmp_path), "load_inplace": True}
+    with fleet_of(nats, a, b) as fleet:
+        fleet.serve([a], [b])
+        [old] = fleet.start_slowly(b, [(COMPLETE, body)])
+        save_lora(model, tmp_path)
+        for server in (a, b):
+            Answer(server, "/v1/load_lora_adapter", again).whole()
+        request = COMPLETE, {**body, "prompt": tiny.prompt("new", 200)}
+        [new] = fleet.start_slowly(b, [request])
+        wait_until(lambda: b.metric("num_requests_running") == 2, "both to run")
+        fleet.serve_too(a)
+        fleet.ok(b, MIGRATE)
+        assert (fleet.reuses("migration"), old.usage["completion_tokens"]) == (1, 100)
+        assert_as_undisturbed(new, alone(a, *request))
+        assert Answer(a, COMPLETE, body).content == alone(a, COMPLETE, body).content
+
+
 def test_turns_with_loras_and_a_server_of_two_dp_ranks(real_servers, nats, model, tmp_path):
     for name in ("one", "other"):
-        config = peft.LoraConfig(r=8, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
-        base = LlamaForCausalLM.from_pretrained(model)
-        peft.get_peft_model(base, config).save_pretrained(tmp_path / name)
+        save_lora(model, tmp_path / name)
     loras = ("--lora-modules", f"one={tmp_path}/one", f"other={tmp_path}/other")
     flags = (*SMALL_CACHE, "--enable-lora", "--max-lora-rank", 8, *loras)
     plain = both("lora", nats, *flags, model=model)
@@ -281,6 +309,49 @@ class TestTinyModel:
             assert_as_undisturbed(answer, alone(a, *request))
         assert fleet.reuses("migration") == moves
         wait_until_no_blocks_are_held(a, b)
+
+    def test_a_full_queue_does_not_refuse_a_request_that_stays(self, fleet, a, b):
+        fleet.serve([a], [b])
+        plain = {**LONG, **STREAM, "max_tokens": 100}
+        requests = [(COMPLETE, plain | {"prompt": tiny.prompt(f"full {n}", 200)}) for n in range(4)]
+        answers, failures = fleet.start_slowly(b, requests), fleet.reuses("migration", "failed")
+        fleet.ok(b, control.Set(engine={"max_num_queued_tokens": 100}))
+        try:
+            while fleet.reuses("migration", "failed") < failures + 4:
+                fleet.client.send(name_of(b), MIGRATE, timeout=1)
+            fleet.ok(b, control.SlowDown(0))
+            assert [answer.usage["completion_tokens"] for answer in answers] == [100] * 4
+        finally:
+            fleet.ok(b, control.Set(engine={"max_num_queued_tokens": None}))
+
+    def test_an_abort_finds_a_request_that_stayed_and_nobody_resumes_it(self, fleet, a, b):
+        fleet.serve([a], [b])
+        request = COMPLETE, {**LONG, **STREAM, "prompt": prompts.story("aborted", 10)}
+        [answer], failures = fleet.start_slowly(b, [request]), fleet.reuses("migration", "failed")
+        while fleet.reuses("migration", "failed") == failures:
+            fleet.client.send(name_of(b), MIGRATE, timeout=0.5)
+        fleet.serve_too(a)
+        resumes = fleet.reuses("resume")
+        fleet.ok(b, control.Abort(room=int(answer.room)))
+        with pytest.raises(AssertionError, match=r'an operator aborted.*"code":"aborted"'):
+            answer.whole()
+        assert fleet.reuses("resume") == resumes
+        wait_until_no_blocks_are_held(a, b)
+
+    def test_a_move_changes_no_figure_of_usage(self, fleet, a, b):
+        def requests():
+            plain = {**LONG, "max_tokens": 80, "messages": chat("usage")}
+            routes = ((CHAT, {}), (CHAT, STREAM), ("/v1/messages", {}))
+            return [(path, plain | fields | tiny.new_salt()) for path, fields in routes]
+
+        fleet.serve([a], [b])
+        expected = [fleet.ask(*request).usage for request in requests()]
+        answers = fleet.start_slowly(b, requests())
+        fleet.serve_too(a)
+        before = a.metric("request_prefill_kv_computed_tokens_sum")
+        fleet.ok(b, MIGRATE)
+        assert [answer.usage for answer in answers] == expected
+        wait_until(lambda: a.metric("request_prefill_kv_computed_tokens_sum") == before + 3, "it")
 
     def test_what_would_differ_elsewhere_ends_where_it_is(self, fleet, a, b):
         fleet.serve([a], [b])

@@ -1,6 +1,5 @@
 """The connector under vLLM's real scheduler: who holds which blocks, and until when."""
 
-import contextlib
 import threading
 
 import pytest
@@ -14,7 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvbus import KVReceiver, control
 from kvbus.integrations.vllm import worker
 from kvbus.integrations.vllm.ticket import Prompt
-from tests.engines.vllm.engine import Shape
+from tests.engines.vllm.engine import Shape, managers, open_rooms, queue_stopped
 
 PROMPT = range(100, 183)
 BLOCKS = 6
@@ -22,22 +21,6 @@ BLOCKS = 6
 
 def waits_for_kv(request):
     return request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
-
-
-@contextlib.contextmanager
-def queue_stopped(engine):
-    """New requests wait, as they do when every place in the batch is taken."""
-    places, engine.scheduler.max_num_active_reqs = engine.scheduler.max_num_active_reqs, 0
-    yield
-    engine.scheduler.max_num_active_reqs = places
-
-
-def managers(engine):
-    return [rank.connector._worker.manager for rank in engine.workers]
-
-
-def open_rooms(engine):
-    return sum(manager.health().open_rooms for manager in managers(engine))
 
 
 def outlast_the_timeouts(pair):

@@ -62,8 +62,8 @@ def _extend_the_core() -> None:
 
     @functools.wraps(add_lora)
     def add_lora_and_follow(core: Any, lora_request: Any) -> Any:
-        if commands_of(core):
-            lora_hashes.count_load(lora_request)
+        if commands := commands_of(core):
+            commands._before_load_of(lora_request)
         return add_lora(core, lora_request)
 
     def answer(core: Any, name: str, args: list[Any]) -> calls.Answer:  # vLLM allows no *args
@@ -93,7 +93,8 @@ class CoreCommands:
         self._refusal: str | None = None
         self._idle_followers: set[int] = set()
         self.version = WeightsVersion(core, scheduler_side, self.workers)
-        self._obstacles = scheduler_side.obstacles
+        self._scheduler_side = scheduler_side
+        self._with_an_old_lora: set[str] = set()  # requests whose KV no other server may cache
         scheduler_side.start_lending(core.scheduler, getattr(core, "request_block_hasher", None))
         self._loans = scheduler_side.loans
 
@@ -106,7 +107,7 @@ class CoreCommands:
             "instance": self._config.kv_transfer_config.engine_id,
             "role": serves_of(self._config),
             "options": manager_options(self._config),
-            "obstacles": self._obstacles,
+            "obstacles": self._scheduler_side.obstacles,
         }
 
     def report(self, refusal: str | None) -> calls.Report:
@@ -141,11 +142,12 @@ class CoreCommands:
             self._idle_followers.add(api_process)
         return self._refusal
 
-    def abort(self, room: int | None) -> int:
-        """Prefill has no request for a room, which it opens only as the request ends."""
+    def abort(self, room: int | None, request_ids: list[str]) -> int:
+        """Ends those requests too. Prefill has none for a room, which it opens as one ends."""
         requests = self._scheduler.requests.values()
         if room is not None:
-            requests = [r for r in requests if _room_of(r) == f"{room:016x}"]
+            named = f"{room:016x}"
+            requests = [r for r in requests if _room_of(r) == named or r.request_id in request_ids]
         return end_requests(self._core, requests, RequestStatus.FINISHED_ABORTED)
 
     def held(self, prompt: list[Any]) -> tuple[int, str]:
@@ -166,6 +168,8 @@ class CoreCommands:
         for request in filter(None, map(self._scheduler.requests.get, request_ids)):
             if self._loans is None or len(tickets) == most:
                 break
+            if request.request_id in self._with_an_old_lora:
+                continue
             if source := self._loans.depart(request, _hand_off_of(request)):
                 tickets[request.request_id] = source.to_params()
                 end_requests(self._core, [request], RequestStatus.FINISHED_ABORTED)
@@ -221,7 +225,7 @@ class CoreCommands:
 
     def add_lora(self, fields: list[Any]) -> None:
         request = msgspec.convert(fields, LoRARequest)
-        lora_hashes.count_load(request)
+        self._before_load_of(request)
         try:
             self.workers("add_lora", request)
         except KVBusError:
@@ -245,6 +249,18 @@ class CoreCommands:
     def write_weights(self, method: str) -> None:
         self._need_weights()
         self.version.write(method)
+
+    def _before_load_of(self, lora: LoRARequest) -> None:
+        """A room is labelled with the LoRA's present weights, so it must hold no earlier KV."""
+        if not lora_hashes.count_load(lora):
+            return
+        self._with_an_old_lora = {
+            request_id
+            for request_id, request in self._scheduler.requests.items()
+            if request_id in self._with_an_old_lora
+            or (request.lora_request and request.lora_request.lora_name == lora.lora_name)
+        }
+        self.workers("carry_out", self._scheduler_side.take_orders())
 
     def _need_weights(self) -> None:
         """To touch released memory would end the worker."""

@@ -15,13 +15,16 @@ from vllm.v1.core import kv_cache_utils
 _loads: dict[str, tuple[int, int]] = {}
 
 
-def count_load(request: Any) -> None:
+def count_load(request: Any) -> bool:
+    """Whether it replaces an earlier LoRA of its name."""
     name, lora_id = request.lora_name, request.lora_int_id
     if name not in _loads:
         _loads[name] = lora_id, 0
     elif lora_id != _loads[name][0] or request.load_inplace:  # else it is loaded, or was evicted
         _loads[name] = lora_id, _loads[name][1] + 1
         _hash_each_load_apart()
+        return True
+    return False
 
 
 @functools.cache

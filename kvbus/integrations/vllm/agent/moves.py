@@ -64,6 +64,18 @@ class Moves:
             if passage.ticket and int(passage.ticket["remote_room"], 16) == room:
                 passage.stay.set()
 
+    def abort(self, room: int | None) -> tuple[list[str], int]:
+        """Marks the passages that a client knows by this room, or all.
+
+        Gives the engine's ids of those that the cores must end, and how many others were paused.
+        """
+        chosen = [passage for passage in self._stopped_at if room in (None, passage.room)]
+        for passage in chosen:
+            passage.aborted = True
+            passage.stay.set()
+        running = [each.engine_id for each in chosen if each.engine_id and not each.ticket]
+        return running, len(chosen) - len(running)
+
     async def _keep_stopping(self) -> None:
         while True:
             now = time.monotonic()

@@ -7,9 +7,9 @@ dropped. So stop strings, parsers and usage come out as if nothing had happened.
 
 The gateway gets three kinds of note:
 
-    {"cached": 64}                                the first token is here
-    [17, 4]                                       the events before this note are of these tokens
-    {"cached": 64, "unshown": [], "ticket": {}}   it has stopped, and this room has its KV
+    {"cached": 64, "stored": 32}         the first token is here, with these figures for `usage`
+    [17, 4]                              the events before this note are of these tokens
+    {..., "unshown": [], "ticket": {}}   it has stopped, and this room has its KV
 
 After the last, the gateway hangs up if another server has taken the request. If it says no, or
 nothing, the next leg runs here.
@@ -24,6 +24,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextvars import ContextVar
 from typing import Any
 
+from vllm.exceptions import GenerationError
 from vllm.sampling_params import RequestOutputKind
 
 from kvbus.integrations.vllm.agent import wishes
@@ -46,7 +47,8 @@ class Passage:
         stopping: The latest call that asked the cores to stop it.
         ticket: From that call on, until it stays: the parameters with which another loads its KV.
         stay: Set it, and the next leg runs here.
-        refusals: How often it has stayed.
+        refusals: How often it has stayed in this drain.
+        aborted: An operator has ended it, so no gateway must resume it.
     """
 
     def __init__(
@@ -65,6 +67,8 @@ class Passage:
         self.ticket: dict[str, Any] | None = None
         self.stay = asyncio.Event()
         self.refusals = 0
+        self.has_stayed = self.aborted = False
+        self.room = int(wish.room, 16) if wish.room else None
         self._generate = generate
         self._channel = channel
         self._prompt, self._params = prompt, params
@@ -73,7 +77,7 @@ class Passage:
         self._unshown = wish.unshown
         # What the route has yet to see of `_shown`. A parser's output depends on the steps.
         self._unseen = wish.shown if has_parser or not wish.shown else [list(self._shown)]
-        self._cached = wish.cached
+        self._cached, self._stored = wish.cached, wish.stored
         self._prefills_cached: int | None = None
         self._owes_greeting = self._streams or bool(self._shown or self._unshown)
         self._state: Any = None
@@ -88,12 +92,12 @@ class Passage:
                     yield output
             if not (self.ticket and self.engine_id):  # a stop string may have beaten the ticket
                 return
-            facts = {"cached": self._cached, "unshown": self._unshown, "ticket": self.ticket}
-            await self._channel.note(facts)
+            await self._note_facts(unshown=self._unshown, ticket=self.ticket)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.stay.wait(), LEASE_S)
+            self._raise_if_aborted()
             self.stay.clear()
-            self.refusals += 1
+            self.has_stayed, self.refusals = True, self.refusals + 1
             self.ticket = self.engine_id = transfer = None
 
     def adopt(self, processor: Any, add_request: Callable[[Any], None], request: Any) -> None:
@@ -108,6 +112,8 @@ class Passage:
         params.max_tokens, params.min_tokens = params.max_tokens + answered, self._params.min_tokens
         add_request(own)
         self._state = processor.request_states[request.request_id]
+        # Or vLLM's metrics would take the answer for cached prompt, and count below zero.
+        self._state.remote_prefill_cached_tokens = len(own.prompt_token_ids) - 1
         self._replayed = _feed(self._state, [*(self._unseen or [self._shown]), self._unshown])
         if not self._streams:  # for one output, which says that it has arrived
             self._state.output_kind = RequestOutputKind.CUMULATIVE
@@ -121,6 +127,7 @@ class Passage:
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 [completion] = output.outputs
+                self._raise_if_aborted()
                 self._count_cached(output)
                 if completion.finish_reason == "abort" and await self._was_stopped():
                     new = completion.token_ids[0 if self._streams else len(answer) :]
@@ -143,7 +150,7 @@ class Passage:
         self.answering = True
         if self._owes_greeting:
             self._owes_greeting = False
-            await self._channel.note({"cached": self._cached})
+            await self._note_facts()
         if self._state:
             self._state.output_kind = self._params.output_kind
         replayed, self._replayed = self._replayed, []
@@ -164,6 +171,13 @@ class Passage:
             self._unshown = []
             await self._note_shown(unshown)
 
+    def _raise_if_aborted(self) -> None:
+        if self.aborted:
+            raise GenerationError("an operator aborted the request")
+
+    async def _note_facts(self, **more: object) -> None:
+        await self._channel.note({"cached": self._cached, "stored": self._stored, **more})
+
     async def _note_shown(self, tokens: list[int]) -> None:
         self._shown += tokens
         await self._channel.note(tokens)
@@ -179,7 +193,8 @@ class Passage:
         if self._cached is None:
             own = output.num_cached_tokens or 0
             self._cached = own if self._prefills_cached is None else min(own, self._prefills_cached)
-        output.num_cached_tokens = self._cached
+            self._stored = output.num_cache_creation_tokens
+        output.num_cached_tokens, output.num_cache_creation_tokens = self._cached, self._stored
 
 
 def _feed(state: Any, steps: list[list[int]]) -> list[Any]:

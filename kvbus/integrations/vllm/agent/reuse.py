@@ -36,6 +36,7 @@ class Reuse:
         self._engine = engine = state.engine_client
         self._cores = Cores(engine)
         self._generate, self._shutdown = engine.generate, engine.shutdown
+        self._check_admission = engine.check_admission
         self._processor = engine.output_processor
         self._add_request = self._processor.add_request
         self._loop, self._thread = asyncio.get_running_loop(), threading.current_thread()
@@ -47,6 +48,7 @@ class Reuse:
     def installed(self) -> Iterator[None]:
         engine = self._engine
         engine.generate, self._processor.add_request = self._generate_as_wished, self._add_or_adopt
+        engine.check_admission = self._admit_what_stays
         if MIGRATION in self._features:
             engine.shutdown = self._move_and_shut_down
         try:
@@ -111,6 +113,11 @@ class Reuse:
         nothing = CompletionOutput(0, "", [], None, [], finish_reason="length")
         facts = {"num_cached_tokens": 0, "kv_transfer_params": ticket}
         return RequestOutput(request_id, None, tokens, None, [nothing], True, **facts)
+
+    def _admit_what_stays(self, *args: Any, **kwargs: Any) -> None:
+        """The queue's limits are for new requests, and one that could not move is none."""
+        if not ((its := passage.starting.get()) and its.has_stayed):
+            self._check_admission(*args, **kwargs)
 
     def _add_or_adopt(self, request: Any, *args: Any, **kwargs: Any) -> None:
         def add_request(own: Any) -> None:

@@ -126,7 +126,9 @@ class VllmServer(control.Server):
         return ", ".join(f"{name} is now {value}" for name, value in command.engine.items())
 
     async def abort(self, command: control.Abort, deadline: float) -> str:
-        count = sum(await self._cores.call("abort", command.room))
+        moves = self._moves
+        running, paused = ([], 0) if isinstance(moves, str) else moves.abort(command.room)
+        count = paused + sum(await self._cores.call("abort", command.room, running))
         return f"aborted {count} requests" if count else ""
 
     def migrating(self) -> contextlib.AbstractAsyncContextManager[object]:

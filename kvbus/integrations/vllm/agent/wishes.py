@@ -32,12 +32,16 @@ class Wish(msgspec.Struct, forbid_unknown_fields=True):
         shown: The answer's tokens that the client has, in the steps in which it got them.
         unshown: The tokens after those, which were sampled but not yet sent.
         cached: The `cached_tokens` of the server where the answer began.
+        stored: How many of the prompt's tokens that server added to its prefix cache.
+        room: The one that the client was told of, by which an operator aborts the request.
     """
 
     offer: _Room | None = None
     shown: list[Annotated[list[_Count], msgspec.Meta(min_length=1)]] = []
     unshown: list[_Count] = []
     cached: _Count | None = None
+    stored: _Count | None = None
+    room: _Room | None = None
 
     @property
     def answer(self) -> list[int]:

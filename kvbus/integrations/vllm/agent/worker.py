@@ -82,8 +82,11 @@ class WorkerCommands:
     def version(self) -> str | None:
         return self._rank.weights_version
 
+    def carry_out(self, orders: Orders) -> None:
+        self._rank.carry_out(orders)
+
     def set_version(self, version: str | None, earlier: Orders) -> None:
-        self._rank.carry_out(earlier)
+        self.carry_out(earlier)
         self._rank.weights_version = version
 
     def forget_folder(self) -> None:

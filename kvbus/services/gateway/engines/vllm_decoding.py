@@ -54,7 +54,7 @@ class Decoding:
             await self._relay_as_it_is(decode, ticket)
             return
         async with contextlib.AsyncExitStack() as stack:
-            params = (ticket or {}) | self._progress.wish()
+            params = (ticket or {}) | self._progress.wish(attempt.output.room)
             leg = await self._begin(decode, params, stack, continues=attempt.resumes)
             self.has_begun = True
             attempt.answering(decode)
@@ -96,7 +96,7 @@ class Decoding:
         """If no other decode takes the request, the old one is told to go on."""
         assert facts.ticket
         attempt, refused, ends_at = self._attempt, {old}, time.monotonic() + _MOVE_S
-        params = facts.ticket | self._progress.wish(unshown=facts.unshown)
+        params = facts.ticket | self._progress.wish(attempt.output.room, unshown=facts.unshown)
         why = "no other decode can take it"
         while decode := self._another(old, refused):
             attempt.take(decode)

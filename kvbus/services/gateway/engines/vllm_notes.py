@@ -24,6 +24,7 @@ class Facts(msgspec.Struct):
     """Decode has its first token. With a `ticket`, it has stopped, and that room has its KV."""
 
     cached: int
+    stored: int | None = None
     unshown: list[int] = []
     ticket: dict[str, Any] | None = None
 
@@ -38,11 +39,14 @@ class Progress:
 
     shown: list[msgspec.Raw] = field(default_factory=list)
     cached: int | None = None
+    stored: int | None = None
     created: bytes | None = None
 
-    def wish(self, **more: object) -> dict[str, Any]:
+    def wish(self, room: int | None, **more: object) -> dict[str, Any]:
         """The part of `kv_transfer_params` with which a server goes on from here."""
-        return {"kvbus": {"shown": self.shown, "cached": self.cached, **more}}
+        known_as = None if room is None else f"{room:016x}"
+        counts = {"cached": self.cached, "stored": self.stored}
+        return {"kvbus": {"shown": self.shown, "room": known_as, **counts, **more}}
 
 
 class Reader:
@@ -73,7 +77,7 @@ class Reader:
                 self._progress.shown.append(msgspec.Raw(note))
             else:
                 self.facts = answers.decode(self._decode, note, Facts)
-                self._progress.cached = self.facts.cached
+                self._progress.cached, self._progress.stored = self.facts.cached, self.facts.stored
         if not self._call.stream:
             self._held = b""
             return held.removeprefix(b"data: ").rstrip()
