@@ -188,8 +188,11 @@ def rooms() -> Iterator[Any]:
     yield graph("Rate on the wire", "Bps", room_quantiles("transfer_rate_bytes_per_second", 0.01))
     states = f"sum by (role, state) ({of_ranks('kvbus_rooms')})"
     yield graph("Open rooms", "none", {"{{role}} {{state}}": states})
-    reused = rank_rate('reused_tokens_total{direction="received"}', "kind")
-    yield graph("Tokens of reused KV, on all ranks", "cps", {"{{kind}}": reused})
+    reuses = rank_rate("reuses_total", "kind, direction, outcome")
+    yield graph("Rooms of reused KV", "ops", {"{{kind}} {{direction}} {{outcome}}": reuses})
+    for amount, unit in (("tokens", "cps"), ("bytes", "Bps")):
+        reused = rank_rate(f'reused_{amount}_total{{direction="received"}}', "kind")
+        yield graph(f"{amount.title()} of reused KV, on all ranks", unit, {"{{kind}}": reused})
     tries = f"sum by (kind, outcome) (rate(kvbus_gateway_reuses_total{RATE}))"
     yield graph("Turns, moves, resumes and claims", "cps", {"{{kind}} {{outcome}}": tries})
 
