@@ -148,12 +148,14 @@ def test_the_soaks_checks_can_fail(fleet, monkeypatch):
 
     fill = PatternPool.fill
     monkeypatch.setattr(PatternPool, "fill", with_one_flipped_bit)
-    sides = [Soaker(role, role, 4, 64, False, fleet.options) for role in ("prefill", "decode")]
+    roles = "prefill", "decode"
+    sides = [Soaker(role, role, role, 4, 64, False, fleet.options) for role in roles]
     for side in sides:
         fleet.callback(side.close)
     with ThreadPoolExecutor() as pool:
-        outcomes = list(pool.map(lambda side: side.run([[1, "prefill", 9, None]]), sides))
-    assert outcomes == [{"success": 1}, {"corrupt": 1}]
+        jobs = [[1, None, 9, None]], [[1, "prefill", 9, None]]
+        outcomes = list(pool.map(Soaker.run, sides, jobs))
+    assert outcomes == [{"corrupt": 1}] * 2  # a sender checks its pages too
 
 
 def test_plan_shows_who_sends_what_and_who_is_idle():

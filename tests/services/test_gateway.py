@@ -97,7 +97,8 @@ def test_several_prompts_and_samples_come_back_as_one_answer(client):
     texts = [""] * len(expected)
     for chunk in chunks:
         texts[chunk.choices[0].index] += chunk.choices[0].text
-    assert (texts, last.choices, last.usage) == (expected, [], answer.usage)
+    counts = answer.usage.to_dict() | {"prompt_tokens_details": ANY}  # more is cached by now
+    assert (texts, last.choices, last.usage.to_dict()) == (expected, [], counts)
     assert {chunk.id for chunk in chunks} == {last.id}
     choices = client.chat.completions.create(**chat("hi"), n=2).choices
     assert [(each.index, each.message.content) for each in choices] == [(0, "hi"), (1, "hi")]
