@@ -46,7 +46,7 @@ def saved(folder, **fields):
 def test_an_answer_continues_its_prompts_text(tmp_path, prompt, answer, text):
     llama = model.load(saved(tmp_path, eos_token_id=0))
     tail = tail_of(llama, [PIECES.index(piece) for piece in prompt])
-    growing = Answer(llama, DecodeJob(1, "p0", len(prompt), len(answer), tail=tail))
+    growing = Answer(llama, DecodeJob(1, "p0", len(prompt), len(answer), tail=tail), [])
     assert "".join(growing.add(PIECES.index(piece)).text for piece in answer) == text
 
 
