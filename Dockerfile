@@ -18,9 +18,10 @@ RUN if [ -n "$PACKAGES" ]; then \
     fi
 # kvbus's extras, such as "serve" for a real model.
 ARG EXTRAS=""
+# Not a mount, since podman would then reuse the next layer with an earlier wheel in it.
+COPY --from=wheel /wheels /wheels
 # The import fails the build if the C copy loop was left out, which pip allows.
-RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}" \
+RUN python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}" \
     && python3 -I -c "import kvbus.transport.copy._native, kvbus.manager._sigterm"
 RUN groupadd --gid 10001 kvbus \
     && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home kvbus \

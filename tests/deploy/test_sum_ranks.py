@@ -37,6 +37,8 @@ STORIES = {
             (200, 0, catalog.FAILURES, 100, "mismatch"),
             (60, 1, catalog.TIMEOUTS, 1, "waiting"),
             (120, 2, catalog.OLDEST, 70),
+            (120, 1, catalog.REUSED_BYTES, 4096, "migration", "received"),
+            (120, 1, catalog.REUSED_TOKENS, 16, "migration", "received"),
             *((120, tp, catalog.PASSED_OVER, 1, "shm", "why") for tp in range(TP)),
             (200, 3, catalog.FENCED_PAGES, 8),
             (60, 3, catalog.HEALTH_COUNTERS["transport_fallbacks"], 1),

@@ -11,7 +11,9 @@ def test_successes_are_counted_once_on_each_side(stack):
     lengths = [1, 15, 16, 17, 255, 256, 257, 1000]
     before = stack.settled_metrics()
     with ThreadPoolExecutor(4) as clients:
-        list(clients.map(stack.complete, ["x" * length for length in lengths]))
+        # No two begin alike, so that no decode has a page of them.
+        prompts = [letter * length for letter, length in zip("ABCDEFGH", lengths, strict=True)]
+        list(clients.map(stack.complete, prompts))
     new = stack.settled_metrics() - before
 
     assert new.sum("gateway_requests_total", status="200") == len(lengths)
@@ -36,5 +38,6 @@ def test_failures_and_timeouts_are_counted_for_every_try(stack):
     assert new.sum("failures_total", role="decode", code="injected") == TRIES
     assert new.sum("timeouts_total", role="decode", phase="waiting") == TRIES
     assert new.sum("transfers_total", role="decode", outcome="failed") == 2 * TRIES
-    assert new.sum("transfers_total", role="prefill") == 2 * TRIES
+    # The failed tries claim one room, which prefill may give up before it hears of the last claim.
+    assert 2 * TRIES - 1 <= new.sum("transfers_total", role="prefill") <= 2 * TRIES
     assert new.sum("transfer_bytes_total", role="decode") == 0
