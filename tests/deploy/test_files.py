@@ -96,7 +96,8 @@ def test_the_dockerfile_gets_the_files_and_arguments_that_it_uses(either):
         assert all(
             f"\n{name} = [" in extras for name in re.findall(r"\w+", given.get("EXTRAS", ""))
         )
-    copied = {source for line in files.dockerfile("COPY") for source in line.split()[:-1]}
+    lines = [line for line in files.dockerfile("COPY") if not line.startswith("--from=")]
+    copied = {source for line in lines for source in line.split()[:-1]}
     admitted = re.findall(r"^!(.*)", (files.ROOT / ".dockerignore").read_text(), re.MULTILINE)
     assert copied == set(admitted)
     assert [name for name in copied if not (files.ROOT / name).exists()] == []
